@@ -1,56 +1,145 @@
-"""Prints cycles, RAM and flash by the yardstick, beside TensorFlow Lite Micro with CMSIS-NN.
-
-    python benchmarks/speed.py [--cpu CPU] [MODEL ...]
-
-It needs ../shared, which holds the models, the yardstick and the peer's figures.
-"""
+"""Prints cycles, RAM and flash, beside those of TensorFlow Lite Micro with CMSIS-NN."""
 
 import argparse
-import csv
+import json
 import statistics
 import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cases import GROUPS, HERE, RIVAL, SHARED, SINGLES, Case
+from rival import rival_bundle
 
 import tensorkiln as tk
+from tensorkiln import meter
+from tensorkiln.errors import BuildError
+from tensorkiln.meter.rig import RIGS
+from tensorkiln.tools import locate, run_tool
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
-MLPERF_TINY = ["kws_int8", "resnet_int8", "vww_int8", "ad01_int8"]
+Figures = dict[str, int]
+COMMITTED, TOLERANCE = HERE / "figures.json", 0.01
+KEYWORDS: dict[str, Any] = {"--keep-dead-channels": {"keep_dead_channels": True}}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=MLPERF_TINY, metavar="MODEL")
-    parser.add_argument("--cpu", default="cortex-m4")
+    parser.add_argument("models", nargs="*", metavar="MODEL", help="only these")
+    parser.add_argument("--cpu", help="only this one")
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--check", action="store_true", help="fail on a figure 1%% above the committed one")
+    mode("--update", action="store_true", help="rewrite the figures, their table and the chart")
+    mode("--yardstick", action="store_true", help="measure with ../shared/yardstick instead")
     options = parser.parse_args()
-    if not (SHARED / "yardstick").is_dir():
-        sys.exit(f"Skipped: {SHARED} is absent.")
-    sys.dont_write_bytecode = True
-    sys.path.append(str(SHARED / "yardstick"))
-    from measure import measure
+    every = [*(case for group in GROUPS.values() for case in group), *SINGLES]
+    cases = [
+        case
+        for case in every
+        if case.is_available
+        and options.cpu in (None, case.cpu)
+        and (not options.models or case.model in options.models)
+        and (case.options != RIVAL or (locate(RIVAL) and not options.check))
+    ]
+    if not SHARED.is_dir():
+        print(f"Skipping the models in {SHARED}, which is absent.", file=sys.stderr)
+    if options.update and cases != every:
+        parser.error("--update needs every case, ../shared and the `benchmarks` extra")
+    if options.check:
+        sys.exit(check(cases))
+    results = measure_all(cases, options.yardstick)
+    print(text := table(results))
+    if options.update:
+        update(results, text)
 
-    with (SHARED / "yardstick/tflm-cmsis-nn.csv").open() as table:
-        peer = {row["model"]: row for row in csv.DictReader(table) if row["cpu"] == options.cpu}
-    if unknown := set(options.models) - peer.keys():
-        parser.error(f"the peer has no figures for {min(unknown)} on {options.cpu}")
 
-    unit = "Instructions" if options.cpu in ("cortex-m55", "rv32imc") else "Modelled cycles"
-    print(
-        f"| Model | {unit} | Times the peer's speed | RAM | Of the peer's | Flash | Of the peer's |"
-    )
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    ratios = []
-    for name in options.models:
-        bundle = tk.compile(next(SHARED.glob(f"models/*/{name}.tflite")), options.cpu)
-        ours, theirs = measure(bundle.path, options.cpu), peer[name]
-        speed = int(theirs["cycles"]) / ours.cycles
-        ram, flash = ours.ram / int(theirs["ram"]), ours.flash / int(theirs["flash"])
-        ratios.append((speed, ram, flash))
-        print(
-            f"| `{name}` | {ours.cycles:,} | {speed:.2f} | {ours.ram:,} | {ram:.2f} "
-            f"| {ours.flash:,} | {flash:.2f} |"
-        )
-    speed, ram, flash = map(statistics.geometric_mean, zip(*ratios, strict=True))
-    print(f"| Geometric mean | | {speed:.2f} | | {ram:.2f} | | {flash:.2f} |")
+def measure_all(cases: list[Case], by_yardstick: bool = False) -> dict[Case, Figures]:
+    with ProcessPoolExecutor() as pool:
+        return dict(zip(cases, pool.map(partial(measure, by_yardstick), cases), strict=True))
+
+
+def measure(by_yardstick: bool, case: Case) -> Figures:
+    path = case.path()
+    bundle = tk.compile(path, case.cpu, **KEYWORDS.get(case.options, {}))
+    work = sum(layer["multiply_adds"] for layer in bundle.manifest["layers"])
+    with tempfile.TemporaryDirectory() as scratch:
+        if case.options == RIVAL:
+            ours, bundle = meter.measure(bundle), rival_bundle(path, Path(scratch))
+        if by_yardstick:
+            sys.dont_write_bytecode = True
+            sys.path.append(str(SHARED / "yardstick"))
+            import measure as yardstick
+
+            result = yardstick.measure(bundle.path, case.cpu)
+        else:
+            result = meter.measure(bundle, case.cpu)
+            if case.options == RIVAL:
+                np.testing.assert_allclose(result.outputs, ours.outputs, rtol=1e-3, atol=1e-3)
+    return {"cycles": result.cycles, "ram": result.ram, "flash": result.flash, "work": work}
+
+
+def ratios(case: Case, ours: Figures) -> list[float]:
+    """Times the peer's speed, and the shares of its RAM and its flash."""
+    peer = case.peer
+    if not peer:
+        return []
+    return [peer["cycles"] / ours["cycles"], *(ours[key] / peer[key] for key in ("ram", "flash"))]
+
+
+def table(results: dict[Case, Figures]) -> str:
+    heads = "Model, Core, Cycles, For each multiply-add, RAM, Flash"
+    rows = [[*heads.split(", "), "Times the peer's speed", "Of its RAM", "Of its flash"]]
+    rows.append(["---", "---", *["--:"] * 7])
+    for title, group in [*GROUPS.items(), ("", SINGLES)]:
+        measured = [case for case in group if case in results]
+        for case in measured:
+            ours, name = results[case], f"`{case.model}` {case.options}".strip()
+            sizes = f"{ours['ram']:,}", f"{ours['flash']:,}"
+            cycles = f"{ours['cycles']:,}", f"{ours['cycles'] / ours['work']:.2f}"
+            shares = [f"{ratio:.2f}" for ratio in ratios(case, ours)] or [""] * 3
+            rows.append([name, case.cpu, *cycles, *sizes, *shares])
+        if title and measured == group:
+            columns = zip(*(ratios(case, results[case]) for case in group), strict=True)
+            means = [f"**{statistics.geometric_mean(column):.2f}**" for column in columns]
+            rows.append([f"**{title}**", *[""] * 5, *means])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def compiler_version(cpu: str) -> str:
+    return run_tool([RIGS[cpu].compiler[0], "--version"], BuildError).splitlines()[0]
+
+
+def check(cases: list[Case]) -> int:
+    committed = json.loads(COMMITTED.read_text())
+    comparable = [c for c in cases if compiler_version(c.cpu) == committed["compilers"][c.cpu]]
+    if skipped := len(cases) - len(comparable):
+        print(f"Skipping {skipped} cases: their figures are from another version of the compiler.")
+    regressions = [
+        f"{case}: {name} rose from {before:,} to {ours[name]:,}"
+        for case, ours in measure_all(comparable).items()
+        for name, before in committed["figures"][str(case)].items()
+        if ours[name] > before * (1 + TOLERANCE)
+    ]
+    print("\n".join(regressions) or f"No regression in {len(comparable)} cases.")
+    return bool(regressions)
+
+
+def update(results: dict[Case, Figures], text: str) -> None:
+    from chart import draw
+
+    rows = [
+        f"  {json.dumps(str(case))}: {json.dumps({k: ours[k] for k in ('cycles', 'ram', 'flash')})}"
+        for case, ours in results.items()
+    ]
+    compilers = json.dumps({case.cpu: compiler_version(case.cpu) for case in results}, indent=1)
+    figures = ",\n".join(rows)
+    COMMITTED.write_text(f'{{"compilers": {compilers},\n"figures": {{\n{figures}\n}}}}\n')
+    docs = HERE.parent / "docs"
+    head = "# Figures\n\nWritten by `benchmarks/speed.py --update`. [The method](performance.md)."
+    (docs / "figures.md").write_text(f"{head}\n\n{text}\n")
+    draw({c: ratios(c, ours)[0] for c, ours in results.items() if c.peer}, docs / "speed.svg")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from tests.support import ROOT
 PACKAGE = ROOT / "host/tensorkiln"
 COMPILER = ["frontend", "passes", "kernels", "memory", "codegen", "compiler"]
 AFTER_THE_COMPILER = [
+    "meter",
     "project",
     "rpc",
     "flash",

@@ -16,7 +16,7 @@ from tensorkiln.passes import optimize
 
 def compile_model(model: ModelFile, options: Options) -> Files:
     with _without_tvm_log():
-        program = lower(optimize(import_model(model, options)), options)
+        program = lower(optimize(import_model(model, options), options), options)
     plan = plan_memory(program)
     identity = {"id": options.bundle_id(model), "model_id": model.id, "model_format": model.format}
     return emit_bundle(plan, options, identity)

@@ -10,17 +10,21 @@ class Cpu:
     name: str
     family: str  # whose kernels it runs; see kernels.FAMILIES
 
+    @property
+    def has_dsp(self) -> bool:
+        return self.family in ("dsp", "helium")
+
 
 CPUS = {
     cpu.name: cpu
     for cpu in (
-        Cpu("cortex-m0plus", "portable"),
-        Cpu("cortex-m3", "portable"),
+        Cpu("cortex-m0plus", "thumb1"),
+        Cpu("cortex-m3", "thumb2"),
         Cpu("cortex-m4", "dsp"),
         Cpu("cortex-m7", "dsp"),
         Cpu("cortex-m33", "dsp"),
-        Cpu("cortex-m55", "dsp"),
-        Cpu("rv32imc", "portable"),
+        Cpu("cortex-m55", "helium"),
+        Cpu("rv32imc", "rv32"),
         Cpu("generic", "portable"),
     )
 }
@@ -33,4 +37,5 @@ def find_cpu(name: str) -> Cpu:
 
 
 def can_run(cpu: str, compiled_for: str) -> bool:
-    return find_cpu(compiled_for).family in ("portable", find_cpu(cpu).family)
+    """Only the DSP extension's routines have no twins in C."""
+    return find_cpu(cpu).has_dsp or not find_cpu(compiled_for).has_dsp

@@ -30,6 +30,7 @@ class CompileKeywords(TypedDict, total=False):
     shapes: Mapping[str, Sequence[int]] | None  # for inputs with symbolic axes
     weights: str | None  # "bfloat16" or "float16", to store float weights in half the flash
     microtvm: bool  # also emit microTVM's C interface
+    keep_dead_channels: bool  # compute even the channels that cannot change a result
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Options:
     shapes: Mapping[str, Shape]
     weights: str | None
     microtvm: bool
+    keep_dead_channels: bool = False
 
     @classmethod
     def resolve(cls, model: ModelFile, cpu: str, **keywords: Unpack[CompileKeywords]) -> Self:
@@ -55,7 +57,14 @@ class Options:
             raise InputError(
                 f"weights can be stored as {' or '.join(WEIGHT_TYPES)}, not {weights!r}"
             )
-        return cls(find_cpu(cpu), name, shapes, weights, bool(keywords.get("microtvm")))
+        return cls(
+            find_cpu(cpu),
+            name,
+            shapes,
+            weights,
+            bool(keywords.get("microtvm")),
+            bool(keywords.get("keep_dead_channels")),
+        )
 
     def bundle_id(self, model: ModelFile) -> str:
         return digest(product_digest(), model.id, self)

@@ -5,7 +5,7 @@ import pytest
 
 import tensorkiln as tk
 from tests.support import integer_layers as layers
-from tests.support.harness import assert_bit_exact
+from tests.support.harness import FAMILIES, assert_bit_exact
 from tests.support.tflite_models import RELU, VALID, TfliteModel
 
 EVERY_CODE = [np.arange(-128, 128, dtype=np.int8).reshape(1, 256, 1)]
@@ -26,13 +26,15 @@ def scaling(path, factors, weight=1, bias=0, **output):
 
 @pytest.mark.parametrize("factors", [[0.5], [0.25], [0.125, 0.375], [1.0, 0.75, 2.5, 0.25, 64.0]])
 def test_ties_and_factors_above_one(tmp_path, factors):
-    assert_bit_exact(scaling(tmp_path / "m.tflite", factors, zero_point=3), EVERY_CODE)
+    assert_bit_exact(scaling(tmp_path / "m.tflite", factors, zero_point=3), EVERY_CODE, FAMILIES)
 
 
 @pytest.mark.parametrize("bias", [2**30, -(2**30), 2**31 - 20000, -(2**31) + 20000])
 def test_a_huge_bias_with_a_step_in_reach(tmp_path, bias):
     factors = [50.5 / abs(bias), 2.0**-40, 20.5 / abs(bias)]
-    (expected,) = assert_bit_exact(scaling(tmp_path / "m.tflite", factors, 127, bias), EVERY_CODE)
+    (expected,) = assert_bit_exact(
+        scaling(tmp_path / "m.tflite", factors, 127, bias), EVERY_CODE, FAMILIES
+    )
     assert len(np.unique(expected[..., 0])) == 2
 
 
@@ -50,7 +52,7 @@ def test_a_huge_bias_with_a_step_in_reach(tmp_path, bias):
 def test_shapes_at_the_limits_of_the_assembly(tmp_path, shape, settings):
     model = TfliteModel()
     layers.conv(model, np.random.default_rng(0), model.input(shape, np.int8, 0.1, 5), **settings)
-    (expected,) = assert_bit_exact(model.save(tmp_path / "m.tflite"))
+    (expected,) = assert_bit_exact(model.save(tmp_path / "m.tflite"), cpus=FAMILIES)
     assert len(np.unique(expected)) > 8
 
 

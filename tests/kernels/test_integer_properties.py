@@ -3,23 +3,16 @@
 import numpy as np
 import pytest
 from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.support import integer_layers as layers
-from tests.support.harness import assert_bit_exact
+from tests.support.choices import pick, seeds
+from tests.support.harness import FAMILIES, assert_bit_exact
 from tests.support.tflite_models import SAME, VALID, TfliteModel
-
-# One seed decides everything, so that sizes are spread evenly rather than kept small.
-seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     return tmp_path_factory.mktemp("operators") / "model.tflite"
-
-
-def pick(random, *choices):
-    return choices[random.integers(len(choices))]
 
 
 def zero_point(random):
@@ -36,6 +29,7 @@ def constants(random):
     return {
         "per_channel": pick(random, True, True, False),
         "gain": pick(random, 1, 1, 1, 0.02, 8, 3000),
+        "trained": pick(random, False, True),
         "extreme": pick(random, False, True),
         "activation": int(random.integers(4)),
         "zero_point": zero_point(random),
@@ -56,9 +50,9 @@ def test_conv(path, random):
     model, (least, geometry) = TfliteModel(), window(random)
     groups = pick(random, 1, 1, 1, 1, 1, 2, 5)
     source = image(model, random, groups * pick(random, 1, 2, 3, 4, 5, 7, 8, 16, 19), least)
-    filters = groups * pick(random, 1, 2, 3, 5, 6, 8, 13)
+    filters = groups * pick(random, 1, 2, 3, 5, 6, 8, 13, 50)
     layers.conv(model, random, source, filters, groups=groups, **geometry, **constants(random))
-    assert_bit_exact(model.save(path))
+    assert_bit_exact(model.save(path), cpus=FAMILIES)
 
 
 @given(random=seeds)
@@ -67,7 +61,7 @@ def test_depthwise(path, random):
     channels = pick(random, 1, 2, 3, 4, 5, 6, 7, 8, 16, 21)
     source, filters = image(model, random, channels, least), channels * pick(random, 1, 1, 2, 3)
     layers.conv(model, random, source, filters, depthwise=True, **geometry, **constants(random))
-    assert_bit_exact(model.save(path))
+    assert_bit_exact(model.save(path), cpus=FAMILIES)
 
 
 @given(random=seeds)
@@ -77,17 +71,19 @@ def test_fully_connected(path, random):
     source = model.input(shape, np.int8, 2 ** random.uniform(-8, -2), zero_point(random))
     filters, bias = int(random.integers(1, 20)), pick(random, True, True, False)
     layers.dense(model, random, source, filters, bias=bias, **constants(random))
-    assert_bit_exact(model.save(path))
+    assert_bit_exact(model.save(path), cpus=FAMILIES)
 
 
 @given(random=seeds)
 def test_pool(path, random):
     model, taps = TfliteModel(), random.integers(1, 6, 2).tolist()
     padding, stride = pick(random, SAME, VALID), random.integers(1, 4, 2).tolist()
-    source = image(model, random, pick(random, 1, 3, 8), taps if padding == VALID else (1, 1))
+    source = image(
+        model, random, pick(random, 1, 3, 8, 7, 16, 37), taps if padding == VALID else (1, 1)
+    )
     kind = pick(random, "AVERAGE_POOL_2D", "MAX_POOL_2D")
-    layers.pool(model, source, kind, taps, stride, padding, int(random.integers(4)))
-    assert_bit_exact(model.save(path))
+    layers.pool(model, source, kind, taps, stride, padding, pick(random, 0, 0, 0, 1, 2, 3))
+    assert_bit_exact(model.save(path), cpus=("generic", "cortex-m4", "cortex-m55"))
 
 
 @given(random=seeds)
@@ -102,6 +98,19 @@ def test_add(path, random):
     scale = max(scales) * 2 ** random.uniform(-2, 2)
     layers.add(model, a, b, scale, zero_point(random), int(random.integers(4)))
     assert_bit_exact(model.save(path))
+
+
+@given(random=seeds)
+def test_every_pair_of_codes_in_a_large_add(path, random):
+    model, count = TfliteModel(), 2**16 + int(random.integers(5))
+    scales = pick(random, *[2 ** random.uniform(-9, -2, 2)] * 3, [0.05, 0.05], [0.25, 0.125])
+    a, b = (model.input((count,), np.int8, scale, zero_point(random)) for scale in scales)
+    scale = max(scales) * pick(random, 1, 2, 2 ** random.uniform(-3, 3), 2 ** random.uniform(0, 1))
+    layers.add(
+        model, a, b, scale, zero_point(random), int(random.integers(4)), pick(random, 0, 0, 1)
+    )
+    inputs = [half.astype(np.int8)[None] for half in np.divmod(np.arange(count), 256)]
+    assert_bit_exact(model.save(path), inputs, cpus=("generic", "cortex-m55"))
 
 
 @given(random=seeds)

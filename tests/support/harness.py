@@ -1,61 +1,46 @@
-"""Runs a bundle's C with none of the product's firmware: under sanitizers, or in QEMU."""
+"""Runs a bundle's C with none of the RPC firmware: under sanitizers, or in QEMU."""
 
+import functools
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
 import tensorkiln as tk
+from tensorkiln.meter.rig import RIGS, Image
 from tensorkiln.samples import seeded_inputs
 from tests.support import STRICT, run
 from tests.support.tflite_models import reference
 
-HARNESS = Path(__file__).with_name("harness.c")
-M4 = ["-mcpu=cortex-m4", "-mthumb", "-mfpu=fpv4-sp-d16", "-mfloat-abi=hard"]
-ARM_GCC = ["arm-none-eabi-gcc", *M4]
+ARM_GCC = RIGS["cortex-m4"].compiler
 SANITIZED = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# One core of each family of kernels.
+FAMILIES = ("generic", "cortex-m0plus", "cortex-m3", "cortex-m4", "cortex-m55", "rv32imc")
 
 
-def arm_clang():
-    """With newlib's headers, wherever the cross GCC keeps them."""
-    listing = run(*ARM_GCC, "-M", "-include", "string.h", "-xc", "/dev/null").decode().split()
+@functools.cache
+def clang(cpu):
+    """With the C library's headers, wherever the cross GCC keeps them."""
+    rig = RIGS[cpu]
+    if not rig.toolchain:
+        return ["clang"]
+    listing = run(*rig.compiler, "-M", "-include", "string.h", "-xc", "/dev/null").decode().split()
     headers = Path(next(word for word in listing if word.endswith("/string.h"))).parent
-    return ["clang", "--target=arm-none-eabi", *M4, "-fshort-enums", "-isystem", headers]
+    flags = [flag for flag in rig.flags if flag.startswith("-m")]
+    target = (
+        ["--target=riscv32", "-mno-relax"]
+        if "rv32" in cpu
+        else ["--target=arm-none-eabi", "-fshort-enums"]
+    )
+    return ["clang", *target, *flags, "-isystem", headers]
 
 
-def run_bundle(bundle, inputs, compiler=None, flags=None):
-    on_arm = bundle.manifest["cpu"] != "generic"
-    compiler = compiler or (ARM_GCC if on_arm else ["gcc"])
-    flags = flags or (["-O2"] if on_arm else SANITIZED)
-    samples = len(inputs[0])
+def run_bundle(bundle, inputs, compiler=None, flags=None, rig=None):
+    rig = rig or RIGS[bundle.manifest["cpu"]]
+    flags = flags or (["-O2"] if rig.qemu else SANITIZED)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        (folder / "layout.h").write_text(_layout(bundle.manifest, samples))
-        data = b"".join(array.tobytes() for row in zip(*inputs, strict=True) for array in row)
-        (folder / "inputs.bin").write_bytes(data)
-        run(*compiler, *STRICT, *flags, "-c", *bundle.sources, cwd=folder)
-        link = [*flags, "-I.", f"-I{bundle.path}", HARNESS, *folder.glob("*.o"), "-lm"]
-        if on_arm:
-            placing = "-Wl,--section-start=.vectors=0"
-            run(*ARM_GCC, "--specs=rdimon.specs", placing, *link, cwd=folder)
-            qemu = "qemu-system-arm -M mps2-an386 -display none -nic none -semihosting"
-            run(*qemu.split(), "-kernel", "a.out", cwd=folder)
-        else:
-            run(*compiler, *link, cwd=folder)
-            run("./a.out", cwd=folder)
-        fields = [(str(i), spec.dtype, spec.shape) for i, spec in enumerate(bundle.outputs)]
-        records = np.fromfile(folder / "outputs.bin", fields)
-    return [records[name] for name, *_ in fields]
-
-
-def _layout(manifest, samples):
-    tables = [
-        f"static const size_t {kind}[][2] = {{"
-        + ", ".join(f"{{{tensor['offset']}, {tensor['bytes']}}}" for tensor in manifest[kind])
-        + "};\n"
-        for kind in ("inputs", "outputs")
-    ]
-    return f"#define SAMPLES {samples}\n{''.join(tables)}"
+        strict = [*(compiler or rig.compiler), *STRICT]
+        return Image(Path(scratch), bundle, rig, len(inputs[0]), flags, strict).run(inputs)[0]
 
 
 def codes(specs, seed=0):
@@ -74,7 +59,7 @@ def codes(specs, seed=0):
 
 
 def assert_bit_exact(path, inputs=None, cpus=("generic", "cortex-m4")):
-    """The portable and the Cortex-M4 code against TensorFlow Lite Micro. Returns its outputs."""
+    """Each CPU's code against TensorFlow Lite Micro. Returns its outputs."""
     bundles = [tk.compile(path, cpu, name="m") for cpu in cpus]
     inputs = inputs or codes(bundles[0].inputs)
     expected = reference(path, inputs)

@@ -6,14 +6,31 @@ from tests.support.tflite_models import NONE, SAME, slid
 
 
 def weighted(
-    model, random, source, shape, axis, *, per_channel=True, gain=1.0, extreme=False, bias=True
+    model,
+    random,
+    source,
+    shape,
+    axis,
+    *,
+    per_channel=True,
+    gain=1.0,
+    extreme=False,
+    bias=True,
+    trained=False,
 ):
-    """Weights, a bias, and an output scale at which the codes spread `gain` times their range."""
+    """Weights, a bias, and an output scale at which the codes spread `gain` times their range.
+
+    `trained` weights are bell-shaped, and keep the output's scale near that of a ReLU6.
+    """
     filters = shape[axis]
     depth = np.prod(shape) // filters
     weights = random.integers(-127, 128, shape)
     biases = random.normal(0, 3000 * depth**0.5, filters)
     scales = 0.01 * 2 ** random.uniform(-2, 0, filters if per_channel else 1)
+    if trained:
+        weights = random.normal(0, 42, shape).round().clip(-127, 127)
+        scales *= 0.1 / (model.scale(source) * depth**0.5)
+        biases, gain = biases / 6, gain * 25 * model.scale(source) * depth**0.5
     if extreme:
         rows = np.moveaxis(weights, axis, 0)
         for index, oddity in enumerate(random.integers(0, 8, filters)):
@@ -90,10 +107,16 @@ def pool(model, source, kind, taps, stride, padding=SAME, activation=NONE):
     )
 
 
-def add(model, a, b, scale, zero_point=0, activation=NONE):
+def reshape(model, source, shape):
+    result = model.tensor(shape, np.int8, model.scale(source), model.zero_point(source))
+    return model.operator("RESHAPE", [source, model.constant(np.int32(shape))], result)
+
+
+def add(model, a, b, scale, zero_point=0, activation=NONE, subtract=False):
     shape = np.broadcast_shapes(model.shape(a), model.shape(b))
     result = model.tensor(shape, np.int8, scale, zero_point)
-    return model.operator("ADD", [a, b], result, "AddOptions", fusedActivationFunction=activation)
+    kind, options = ("SUB", "SubOptions") if subtract else ("ADD", "AddOptions")
+    return model.operator(kind, [a, b], result, options, fusedActivationFunction=activation)
 
 
 def softmax(model, source, beta=1.0, dtype=np.int8):

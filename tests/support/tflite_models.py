@@ -69,6 +69,9 @@ class TfliteModel:
     def scale(self, index):
         return self.graph.tensors[index].quantization.scale[0]
 
+    def zero_point(self, index):
+        return self.graph.tensors[index].quantization.zeroPoint[0]
+
     def save(self, path, *outputs):
         self.graph.outputs = list(outputs or self.graph.operators[-1].outputs)
         builder = flatbuffers.Builder()

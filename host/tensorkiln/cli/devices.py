@@ -19,6 +19,7 @@ def compile_keywords(options: Namespace) -> CompileKeywords:
         "shapes": dict(options.shape or []),
         "weights": options.weights,
         "microtvm": options.microtvm,
+        "keep_dead_channels": options.keep_dead_channels,
     }
 
 

@@ -86,6 +86,7 @@ def _model(parser: Parser, meaning: str, **settings: Any) -> None:
     add("--shape", action="append", type=_shape, metavar="INPUT=1,3,32,32", help="fix open axes")
     add("--weights", choices=WEIGHT_TYPES, help="store float weights in half the flash")
     add("--microtvm", action="store_true", help="also emit microTVM's tvmgen_NAME.h")
+    add("--keep-dead-channels", action="store_true", help="compute even what changes no result")
 
 
 def _board(parser: Parser, required: bool) -> None:

@@ -29,6 +29,7 @@ class _Definition:
 
 @dataclass(frozen=True)
 class _Call:
+    index: int
     step: Step
     definition: _Definition
     arguments: list[str]
@@ -123,7 +124,7 @@ def _calls(plan: Plan, name: str, helpers: HelperTable, parameters: ParameterTab
             else parameters.link(operand, step.label)
             for operand, pointer in zip(step.operands, function.pointer_types, strict=True)
         ]
-        calls.append(_Call(step, definition, arguments))
+        calls.append(_Call(index, step, definition, arguments))
     if problems:
         raise UnsupportedError.listing(problems)
     return calls

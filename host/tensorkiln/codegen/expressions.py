@@ -13,6 +13,7 @@ from tvm import tirx
 from tensorkiln.codegen.literals import c_type, float_literal
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.graph import DEVICE_TYPES, Expr
+from tensorkiln.kernels.builder import SPAN
 from tensorkiln.kernels.guards import STATUS
 from tensorkiln.kernels.program import Helper
 
@@ -162,6 +163,8 @@ class ExpressionPrinter:
         if name == STATUS:
             self.can_fail = True
             return Text("&status", Binding.PREFIX)
+        if name == SPAN:
+            return self._text(arguments[0])
         if name in self._helpers:
             return self._apply(self._link(self._helpers[name]), *arguments)
         return self._libm(name if name in LIBM else name.removesuffix("f"), node, arguments)

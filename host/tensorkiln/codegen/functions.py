@@ -116,7 +116,9 @@ class _FunctionPrinter:
 
     def _loop(self, node: Any) -> Iterator[str]:
         c, depth = self._print, len(self._in_scope)
-        start, stop = c(node.min), c(node.min + node.extent, Binding.SUM)
+        is_difference = isinstance(node.extent, tirx.Sub) and node.extent.b.same_as(node.min)
+        end = node.extent.a if is_difference else node.min + node.extent
+        start, stop = c(node.min), c(end, Binding.SUM)
         index = self._declare(node.loop_var, node.loop_var.name)
         step = f"{index}++" if node.step is None else f"{index} += {c(node.step)}"
         counter = c_type(str(node.loop_var.ty))

@@ -1,11 +1,12 @@
 """Integer arithmetic on single values, as formulas for the Elementwise layer."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from tvm import tirx
 
-from tensorkiln.frontend.fixed_point import Factor
+from tensorkiln.frontend.fixed_point import Factor, rescale
 from tensorkiln.frontend.graph import Expr
 from tensorkiln.frontend.layers import Arithmetic, Codes, Formula
 from tensorkiln.tensors import Array
@@ -52,22 +53,44 @@ def on_common_scale(
     return formula
 
 
-def add(
-    zero_points: tuple[int, int],
-    scales: tuple[float, float, float],
-    output: Codes,
-    subtract: bool = False,
-) -> Formula:
-    """The scales are the operands' and the result's."""
-    headroom, common = 15 if output.dtype == "int16" else 20, 2 * max(scales[:2])
-    factors = Factor.nearest(scales[0] / common), Factor.nearest(scales[1] / common)
-    last = Factor.nearest(common / (2**headroom * scales[2]))
-    return on_common_scale(
-        zero_points,
-        factors,
-        headroom,
-        lambda m, a, b: to_code(m.rescale(a - b if subtract else a + b, last), output),
-    )
+@dataclass(frozen=True)
+class Add:
+    """A formula whose terms stay in sight, so that a pass can find a cheaper one."""
+
+    zero_points: tuple[int, int]
+    scales: tuple[float, float, float]  # the operands' and the result's
+    output: Codes
+    subtract: bool = False
+
+    def __post_init__(self) -> None:
+        self._factors()  # refuses scales that are too far apart
+
+    def __call__(self, m: Arithmetic, *codes: Expr) -> Expr:
+        headroom, factors, last = self._factors()
+        return on_common_scale(
+            self.zero_points,
+            factors,
+            headroom,
+            lambda m, a, b: to_code(
+                m.rescale(a - b if self.subtract else a + b, last), self.output
+            ),
+        )(m, *codes)
+
+    def results(self, a: Array, b: Array) -> Array:
+        """What the formula gives for arrays of codes."""
+        headroom, factors, last = self._factors()
+        a, b = (
+            rescale((codes - zero) << headroom, *factor)
+            for codes, zero, factor in zip((a, b), self.zero_points, factors, strict=True)
+        )
+        total: Array = rescale(a - b if self.subtract else a + b, *last) + self.output.zero_point
+        return total.clip(self.output.low, self.output.high)
+
+    def _factors(self) -> tuple[int, tuple[Factor, Factor], Factor]:
+        a, b, result = self.scales
+        headroom, common = 15 if self.output.dtype == "int16" else 20, 2 * max(a, b)
+        last = Factor.nearest(common / (2**headroom * result))
+        return headroom, (Factor.nearest(a / common), Factor.nearest(b / common)), last
 
 
 def quantize(scale: float, output: Codes, rounding: str) -> Formula:

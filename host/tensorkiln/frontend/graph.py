@@ -1,6 +1,7 @@
 """The graph that the frontends build and the passes rewrite."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,10 +63,23 @@ class Graph:
         for block in self.module[function].body.blocks:
             yield from block.bindings
 
+    def layer_of(self, value: Expr) -> Layer | None:
+        return self.layers.get(callee(value) or "")
+
+    def readers(self) -> dict[Expr, list[Any]]:
+        """For each variable of `main`, the bindings that read it."""
+        readers = defaultdict(list)
+        for binding in self.bindings():
+            for variable in relax.analysis.free_vars(binding.value):
+                readers[variable].append(binding)
+        return readers
+
     def rewrite(self, new_value: Callable[[Any], Expr]) -> None:
         """Give each binding of `main`, in order, a new value of the same type."""
+        self.rebind([relax.VarBinding(old.var, new_value(old)) for old in self.bindings()])
+
+    def rebind(self, bindings: Sequence[Any]) -> None:
         main = self.module["main"]
-        bindings = [relax.VarBinding(old.var, new_value(old)) for old in self.bindings()]
         body = relax.SeqExpr([relax.DataflowBlock(bindings)], main.body.body)
         self.module["main"] = relax.Function(main.params, body, main.ret_ty, attrs=main.attrs)
         self.module = relax.transform.Normalize()(self.module)

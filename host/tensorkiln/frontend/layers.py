@@ -5,7 +5,7 @@ All quantization is resolved here into integers, so a layer says exactly which b
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Protocol
 
 import numpy as np
@@ -102,23 +102,34 @@ class Codes:
 
 
 @dataclass(frozen=True, eq=False)
-class Conv(Layer):
+class Windowed(Layer):
+    """A layer whose every output pixel comes from one window of the input."""
+
+    window: Window
+    # Elements from one output pixel to the next, where other layers write between them.
+    pitch: int | None = field(default=None, kw_only=True)
+
+    @property
+    def filters(self) -> int:
+        return self.window.channels
+
+    @property
+    def output_step(self) -> int:
+        return self.pitch or self.filters
+
+    @property
+    def dtypes(self) -> tuple[str, str]:
+        """Of the input and of the output."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted(Windowed):
     """Convolution of any grouping. Depthwise and fully connected layers are cases of it."""
 
     kind = "conv"
-    window: Window
-    weights: Array  # int8 [filter, row, column, channel of the filter's group]
-    bias: Array  # int64 [filter], and so are the next two
-    multipliers: Array
-    shifts: Array
-    input_zero_point: int
-    output: Codes
-    input_dtype: str = "int8"
-    sum_dtype: str = "int32"  # int64 sums round once, with a multiplier of 16 bits
-
-    @property
-    def is_int8(self) -> bool:
-        return self.input_dtype == self.output.dtype == "int8"
+    weights: Array  # [filter, row, column, channel of the filter's group]
+    bias: Array
 
     @property
     def filters(self) -> int:
@@ -131,6 +142,64 @@ class Conv(Layer):
     @property
     def groups(self) -> int:
         return self.window.channels // int(self.weights.shape[-1])
+
+    @property
+    def group_filters(self) -> int:
+        return self.filters // self.groups
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.window.channels > 1
+
+    @property
+    def padding(self) -> int:
+        """What the input holds outside the image."""
+        return 0
+
+    @property
+    def is_planar(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True, eq=False)
+class FloatConv(Weighted):
+    """Its weights may be 16-bit floats, or int8 with `scales`, and are widened as they are read."""
+
+    limits: Limits = (-math.inf, math.inf)
+    planar: bool = False  # one image, with channels outermost in the input and the output
+    scales: Array | None = None  # [filter]
+
+    @property
+    def dtypes(self) -> tuple[str, str]:
+        return "float32", "float32"
+
+    @property
+    def is_planar(self) -> bool:
+        return self.planar
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Weighted):
+    """With int8 weights. The bias, the multipliers and the shifts are int64 [filter]."""
+
+    multipliers: Array
+    shifts: Array
+    input_zero_point: int
+    output: Codes
+    input_dtype: str = "int8"
+    sum_dtype: str = "int32"  # int64 sums round once, with a multiplier of 16 bits
+
+    @property
+    def dtypes(self) -> tuple[str, str]:
+        return self.input_dtype, self.output.dtype
+
+    @property
+    def is_int8(self) -> bool:
+        return self.dtypes == ("int8", "int8")
+
+    @property
+    def padding(self) -> int:
+        return self.input_zero_point
 
     @property
     def matrix(self) -> Array:
@@ -158,14 +227,17 @@ class Conv(Layer):
         return np.asarray((least < INT32_MIN >> left) | (greatest > INT32_MAX >> left))
 
 
-@dataclass(frozen=True)
-class Pool(Layer):
+@dataclass(frozen=True, eq=False)
+class Pool(Windowed):
     """The maximum or the mean of a window. Padding takes no part in either."""
 
     kind = "pool"
-    window: Window
     reduction: Literal["average", "max"]
     output: Codes
+
+    @property
+    def dtypes(self) -> tuple[str, str]:
+        return self.output.dtype, self.output.dtype
 
 
 class Arithmetic(Protocol):
@@ -197,6 +269,18 @@ class Elementwise(Layer):
     formula: Formula
     operands: tuple[tuple[str, Shape], ...]
     dtype: str
+
+
+@dataclass(frozen=True, eq=False)
+class TabledAdd(Layer):
+    """(a * slope + table[b as a byte]) >> shift, clamped, for two int8 tensors of one shape."""
+
+    kind = "add"
+    count: int
+    slope: int
+    table: Array
+    shift: int
+    output: Codes
 
 
 @dataclass(frozen=True)

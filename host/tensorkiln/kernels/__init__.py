@@ -3,12 +3,21 @@
 from tensorkiln.frontend.graph import Graph
 from tensorkiln.kernels.compact import WeightStorage
 from tensorkiln.kernels.dsp import DSP
+from tensorkiln.kernels.helium import HELIUM
 from tensorkiln.kernels.lowering import Lowering
 from tensorkiln.kernels.portable import PORTABLE
 from tensorkiln.kernels.program import Program
+from tensorkiln.kernels.scalar import RV32, THUMB1, THUMB2
 from tensorkiln.options import Options
 
-FAMILIES = {"dsp": DSP, "portable": PORTABLE}
+FAMILIES = {
+    "portable": PORTABLE,
+    "thumb1": THUMB1,
+    "thumb2": THUMB2,
+    "rv32": RV32,
+    "dsp": DSP,
+    "helium": HELIUM,
+}
 
 
 def lower(graph: Graph, options: Options) -> Program:

@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from tvm import tirx
 from tensorkiln.frontend.graph import Expr
 from tensorkiln.kernels.program import Buffer, Helper, Kernel, Operand, Parameter
 from tensorkiln.tensors import Array
+
+SPAN = "kiln.span"  # a pointer, and how many elements are touched through it
 
 
 class KernelBuilder:
@@ -28,10 +31,12 @@ class KernelBuilder:
 
     def constant(self, name: str, data: Array) -> Expr:
         self._own.append(Parameter(name, data))
-        return self.tensor(name, data.dtype.name, data.size)
+        is_half = data.dtype.name in ("float16", "bfloat16")  # which C holds as integers
+        return self.tensor(name, "uint16" if is_half else data.dtype.name, data.size)
 
     def scratch(self, name: str, dtype: str, count: int) -> Expr:
-        self._own.append(Buffer(count * np.dtype(dtype).itemsize))
+        itemsize = np.dtype(dtype).itemsize
+        self._own.append(Buffer(count * itemsize, max(itemsize, 4)))
         return self.tensor(name, dtype, count)
 
     def let(self, name: str, value: Expr) -> Expr:
@@ -48,7 +53,12 @@ class KernelBuilder:
         self.store(cell, 0, initial)
         return cell
 
+    def put(self, place: "Place", value: Expr) -> None:
+        self.store(place.buffer, place.index, value)
+
     def store(self, buffer: Expr, index: Expr, value: Expr) -> None:
+        if isinstance(value, int) and str(buffer.dtype) == "uint32":
+            value = tirx.const(value % 2**32, "uint32")
         value = tirx.convert(value).astype(str(buffer.dtype))
         self._statements.append(tirx.BufferStore(buffer, value, [index]))
 
@@ -72,24 +82,25 @@ class KernelBuilder:
 
     def unrolled(self, name: str, count: int, by: int) -> Iterator[Expr]:
         """Each index below `count`: `by` in each turn of a loop, and the rest after it."""
-        if count >= by:
-            with self.loop(name, count // by) as turn:
-                yield from (turn * by + offset for offset in range(by))
+        if count < 2 * by:
+            yield from range(count)
+            return
+        with self.loop(name, count // by) as turn:
+            yield from (turn * by + offset for offset in range(by))
         yield from range(count - count % by, count)
 
-    @contextlib.contextmanager
-    def when(self, *conditions: Expr) -> Iterator[None]:
-        with self._block() as body:
-            yield
-        condition = tirx.all(*map(tirx.convert, conditions or [True]))
-        self._statements.append(tirx.IfThenElse(condition, _join(body), None))
-
-    @contextlib.contextmanager
-    def otherwise(self) -> Iterator[None]:
-        branch = self._statements.pop()
-        with self._block() as body:
-            yield
-        self._statements.append(tirx.IfThenElse(branch.condition, branch.then_case, _join(body)))
+    def either(
+        self, conditions: Sequence[Expr], then: Callable[[], None], otherwise: Callable[[], None]
+    ) -> None:
+        """With no conditions, only `then` is written."""
+        if not conditions:
+            then()
+            return
+        with self._block() as yes:
+            then()
+        with self._block() as no:
+            otherwise()
+        self._statements.append(tirx.IfThenElse(tirx.all(*conditions), _join(yes), _join(no)))
 
     def finish(self, kind: str, method: str, multiply_adds: int = 0) -> Kernel:
         function = tirx.PrimFunc(self._parameters, _join(self._statements))
@@ -102,8 +113,29 @@ class KernelBuilder:
         self._statements = outer
 
 
-def address(buffer: Expr, index: Expr = 0) -> Expr:
-    return tirx.address_of(buffer[index])
+@dataclass(frozen=True)
+class Place:
+    """An element of a buffer, used as C uses a pointer."""
+
+    buffer: Expr
+    index: Expr = 0
+
+    def plus(self, elements: Expr) -> "Place":
+        return Place(self.buffer, self.index + elements)
+
+    __add__ = plus
+
+    def __getitem__(self, offset: Expr) -> Expr:
+        return self.buffer[self.index + offset]
+
+    @property
+    def itemsize(self) -> int:
+        return int(self.buffer.dtype.itemsize)
+
+    def pointer(self, count: int | None = None) -> Expr:
+        """For a helper, which touches nothing before it. `count` bounds what is touched after."""
+        address = tirx.address_of(self[0])
+        return address if count is None else tirx.call_extern("handle", SPAN, address, count)
 
 
 def wide(value: Expr) -> Expr:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
@@ -13,10 +13,11 @@ from tvm import tirx
 
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.graph import Expr, Graph
+from tensorkiln.frontend.layers import FloatConv
 from tensorkiln.kernels.program import Helper, Parameter
 from tensorkiln.tensors import Array
 
-_WIDENERS = {
+WIDENERS = {
     "bfloat16": Helper(
         "from_bfloat16",
         """\
@@ -71,6 +72,18 @@ class WeightStorage:
         is_exact = self._graph.has_float16_weights and np.array_equal(small, data)
         return Compact(small) if (self._requested or is_exact) and not beyond.size else None
 
+    def compact_layer(self, layer: FloatConv) -> FloatConv:
+        form = self.compact(layer.weights.reshape(layer.filters, -1))
+        if not form:
+            return layer
+        weights = form.data.reshape(layer.weights.shape)
+        if form.scales is None:
+            return replace(layer, weights=weights)
+        owners = np.arange(weights.size) // form.run % form.scales.size
+        scales = form.scales[owners].reshape(layer.filters, -1)
+        is_by_filter = np.all(scales == scales[:, :1])
+        return replace(layer, weights=weights, scales=scales[:, 0]) if is_by_filter else layer
+
     def _as_int8(self, data: Array) -> Compact | None:
         for scales in self._graph.weight_scales:
             for run in {math.prod(data.shape[axis:]) for axis in range(data.ndim + 1)}:
@@ -103,7 +116,7 @@ def read_compactly(
         form, buffer, scales = readers[load.source]
         stored = tirx.BufferLoad(buffer, load.indices)
         if form.scales is None:
-            return tirx.call_extern("float32", _WIDENERS[form.data.dtype.name].key, stored)
+            return tirx.call_extern("float32", WIDENERS[form.data.dtype.name].key, stored)
         flat = 0
         for index, size in zip(load.indices, form.data.shape, strict=True):
             flat = flat * size + index
@@ -111,4 +124,4 @@ def read_compactly(
 
     body = tvm_ffi.structural_map(function.body, (tvm.ir.TensorLoad, widened))
     rewritten = tirx.PrimFunc(parameters, body, attrs=function.attrs)
-    return rewritten, tuple(scale_arrays), tuple(_WIDENERS.values())
+    return rewritten, tuple(scale_arrays), tuple(WIDENERS.values())

@@ -1,25 +1,49 @@
 """A family is the set of kernel generators for one kind of core."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln.frontend.layers import Layer
 from tensorkiln.kernels.program import Kernel
 
-# A generator returns None for a layer that is not its kind of shape.
-Generator = Callable[[Any], Kernel | None]
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to compute a layer. Only the chosen one is built."""
+
+    schedule: str  # its choices, which tell it from the layer's other candidates
+    build: Callable[[], Kernel]
+    cycles: float = 0  # a rough estimate, to rank it among its generator's
+    scratch_bytes: int = 0
+
+
+# A generator has no candidates for a layer that is not its kind.
+Generator = Callable[[Any], Iterable[Candidate]]
+
+_CYCLES_PER_SCRATCH_BYTE = 5e-6  # as a share: 2 KB of RAM have to gain 1%
+
+
+def only(build: Callable[[Any], Kernel]) -> Generator:
+    """For a kernel that has no choices to make."""
+    return lambda layer: [Candidate("portable", lambda: build(layer))]
 
 
 @dataclass(frozen=True)
 class Family:
-    generators: Mapping[type[Layer], Sequence[Generator]]
+    generators: Mapping[type[Layer], Sequence[Generator]]  # in the order of preference
     fallback: "Family | None" = None
     requirement: tuple[str, str] | None = None  # see Program
 
-    def kernel(self, layer: Layer) -> Kernel:
+    def candidates(self, layer: Layer) -> list[Candidate]:
+        """Those of the first generator that has any, with the default first."""
         for generate in self.generators.get(type(layer), ()):
-            if kernel := generate(layer):
-                return kernel
+            if found := list(generate(layer)):
+                return sorted(
+                    found, key=lambda c: c.cycles * (1 + c.scratch_bytes * _CYCLES_PER_SCRATCH_BYTE)
+                )
         assert self.fallback, f"no kernel for {layer.kind}"
-        return self.fallback.kernel(layer)
+        return self.fallback.candidates(layer)
+
+    def kernel(self, layer: Layer) -> Kernel:
+        return self.candidates(layer)[0].build()

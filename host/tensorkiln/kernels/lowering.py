@@ -10,7 +10,7 @@ from tvm import relax
 
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.graph import Expr, Graph, Loop, Node, callee, static_type
-from tensorkiln.frontend.layers import View
+from tensorkiln.frontend.layers import FloatConv, View
 from tensorkiln.kernels.compact import WeightStorage
 from tensorkiln.kernels.family import Family
 from tensorkiln.kernels.general import general_kernel
@@ -73,6 +73,8 @@ class Lowering:
         outputs = tuple(Buffer(0) for _ in types)
         try:
             outputs = tuple(map(_buffer, types))
+            if isinstance(layer, FloatConv):
+                layer = self._storage.compact_layer(layer)
             if isinstance(layer, Loop):
                 self._loop(layer, inputs, outputs, nodes)
             elif layer and outputs[0].nbytes:

@@ -1,16 +1,14 @@
 """The small kernels that hold loops and state together."""
 
-import numpy as np
-
-from tensorkiln.kernels.builder import KernelBuilder, address
+from tensorkiln.kernels.builder import KernelBuilder, Place
+from tensorkiln.kernels.movers import Mover
 from tensorkiln.kernels.program import Kernel
-from tensorkiln.kernels.windows import COPY
 
 
 def copy_kernel(dtype: str, count: int) -> Kernel:
     k = KernelBuilder()
     source, result = k.tensor("input", dtype, count), k.tensor("output", dtype, count)
-    k.call(COPY, address(result), address(source), count * np.dtype(dtype).itemsize)
+    Mover().copy(k, Place(result), Place(source), count)
     return k.finish("copy", "memcpy")
 
 
@@ -19,9 +17,7 @@ def stack_kernel(dtype: str, count: int, turns: int) -> Kernel:
     k = KernelBuilder()
     source, turn = k.tensor("input", dtype, count), k.tensor("turn", "int32", 1)
     result = k.tensor("output", dtype, count * turns)
-    k.call(
-        COPY, address(result, turn[0] * count), address(source), count * np.dtype(dtype).itemsize
-    )
+    Mover().copy(k, Place(result, turn[0] * count), Place(source), count)
     return k.finish("stack", "memcpy")
 
 

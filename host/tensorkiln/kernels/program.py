@@ -44,6 +44,7 @@ class Helper:
     name: str
     source: str
     needs: tuple["Helper", ...] = ()
+    stack_bytes: int = 0  # of assembly, which the C compiler cannot see
 
     @property
     def key(self) -> str:

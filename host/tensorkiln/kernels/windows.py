@@ -1,46 +1,13 @@
 """Addressing for kernels that slide a window over an image."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tvm import tirx
 
 from tensorkiln.frontend.graph import Expr
-from tensorkiln.frontend.layers import Axis, Window
-from tensorkiln.kernels.builder import KernelBuilder, address, unravel
-from tensorkiln.kernels.program import Helper
-
-COPY = Helper(
-    "copy",
-    """\
-$inline void $self(void *to, const void *from, size_t bytes) {
-    memcpy(to, from, bytes);
-}""",
-)
-
-
-class Mover:
-    """Moves runs of elements whose length is known."""
-
-    def copy(self, k: KernelBuilder, to: Expr, at: Expr, source: Expr, start: Expr, n: int) -> None:
-        k.call(COPY, address(to, at), address(source, start), n * to.dtype.itemsize)
-
-    def fill(self, k: KernelBuilder, to: Expr, at: Expr, value: int, n: int) -> None:
-        with k.loop("c", n) as c:
-            k.store(to, at + c, value)
-
-
-@dataclass(frozen=True)
-class Patch:
-    """Where the taps of one window are. Each tap is a run of channels."""
-
-    buffer: Expr
-    start: Expr
-    row_step: int
-    column_step: int
-
-    def tap(self, row: Expr, column: Expr) -> Expr:
-        return self.start + row * self.row_step + column * self.column_step
+from tensorkiln.frontend.layers import Axis, Window, Windowed
+from tensorkiln.kernels.builder import KernelBuilder, Place, unravel
 
 
 @dataclass(frozen=True)
@@ -50,12 +17,17 @@ class Position:
     x: Expr
 
 
-def image_tensors(
-    k: KernelBuilder, window: Window, filters: int, dtypes: tuple[str, str] = ("int8", "int8")
-) -> tuple[Expr, Expr]:
+def image_tensors(k: KernelBuilder, layer: Windowed) -> tuple[Place, Place]:
+    window, (input_dtype, output_dtype) = layer.window, layer.dtypes
     pixels = window.batch * window.rows.size * window.columns.size
-    source = k.tensor("input", dtypes[0], pixels * window.channels)
-    return source, k.tensor("output", dtypes[1], window.positions * filters)
+    source = k.tensor("input", input_dtype, pixels * window.channels)
+    result = k.tensor("output", output_dtype, span(layer, window.positions))
+    return Place(source), Place(result)
+
+
+def span(layer: Windowed, pixels: int) -> int:
+    """Elements from the first of so many output pixels to the end of the last."""
+    return (pixels - 1) * layer.output_step + layer.filters
 
 
 def each_position(k: KernelBuilder, window: Window) -> Iterator[tuple[Position, Expr]]:
@@ -66,6 +38,8 @@ def each_position(k: KernelBuilder, window: Window) -> Iterator[tuple[Position, 
 
 
 def position_at(k: KernelBuilder, window: Window, index: Expr) -> Position:
+    if all(a.taps == a.stride == 1 and a.size == a.outputs for a in (window.rows, window.columns)):
+        return Position(0, 0, index)  # as if it were one long row
     image, y, x = unravel(index, (window.batch, window.rows.outputs, window.columns.outputs))
     return Position(k.let("image", image), k.let("y", y), k.let("x", x))
 
@@ -79,59 +53,15 @@ def pixel_offset(window: Window, image: Expr, row: Expr, column: Expr) -> Expr:
     return ((image * window.rows.size + row) * window.columns.size + column) * window.channels
 
 
-class PatchReader:
-    """Presents a window whole: in place inside the image, and as a padded copy at its border."""
-
-    def __init__(
-        self, k: KernelBuilder, window: Window, source: Expr, padding: int, mover: Mover
-    ) -> None:
-        self._k, self._window, self._source = k, window, source
-        self._padding, self._mover = padding, mover
-        if window.is_padded:
-            self._copy = k.scratch("patch", str(source.dtype), window.taps * window.channels)
-
-    def in_place(self, at: Position) -> Patch:
-        window, rows, columns = self._window, self._window.rows, self._window.columns
-        return Patch(
-            self._source,
-            pixel_offset(window, at.image, origin(rows, at.y), origin(columns, at.x)),
-            rows.dilation * columns.size * window.channels,
-            columns.dilation * window.channels,
-        )
-
-    def read(self, at: Position, use: Callable[[Patch], None]) -> None:
-        """Emit `use` for each kind of patch that occurs."""
-        k, rows, columns = self._k, self._window.rows, self._window.columns
-        if not self._window.is_padded:
-            use(self.in_place(at))
-        elif not (rows.interior and columns.interior):
-            use(self._gather(at))
-        else:
-            with k.when(*_is_interior(rows, at.y), *_is_interior(columns, at.x)):
-                use(self.in_place(at))
-            with k.otherwise():
-                use(self._gather(at))
-
-    def _gather(self, at: Position) -> Patch:
-        k, window, channels = self._k, self._window, self._window.channels
-        rows, columns = window.rows, window.columns
-        patch = Patch(self._copy, 0, columns.taps * channels, channels)
-        with k.loop("ky", rows.taps) as ky, k.loop("kx", columns.taps) as kx:
-            row = k.let("row", origin(rows, at.y) + ky * rows.dilation)
-            column = k.let("column", origin(columns, at.x) + kx * columns.dilation)
-            with k.when(*_is_inside(rows, row), *_is_inside(columns, column)):
-                start = pixel_offset(window, at.image, row, column)
-                self._mover.copy(k, self._copy, patch.tap(ky, kx), self._source, start, channels)
-            with k.otherwise():
-                self._mover.fill(k, self._copy, patch.tap(ky, kx), self._padding, channels)
-        return patch
-
-
-def _is_interior(axis: Axis, output: Expr) -> list[Expr]:
+def is_interior(axis: Axis, output: Expr) -> list[Expr]:
+    """The conditions for a window to touch no padding."""
     output, interior = tirx.convert(output), axis.interior
-    return [output >= interior.start, output < interior.stop] if axis.is_padded else []
+    return [output >= interior.start] * (interior.start > 0) + [output < interior.stop] * (
+        interior.stop < axis.outputs
+    )
 
 
-def _is_inside(axis: Axis, coordinate: Expr) -> list[Expr]:
+def is_inside(axis: Axis, coordinate: Expr) -> list[Expr]:
     coordinate = tirx.convert(coordinate)
-    return [coordinate >= 0, coordinate < axis.size] if axis.is_padded else []
+    overhangs = axis.interior.stop < axis.outputs
+    return [coordinate >= 0] * (axis.padding > 0) + [coordinate < axis.size] * overhangs

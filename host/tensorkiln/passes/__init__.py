@@ -1,17 +1,31 @@
-"""Stage 2: rewrites of the graph that leave every output bit as it was."""
+"""Stage 2: rewrites of the graph that leave every integer result as it was."""
 
 from tensorkiln.frontend.graph import Graph, Loop
+from tensorkiln.options import Options
 from tensorkiln.passes.constant_filters import simplify_constant_filters
+from tensorkiln.passes.dead_channels import remove_dead_channels
+from tensorkiln.passes.float_layers import lift_float_layers
 from tensorkiln.passes.fusion import fold_constants, fuse, make_views, repair_arg_extremes
+from tensorkiln.passes.tabled_adds import tabulate_adds
 
-PASSES = (repair_arg_extremes, fold_constants, make_views, simplify_constant_filters, fuse)
+PASSES = (
+    repair_arg_extremes,
+    fold_constants,
+    lift_float_layers,
+    make_views,
+    simplify_constant_filters,
+    remove_dead_channels,
+    tabulate_adds,
+    fuse,
+)
 
 
-def optimize(graph: Graph) -> Graph:
+def optimize(graph: Graph, options: Options) -> Graph:
     """Afterwards `main` calls only layers and TIR functions."""
     for rewrite in PASSES:
-        rewrite(graph)
+        if not (rewrite is remove_dead_channels and options.keep_dead_channels):
+            rewrite(graph)
     for layer in graph.layers.values():
         if isinstance(layer, Loop):
-            optimize(layer.body)
+            optimize(layer.body, options)
     return graph

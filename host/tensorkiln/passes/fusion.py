@@ -42,7 +42,7 @@ def make_views(graph: Graph) -> None:
 
 
 def fuse(graph: Graph) -> None:
-    _apply(graph, transform.LegalizeOps(enable_warning=False))
+    _apply(graph, transform.DeadCodeElimination(), transform.LegalizeOps(enable_warning=False))
     _attribute_calls(graph)
     _apply(
         graph,
@@ -79,7 +79,7 @@ def _attribute_calls(graph: Graph) -> None:
             value = relax.Call(value.op, [own, *value.args[1:]], value.attrs, value.ty_args)
         symbol = callee(value)
         if symbol in graph.layers or (symbol and operator_name(value) == "relax.call_tir"):
-            graph.origins[symbol] = nodes[binding.var]
+            graph.origins.setdefault(symbol, nodes[binding.var])
         elif isinstance(value, relax.Call) or isinstance(binding, relax.MatchCast):
             reason = "TVM cannot lower it to loops of a fixed size"
             problems.extend((str(node), reason) for node in nodes[binding.var])

@@ -204,7 +204,7 @@ def _binary(call: Call, name: str) -> Pending | None:
         if name == "mul":
             formula = formulas.multiply(zeros, Factor.nearest(a.scale * b.scale / scale), codes)
         else:
-            formula = formulas.add(zeros, (a.scale, b.scale, scale), codes, name == "sub")
+            formula = formulas.Add(zeros, (a.scale, b.scale, scale), codes, name == "sub")
         if len(call.shape) < 3:
             return Coded.plain(
                 emit.elementwise(name, formula, [a.in_order(emit), b.in_order(emit)], "int8")

@@ -33,7 +33,7 @@ def _add(op: Operator, subtract: bool = False) -> Formula:
     a, b, zeros = _binary(op)
     require_types(a.dtype, op.result)
     output = codes(op.result, op.options("SubOptions" if subtract else "AddOptions"))
-    return formulas.add(zeros, (a.scale, b.scale, op.result.scale), output, subtract)
+    return formulas.Add(zeros, (a.scale, b.scale, op.result.scale), output, subtract)
 
 
 def _mul(op: Operator) -> Formula:

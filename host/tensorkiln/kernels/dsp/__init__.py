@@ -1,14 +1,21 @@
 """Kernels for Arm cores with the DSP extension, built on SMLAD's two multiply-adds a cycle."""
 
-from tensorkiln.frontend.layers import Conv
-from tensorkiln.kernels.dsp.conv import conv
+from tensorkiln.frontend.layers import Conv, FloatConv, Pool
+from tensorkiln.kernels.dsp import floats, tile
 from tensorkiln.kernels.dsp.depthwise import depthwise
+from tensorkiln.kernels.dsp.pool import LARGEST
 from tensorkiln.kernels.family import Family
-from tensorkiln.kernels.portable import PORTABLE
+from tensorkiln.kernels.portable.pool import lane_pool
+from tensorkiln.kernels.scalar import THUMB2
+from tensorkiln.kernels.tiling import tiled
 
 DSP = Family(
-    {Conv: [depthwise, conv]},
-    fallback=PORTABLE,
+    {
+        Conv: [depthwise, tiled(tile.tiles)],
+        FloatConv: [tiled(floats.tiles)],
+        Pool: [lane_pool(4, LARGEST)],
+    },
+    fallback=THUMB2,
     requirement=(
         "defined(__ARM_FEATURE_DSP) && defined(__thumb2__) && !defined(__ARM_BIG_ENDIAN)",
         "a little-endian Arm core with the DSP extension",

@@ -1,95 +1,84 @@
 """Depthwise convolution, four channels at a time, with two taps in each SMLAD."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
-from tensorkiln.frontend.graph import Expr
 from tensorkiln.frontend.layers import Conv
-from tensorkiln.kernels.builder import KernelBuilder, address
-from tensorkiln.kernels.dsp.assembly import MAX_OFFSET, REGISTERS, Assembly
+from tensorkiln.kernels.assembly import Thumb2
+from tensorkiln.kernels.builder import KernelBuilder, Place
 from tensorkiln.kernels.dsp.requantize import Requantizer
-from tensorkiln.kernels.dsp.words import WordMover, pack_halves, word_stream
-from tensorkiln.kernels.program import Helper, Kernel
-from tensorkiln.kernels.windows import Patch, PatchReader, each_position, image_tensors
+from tensorkiln.kernels.family import Candidate
+from tensorkiln.kernels.movers import BlockMover
+from tensorkiln.kernels.program import Helper
+from tensorkiln.kernels.rows import Row, by_rows, suits_rows
+from tensorkiln.kernels.streams import pack_halves, word_stream
+from tensorkiln.kernels.windows import span
 from tensorkiln.tensors import Array
 
-_INPUT, _STREAM, _OUTPUT = REGISTERS[:3]
-_SPARE, _SUMS, _COUNTER = REGISTERS[3:8], REGISTERS[8:12], REGISTERS[12]
-_MAX_TAPS = 128  # the taps are unrolled
+_INPUT, _STREAM, _OUTPUT = Thumb2.REGISTERS[:3]
+_SPARE, _SUMS, _COUNTER = Thumb2.REGISTERS[3:8], Thumb2.REGISTERS[8:12], Thumb2.REGISTERS[12]
 
 
-def depthwise(layer: Conv) -> Kernel | None:
-    window = layer.window
-    multiplier = layer.filters // layer.groups
-    suits = layer.groups == window.channels >= 4 and window.taps <= _MAX_TAPS
-    if not suits or 4 * multiplier > MAX_OFFSET or not Requantizer.can_handle(layer):
-        return None
-    k, routine = KernelBuilder(), _Routine(layer, multiplier)
-    source, result = image_tensors(k, window, layer.filters)
-    stream = routine.weights()
-    weights = k.constant("weights", stream)
-    reader = PatchReader(k, window, source, layer.input_zero_point, WordMover())
-    for position, index in each_position(k, window):
-
-        def apply_filters(patch: Patch, index: Expr = index) -> None:
-            with k.loop("copy", multiplier) as copy:
-                k.call(
-                    routine.helper(patch),
-                    address(patch.buffer, patch.start),
-                    address(weights, copy * (stream.size // multiplier)),
-                    address(result, index * layer.filters + copy),
-                )
-
-        reader.read(position, apply_filters)
-    return k.finish("depthwise", "SMLAD, 4 channels by 2 taps", layer.multiply_adds)
+def depthwise(layer: Conv) -> Iterator[Candidate]:
+    if suits_rows(layer) and layer.filters >= 4 and Requantizer.can_handle(layer):
+        yield by_rows(layer, BlockMover(), _Routine(layer).emit, "SMLAD, 4 channels by 2 taps", 3.3)
 
 
 class _Routine:
-    """Gives one filter of each channel for one pixel.
+    """Channels that do not fill a word are the last lanes of one that overlaps the one before."""
 
-    Channels that do not fill a word are the last lanes of a word that overlaps the one before.
-    """
+    def __init__(self, layer: Conv) -> None:
+        self._layer, self._requantizer = layer, Requantizer(layer)
+        self._words, self._rest = divmod(layer.filters, 4)
 
-    def __init__(self, layer: Conv, multiplier: int) -> None:
-        self._layer, self._multiplier, self._requantizer = layer, multiplier, Requantizer(layer)
-        self._words, self._rest = divmod(layer.window.channels, 4)
-
-    def weights(self) -> Array:
-        layer, pieces = self._layer, []
-        matrix, bias, paired = layer.matrix, layer.folded_bias, layer.window.taps // 2 * 2
-        starts = [*range(0, 4 * self._words, 4), *[layer.window.channels - 4] * bool(self._rest)]
-        for copy in range(self._multiplier):
-            for word, start in enumerate(starts):
-                filters = np.arange(start, start + 4) * self._multiplier + copy
-                taps = matrix[filters].T
-                pieces += [bias[filters], pack_halves(taps[0:paired:2], taps[1:paired:2])]
-                pieces += [pack_halves(last[:2], last[2:]) for last in taps[paired:]]
-                stored = filters if word < self._words else filters[-self._rest :]
-                pieces += [self._requantizer.words(index) for index in stored]
-        return word_stream(pieces)
-
-    def helper(self, patch: Patch) -> Helper:
-        rows, columns = self._layer.window.rows.taps, self._layer.window.columns.taps
-        offsets = [
-            ky * patch.row_step + kx * patch.column_step
-            for ky in range(rows)
-            for kx in range(columns)
-        ]
-        asm = Assembly()
-        with asm.repeat(_COUNTER, self._words):
-            self._emit_word(asm, offsets, lanes=4)
-            asm(f"add {_INPUT}, #4")
-            asm(f"add {_OUTPUT}, {_OUTPUT}, #{4 * self._multiplier}")
-        if self._rest:
-            asm(f"sub {_INPUT}, #{4 - self._rest}")
-            self._emit_word(asm, offsets, lanes=self._rest)
-        return asm.routine(
-            "taps",
-            f"A {rows}x{columns} window on {self._layer.window.channels} channels, "
-            f"with rows {patch.row_step} bytes apart.",
-            ["const int8_t *window", "const uint32_t *weights", "int8_t *output"],
+    def emit(self, k: KernelBuilder, row: Row, windows: Place, output: Place) -> None:
+        whole = np.arange(4 * self._words).reshape(-1, 4)
+        last = np.arange(self._layer.filters - 4, self._layer.filters)[None]
+        parts = [self._stream(whole, 4), *[self._stream(last, self._rest)] * bool(self._rest)]
+        stream = np.concatenate(parts)
+        k.call(
+            self._routine(row, stream.nbytes),
+            windows.pointer(row.span(self._layer.filters)),
+            Place(k.constant("weights", stream)).pointer(),
+            output.pointer(span(self._layer, row.pixels)),
         )
 
-    def _emit_word(self, asm: Assembly, offsets: list[int], lanes: int) -> None:
+    def _stream(self, filters: Array, lanes: int) -> Array:
+        """For [word, lane] filters."""
+        taps, paired = self._layer.matrix[filters].swapaxes(1, 2), self._layer.window.taps // 2 * 2
+        return word_stream(
+            self._layer.folded_bias[filters],
+            pack_halves(taps[:, 0:paired:2], taps[:, 1:paired:2]),
+            pack_halves(taps[:, paired:, :2], taps[:, paired:, 2:]),
+            self._requantizer.words[filters[:, 4 - lanes :]],
+        ).ravel()
+
+    def _routine(self, row: Row, stream_bytes: int) -> Helper:
+        asm, layer, done = Thumb2(), self._layer, 4 * self._words
+        asm.add("r3", row.pixels * layer.output_step, _OUTPUT)
+        asm.push(["r3"], "where the row ends")
+        top = asm.label()
+        with asm.repeat(_COUNTER, self._words):
+            self._emit_word(asm, row.taps, lanes=4)
+            asm.add(_INPUT, 4)
+            asm.add(_OUTPUT, 4)
+        if self._rest:
+            asm.add(_INPUT, self._rest - 4)
+            self._emit_word(asm, row.taps, lanes=self._rest)
+        asm.add(_INPUT, row.step - (layer.filters - 4 if self._rest else done))
+        asm.add(_OUTPUT, layer.output_step - done)
+        asm.add(_STREAM, -stream_bytes)
+        asm("ldr r3, [sp]")
+        asm(f"cmp r3, {_OUTPUT}")
+        asm(f"bne {top}")
+        return asm.routine(
+            "row",
+            f"{row.pixels} window(s) of {len(row.taps)} taps on {layer.filters} channels.",
+            ["const int8_t *windows", "const uint32_t *weights", "int8_t *output"],
+        )
+
+    def _emit_word(self, asm: Thumb2, offsets: Sequence[int], lanes: int) -> None:
         a, b, pair, *weights = _SPARE
         asm(f"ldm {_STREAM}!, {{{', '.join(_SUMS)}}}", "biases")
 
@@ -117,4 +106,4 @@ class _Routine:
                 asm(f"smlatt {_SUMS[lane + 2]}, {b}, {weights[lane]}, {_SUMS[lane + 2]}")
         for index, total in enumerate(_SUMS[-lanes:]):
             self._requantizer.load(asm, _STREAM, _SPARE, is_first=index == 0)
-            self._requantizer.store(asm, total, _SPARE, f"[{_OUTPUT}, #{index * self._multiplier}]")
+            self._requantizer.store(asm, total, _SPARE, f"[{_OUTPUT}, #{index}]")

@@ -6,7 +6,8 @@ import numpy as np
 
 from tensorkiln.frontend.fixed_point import rescale
 from tensorkiln.frontend.layers import Conv
-from tensorkiln.kernels.dsp.assembly import Assembly
+from tensorkiln.kernels.assembly import Thumb2
+from tensorkiln.tensors import Array
 
 
 class Requantizer:
@@ -38,10 +39,12 @@ class Requantizer:
         ends = [np.where(wraps, 0, sums) for sums in layer.accumulator_range()]
         return bool(np.abs(rescale(np.array(ends), layer.multipliers, layer.shifts)).max() < 2**29)
 
-    def words(self, filter_index: int) -> list[int]:
-        return [] if self._shared else self._constants[filter_index].tolist()
+    @property
+    def words(self) -> Array:
+        """[filter, word]: what the stream holds."""
+        return self._constants[:, :0] if self._shared else self._constants
 
-    def load(self, asm: Assembly, stream: str, spare: Sequence[str], is_first: bool) -> None:
+    def load(self, asm: Thumb2, stream: str, spare: Sequence[str], is_first: bool) -> None:
         """Bring the next filter's constants into `spare`, which has four registers."""
         registers = spare[: self._constants.shape[1]]
         if not self._shared:
@@ -51,7 +54,7 @@ class Requantizer:
             for register, value in zip(registers, self._constants[0].tolist(), strict=True):
                 asm.set(register, value)
 
-    def store(self, asm: Assembly, value: str, spare: Sequence[str], place: str) -> None:
+    def store(self, asm: Thumb2, value: str, spare: Sequence[str], place: str) -> None:
         multiplier, right, left, doubling = spare[:4]
         zero, low, high = self._codes.zero_point, self._codes.low, self._codes.high
         if self._amplifies:

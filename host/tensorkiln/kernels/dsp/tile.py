@@ -1,161 +1,226 @@
-"""The inner routine of a convolution: every filter applied to a few widened patches."""
+"""The inner routine of a convolution: every filter applied to a few patches of 16-bit lanes."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import numpy as np
 
+from tensorkiln.frontend.graph import Expr
 from tensorkiln.frontend.layers import Conv
-from tensorkiln.kernels.dsp.assembly import MAX_OFFSET, REGISTERS, Assembly
+from tensorkiln.kernels.assembly import Thumb2
+from tensorkiln.kernels.builder import KernelBuilder, Place
+from tensorkiln.kernels.columns import Columns, Widened
 from tensorkiln.kernels.dsp.requantize import Requantizer
-from tensorkiln.kernels.dsp.words import pack_halves, word_stream
+from tensorkiln.kernels.movers import BlockMover
 from tensorkiln.kernels.program import Helper
+from tensorkiln.kernels.streams import pack_halves, word_stream
+from tensorkiln.kernels.tiling import Tile, split_loop
 from tensorkiln.tensors import Array
 
-_COLUMNS, _STREAM, *_FREE = REGISTERS
-_MAX_UNROLL = 96  # multiply instructions in a loop: near 600 bytes, which small caches still hold
+_COLUMNS, _STREAM, *_FREE = Thumb2.REGISTERS
+_UNROLL = 176  # near 700 bytes, which small caches still hold
+
+_WIDEN = Helper(
+    "widen",
+    """\
+/* Elements 0 and 2 as the halves of one word, and 1 and 3 as those of another. */
+$inline void $self(const int8_t *from, uint32_t *even, uint32_t *odd) {
+    uint32_t word;
+    __builtin_memcpy(&word, from, 4);
+    __asm__("sxtb16 %0, %1" : "=r"(*even) : "r"(word));
+    __asm__("sxtb16 %0, %1, ror #8" : "=r"(*odd) : "r"(word));
+}""",
+)
+
+_PAIR = Helper(
+    "pair",
+    """\
+$inline uint32_t $self(int32_t low, int32_t high) {
+    return ((uint32_t)low & 0xffffu) | (uint32_t)high << 16;
+}""",
+)
 
 
-@dataclass(frozen=True)
-class Tile:
-    """The sums held in registers: `pixels` patches times `pairs` pairs of filters.
+class _Halves(Widened):
+    unit = (0, 2, 1, 3)
+
+    def widen(self, k: KernelBuilder, source: Place, words: list[Place]) -> None:
+        k.call(_WIDEN, source.pointer(4), *(word.pointer(1) for word in words))
+
+    def pair(self, k: KernelBuilder, low: Expr, high: Expr) -> Expr:
+        return k.value_of(_PAIR, low, high, dtype="uint32")
+
+
+def tiles(layer: Conv) -> Iterator[Tile]:
+    if not Requantizer.can_handle(layer):
+        return
+    magnitudes = np.abs(layer.matrix)
+    stacked = bool(np.all(magnitudes < 128) and np.all(magnitudes.sum(axis=1) * 128 < 2**23))
+    forms: list[Columns] = [_Halves(layer, pixels, BlockMover()) for pixels in (1, 2, 3)]
+    if layer.weights[0].size >= 4:
+        forms.append(Columns(layer, 1, BlockMover()))
+    for columns in forms:
+        for pairs in range(1, min((layer.group_filters + 1) // 2, 3) + 1):
+            spare = max(columns.pixels + pairs + (not stacked) + 1, 5)
+            in_reach = (columns.pixels - 1) * layer.output_step + 2 * pairs <= Thumb2.MAX_OFFSET
+            if 2 * columns.pixels * pairs + spare <= len(_FREE) and in_reach:
+                yield _SmladTile(layer, columns, pairs, stacked)
+
+
+class _SmladTile(Tile):
+    """Holds the sums of the tile's pixels and of `pairs` pairs of filters in registers.
 
     A word of weights has two taps of both filters of a pair. SXTB16 extracts the first filter's.
     When `stacked`, the second's need no extracting: SMLAD on the word as it is sums first +
     256 * second, from which the second filter's sum follows as long as it fits 24 bits.
+
+    Columns that are not widened yet are widened in the loop, which costs time and saves RAM.
     """
 
-    pixels: int
-    pairs: int
-    stacked: bool
+    def __init__(self, layer: Conv, columns: Columns, pairs: int, stacked: bool) -> None:
+        super().__init__(columns, 2 * pairs, _UNROLL)
+        self._layer, self._stacked, self._widens = layer, stacked, type(columns) is Columns
+        self.method = "SMLAD on bytes" if self._widens else "SMLAD"
+        self._steps = 2 * -(-columns.length // 4) if self._widens else -(-columns.length // 2)
 
-    @property
-    def temporaries(self) -> int:
-        return self.pixels + self.pairs + (not self.stacked)
+    def block_cycles(self) -> float:
+        return (self._steps * (1 + self._step_length(self.block // 2))) + self.block * (
+            3 + 6 * self.pixels
+        )
 
-    @property
-    def fits(self) -> bool:
-        return 2 * self.pixels * self.pairs + max(self.temporaries + 1, 5) <= len(_FREE)
+    def emit(self, k: KernelBuilder, columns: Place, output: Place, group: Expr) -> None:
+        layer, requantizer = self._layer, Requantizer(self._layer)
+        stream = self._stream(requantizer)
+        k.call(
+            self._routine(requantizer),
+            columns.pointer(self.columns.length if self._widens else None),
+            Place(k.constant("weights", stream), group * stream.shape[1]).pointer(),
+            output.pointer((self.pixels - 1) * layer.output_step + layer.group_filters),
+        )
 
-    def cost(self, layer: Conv) -> float:
-        """Cycles for one pair of taps over the whole layer."""
-        loads, widening = 1 + self.pixels + self.pairs, self.pairs * (1 if self.stacked else 2)
-        step = loads + widening + 2 * self.pixels * self.pairs
-        return -(-layer.window.positions // self.pixels) * step / self.pairs
+    def _step_length(self, pairs: int) -> int:
+        loads, unpacking = self.pixels + pairs, self._widens + pairs * (2 - self._stacked)
+        return loads + unpacking + 2 * self.pixels * pairs
 
+    def _lanes(self) -> Array:
+        """[block, filter, step, lane]"""
+        weights = self.weights().astype(np.int64)
+        zeros = np.zeros((*weights.shape[:2], 2 * self._steps - self.columns.length), np.int64)
+        if not self._widens:
+            return np.concatenate([weights, zeros], axis=2).reshape(*weights.shape[:2], -1, 2)
+        whole = self.columns.length // 4 * 4  # the last word steps back, over what has been used
+        weights = np.concatenate([weights[..., :whole], zeros, weights[..., whole:]], axis=2)
+        words = weights.reshape(*weights.shape[:2], -1, 2, 2)
+        return words.swapaxes(3, 4).reshape(*weights.shape[:2], -1, 2)
 
-def choose_tile(layer: Conv) -> Tile:
-    magnitudes = np.abs(layer.matrix[1::2])
-    stacked = bool(np.all(magnitudes < 128) and np.all(magnitudes.sum(axis=1) * 128 < 2**23))
-    tiles = [
-        Tile(pixels, pairs, stacked)
-        for pixels in range(1, min(layer.window.positions, 3) + 1)
-        for pairs in range(1, min((layer.filters + 1) // 2, 3) + 1)
-        if (pixels - 1) * layer.filters + 2 * pairs <= MAX_OFFSET
-    ]
-    return min((tile for tile in tiles if tile.fits), key=lambda tile: tile.cost(layer))
+    def _stream(self, requantizer: Requantizer) -> Array:
+        """[group, word]: biases, weights and multipliers in the order of use."""
+        lanes, bias = self._lanes(), self.blocked(self._layer.folded_bias)
+        constants = self.blocked(requantizer.words)
+        first, second = lanes[:, 0::2], lanes[:, 1::2]
+        halves = 256 * second + (first if self._stacked else first & 0xFF)
+        words = pack_halves(halves[..., 0], halves[..., 1]).swapaxes(1, 2)
 
+        def part(blocks: Array, filters: int) -> Array:
+            pairs, results = (filters + 1) // 2, []
+            for index in range(filters):
+                results += [bias[blocks, index]] * (index % 2) + [constants[blocks, index]]
+            stream = word_stream(bias[blocks, 0:filters:2], words[blocks, :, :pairs], *results)
+            return stream.reshape(self._layer.groups, -1)
 
-class TileRoutine:
-    """The routine and its weights, which it reads as one stream in the order of use."""
+        whole, rest = divmod(self._layer.group_filters, self.block)
+        numbers = np.arange(len(lanes)).reshape(-1, self.blocks)
+        parts = [(numbers[:, :whole].ravel(), self.block), (numbers[:, whole:].ravel(), rest)]
+        return np.concatenate([part(*pair) for pair in parts if pair[0].size], axis=1)
 
-    def __init__(self, layer: Conv, tile: Tile, order: list[int]) -> None:
-        """`order` gives the element of a patch that each widened slot holds."""
-        self._layer, self._tile, self._requantizer = layer, tile, Requantizer(layer)
-        # Odd counts of filters and of taps are filled up with zeros.
-        padding = (0, layer.filters % 2), (0, len(order) % 2)
-        self._matrix = np.pad(layer.matrix[:, order], padding)
-        self._bias = np.pad(layer.folded_bias, padding[0])
-        self._steps = self._matrix.shape[1] // 2
-        self._block = 2 * tile.pairs
-
-    def weights(self) -> Array:
-        pieces: list[Array | list[int]] = []
-        for start in range(0, self._layer.filters, self._block):
-            rows = self._matrix[start : start + self._block]
-            first, second = rows[0::2], rows[1::2]
-            halves = 256 * second + (first if self._tile.stacked else first & 0xFF)
-            pieces.append(self._bias[start : start + self._block : 2])
-            pieces.append(pack_halves(halves[:, 0::2], halves[:, 1::2]).T)
-            for index in range(start, min(start + self._block, self._layer.filters)):
-                pieces += [[self._bias[index]] * (index % 2), self._requantizer.words(index)]
-        return word_stream(pieces)
-
-    def helper(self) -> Helper:
-        asm = Assembly()
-        blocks, rest = divmod(self._layer.filters, self._block)
-        asm.set("r3", blocks * self._block)
-        asm("add r3, r2")
-        asm("push {r0, r2, r3}", "columns, output, where whole blocks end")
+    def _routine(self, requantizer: Requantizer) -> Helper:
+        asm, filters = Thumb2(), self._layer.group_filters
+        blocks, rest = divmod(filters, self.block)
+        asm.add("r3", blocks * self.block, "r2")
+        asm.push(["r0", "r2", "r3"], "columns, output, where whole blocks end")
         if blocks:
             top = asm.label()
-            output, end = self._emit_block(asm, self._block)
+            output, end = self._emit_block(asm, requantizer, self.block)
             asm(f"ldr {end}, [sp, #8]")
-            asm(f"add {output}, #{self._block}")
+            asm(f"add {output}, #{self.block}")
             asm(f"str {output}, [sp, #4]")
             asm(f"cmp {output}, {end}")
             asm(f"bne {top}")
         if rest:
-            self._emit_block(asm, rest)
-        asm("add sp, #12")
+            self._emit_block(asm, requantizer, rest)
         return asm.routine(
             "tile",
-            f"{self._layer.filters} filters over {self._tile.pixels} widened patch(es) of "
-            f"{2 * self._steps} elements.",
-            ["const uint32_t *columns", "const uint32_t *weights", "int8_t *output"],
+            f"{filters} filters over {self.pixels} patch(es) of {self.columns.length} elements.",
+            ["const void *columns", "const uint32_t *weights", "int8_t *output"],
         )
 
-    def _emit_block(self, asm: Assembly, filters: int) -> tuple[str, str]:
+    def _emit_block(self, asm: Thumb2, requantizer: Requantizer, filters: int) -> tuple[str, str]:
         """Returns the register that holds the output pointer, and a spare one."""
-        pixels, pairs = self._tile.pixels, (filters + 1) // 2
+        pixels, pairs = self.pixels, (filters + 1) // 2
         spare = _FREE[: len(_FREE) - 2 * pixels * pairs]
         sums = np.reshape(_FREE[len(spare) :], (2 * pairs, pixels)).tolist()
         asm(f"ldr {_COLUMNS}, [sp]", f"{filters} filter(s)")
         for pair in range(pairs):
             asm(f"ldr {sums[2 * pair][-1]}, [{_STREAM}], #4", "bias")
 
-        most = _MAX_UNROLL // (2 * pixels * pairs)
-        turns, unroll = _split(self._steps - 1, most)
-        head = self._steps - turns * unroll
-        self._emit_steps(asm, sums, spare, head, is_start=True)
+        unit = 1 + self._widens  # a word of bytes lasts for two steps
+        looped = self.columns.length // 4 if self._widens else self._steps
+        head, turns, unroll = split_loop(looped, self.unroll // unit // self._step_length(pairs))
+
+        def emit_steps(steps: range, skipped: int = 0) -> None:
+            for step in steps:
+                self._emit_step(asm, sums, spare, step, skipped)
+
+        emit_steps(range(head * unit))
         if turns:
             with asm.repeat(spare[-1], turns):
-                self._emit_steps(asm, sums, spare, unroll, is_start=False)
-        self._emit_results(asm, sums[:filters], spare)
+                emit_steps(range(head * unit, (head + unroll) * unit))
+                asm.add(_COLUMNS, 4 * pixels * unroll)
+        emit_steps(range(looped * unit, self._steps), 4 * turns * unroll)
+        self._emit_results(asm, requantizer, sums[:filters], spare)
         return spare[4], spare[0]
 
-    def _emit_steps(
-        self, asm: Assembly, sums: list[list[str]], spare: list[str], count: int, is_start: bool
+    def _emit_step(
+        self,
+        asm: Thumb2,
+        sums: list[list[str]],
+        spare: list[str],
+        step: int,
+        skipped: int,
     ) -> None:
-        pixels, pairs = self._tile.pixels, len(sums) // 2
+        """`skipped` is how many bytes the pointer to the columns has moved on."""
+        pixels, pairs = self.pixels, len(sums) // 2
         codes, words = spare[:pixels], spare[pixels : pixels + pairs]
-        for step in range(count):
-            # Loads stay together, because all but the first of a run take a single cycle.
-            for word in words:
-                asm(f"ldr {word}, [{_STREAM}], #4")
-            is_last = step == count - 1
+        # Loads stay together, because all but the first of a run take a single cycle.
+        for word in words:
+            asm(f"ldr {word}, [{_STREAM}], #4")
+        if self._widens:
+            offset = min(step // 2 * 4, self.columns.length - 4) - skipped
+            asm(f"ldr {codes[0]}, [{_COLUMNS}, #{offset}]")
+            asm(f"sxtb16 {codes[0]}, {codes[0]}{', ror #8' * (step % 2)}")
+        else:
             for pixel, code in enumerate(codes):
                 asm(f"ldr {code}, [{_COLUMNS}, #{4 * (step * pixels + pixel)}]")
-            if is_last and count < self._steps:
-                asm(f"add {_COLUMNS}, #{4 * count * pixels}")
-            for pair, word in enumerate(words):
-                first, second = sums[2 * pair : 2 * pair + 2]
-                upper = word if self._tile.stacked else spare[pixels + pairs]
-                if not self._tile.stacked:
-                    asm(f"sxtb16 {upper}, {word}, ror #8")
-                # Both start from the first filter's bias, which waits in its last sum.
-                bias = first[-1] if is_start and step == 0 else None
-                for total, code in zip(second, codes, strict=True):
-                    if bias and not self._tile.stacked:
-                        asm(f"smuad {total}, {code}, {upper}")
-                    else:
-                        asm(f"smlad {total}, {code}, {upper}, {bias or total}")
-                asm(f"sxtb16 {word}, {word}")
-                for total, code in zip(first, codes, strict=True):
-                    asm(f"smlad {total}, {code}, {word}, {bias or total}")
+        for pair, word in enumerate(words):
+            first, second = sums[2 * pair : 2 * pair + 2]
+            upper = word if self._stacked else spare[pixels + pairs]
+            if not self._stacked:
+                asm(f"sxtb16 {upper}, {word}, ror #8")
+            # Both start from the first filter's bias, which waits in its last sum.
+            bias = first[-1] if step == 0 else None
+            for total, code in zip(second, codes, strict=True):
+                if bias and not self._stacked:
+                    asm(f"smuad {total}, {code}, {upper}")
+                else:
+                    asm(f"smlad {total}, {code}, {upper}, {bias or total}")
+            asm(f"sxtb16 {word}, {word}")
+            for total, code in zip(first, codes, strict=True):
+                asm(f"smlad {total}, {code}, {word}, {bias or total}")
 
-    def _emit_results(self, asm: Assembly, sums: list[list[str]], spare: list[str]) -> None:
+    def _emit_results(
+        self, asm: Thumb2, requantizer: Requantizer, sums: list[list[str]], spare: list[str]
+    ) -> None:
         output, bias = spare[4], _COLUMNS
-        if self._tile.stacked:
+        if self._stacked:
             for first, second in zip(sums[0::2], sums[1::2], strict=False):
                 for part, whole in zip(first, second, strict=True):
                     asm(f"sub {whole}, {whole}, {part}")
@@ -163,17 +228,9 @@ class TileRoutine:
         for index, totals in enumerate(sums):
             if index % 2:
                 asm(f"ldr {bias}, [{_STREAM}], #4")
-            self._requantizer.load(asm, _STREAM, spare, is_first=index == 0)
+            requantizer.load(asm, _STREAM, spare, is_first=index == 0)
             for pixel, total in enumerate(totals):
                 if index % 2:
-                    asm(f"add {total}, {bias}, {total}{', asr #8' * self._tile.stacked}")
-                place = f"[{output}, #{pixel * self._layer.filters + index}]"
-                self._requantizer.store(asm, total, spare, place)
-
-
-def _split(steps: int, most: int) -> tuple[int, int]:
-    """The turns and the unrolling of a loop over nearly all of `steps`; none if they are few."""
-    if steps < most:
-        return 0, 0
-    unroll = min(range(most, most // 2, -1), key=lambda unroll: steps % unroll + steps // unroll)
-    return steps // unroll, unroll
+                    asm(f"add {total}, {bias}, {total}{', asr #8' * self._stacked}")
+                place = f"[{output}, #{pixel * self._layer.output_step + index}]"
+                requantizer.store(asm, total, spare, place)

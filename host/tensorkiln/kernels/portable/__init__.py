@@ -1,19 +1,35 @@
 """Kernels in plain C99, for any core. Every layer has one."""
 
-from tensorkiln.frontend.layers import Conv, Elementwise, Pool, Softmax, Softmax16
-from tensorkiln.kernels.family import Family
-from tensorkiln.kernels.portable.conv import conv
+from tensorkiln.frontend.layers import (
+    Conv,
+    Elementwise,
+    FloatConv,
+    Pool,
+    Softmax,
+    Softmax16,
+    TabledAdd,
+)
+from tensorkiln.kernels.family import Family, only
+from tensorkiln.kernels.movers import Mover
+from tensorkiln.kernels.portable.add import add
+from tensorkiln.kernels.portable.conv import plain_tiles
+from tensorkiln.kernels.portable.depthwise import depthwise
 from tensorkiln.kernels.portable.elementwise import elementwise
 from tensorkiln.kernels.portable.pool import pool
 from tensorkiln.kernels.portable.softmax import softmax
 from tensorkiln.kernels.portable.softmax16 import softmax16
+from tensorkiln.kernels.tiling import tiled
+
+_CONVOLUTIONS = [depthwise(Mover(), pixels=2), tiled(plain_tiles(Mover(), registers=10))]
 
 PORTABLE = Family(
     {
-        Conv: [conv],
-        Elementwise: [elementwise],
-        Pool: [pool],
-        Softmax: [softmax],
-        Softmax16: [softmax16],
+        Conv: _CONVOLUTIONS,
+        FloatConv: _CONVOLUTIONS,
+        Elementwise: [only(elementwise)],
+        Pool: [only(pool)],
+        Softmax: [only(softmax)],
+        Softmax16: [only(softmax16)],
+        TabledAdd: [only(add)],
     }
 )

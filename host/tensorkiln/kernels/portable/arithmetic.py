@@ -33,6 +33,34 @@ $inline int32_t $self(int32_t sum, int32_t bias, int32_t multiplier, int32_t shi
     (MULTIPLY_Q31, SHIFT_ROUNDED),
 )
 
+MULTIPLY_HIGH = Helper(
+    "multiply_high",
+    """\
+/* The upper word of a * b, where b is not negative. */
+$inline int32_t $self(int32_t a, int32_t b) {
+#if defined(__thumb__) && !defined(__thumb2__) /* no instruction gives it, and libgcc is slow */
+    const int32_t a1 = a >> 16, a0 = a & 0xffff, b1 = b >> 16, b0 = b & 0xffff;
+    const int32_t middle = a1 * b0 + (int32_t)((uint32_t)a0 * (uint32_t)b0 >> 16);
+    return a1 * b1 + (middle >> 16) + ((a0 * b1 + (middle & 0xffff)) >> 16);
+#else
+    return (int32_t)((int64_t)a * b >> 32);
+#endif
+}""",
+)
+
+SATURATE = Helper(
+    "saturate",
+    """\
+$inline int32_t $self(int32_t x) {
+#if defined(__GNUC__) && defined(__thumb2__) && defined(__ARM_FEATURE_SAT)
+    __asm__("ssat %0, #8, %1" : "=r"(x) : "r"(x) : "cc"); /* which GCC finds only now and then */
+    return x;
+#else
+    return x < -128 ? -128 : x > 127 ? 127 : x;
+#endif
+}""",
+)
+
 RESCALE_WIDE = Helper(
     "rescale_wide",
     """\

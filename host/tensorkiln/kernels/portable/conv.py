@@ -1,54 +1,139 @@
-"""Convolution of any shape and grouping, one dot product at a time."""
+"""Tiles whose sums go through a small buffer, from which C makes the outputs."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
 
 import numpy as np
+from tvm import tirx
 
-from tensorkiln.frontend.formulas import to_code
 from tensorkiln.frontend.graph import Expr
-from tensorkiln.frontend.layers import Conv
-from tensorkiln.kernels.builder import KernelBuilder, wide
-from tensorkiln.kernels.portable.arithmetic import RESCALE, RESCALE_WIDE
-from tensorkiln.kernels.program import Kernel
-from tensorkiln.kernels.windows import Mover, Patch, PatchReader, each_position, image_tensors
+from tensorkiln.frontend.layers import Conv, FloatConv, Weighted
+from tensorkiln.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.kernels.columns import Columns
+from tensorkiln.kernels.compact import WIDENERS
+from tensorkiln.kernels.movers import Mover
+from tensorkiln.kernels.portable.results import FilterTable, finisher, sum_dtype
+from tensorkiln.kernels.tiling import Tile, output_steps
 from tensorkiln.tensors import Array
 
-
-def conv(layer: Conv) -> Kernel:
-    k, window = KernelBuilder(), layer.window
-    _, rows, columns, depth = layer.weights.shape
-    per_group = layer.filters // layer.groups
-    source, result = image_tensors(
-        k, window, layer.filters, (layer.input_dtype, layer.output.dtype)
-    )
-    rescale = RESCALE if layer.sum_dtype == "int32" else RESCALE_WIDE
-    weights = k.constant("weights", layer.weights)
-    bias = k.constant("bias", layer.folded_bias)
-    multipliers = _PerFilter(k, "multipliers", layer.multipliers.astype(np.int32))
-    shifts = _PerFilter(k, "shifts", layer.shifts.astype(np.int8))
-    reader = PatchReader(k, window, source, layer.input_zero_point, Mover())
-
-    for position, index in each_position(k, window):
-
-        def apply_filters(patch: Patch, index: Expr = index) -> None:
-            with k.loop("group", layer.groups) as group, k.loop("member", per_group) as member:
-                f = k.let("filter", group * per_group + member)
-                total = k.variable("sum", 0, layer.sum_dtype)
-                with k.loop("ky", rows) as ky, k.loop("kx", columns) as kx, k.loop("c", depth) as c:
-                    code = patch.buffer[patch.tap(ky, kx) + group * depth + c]
-                    weight = weights[((f * rows + ky) * columns + kx) * depth + c]
-                    k.store(total, 0, total[0] + wide(code) * wide(weight))
-                scaled = k.value_of(rescale, total[0], bias[f], multipliers[f], shifts[f])
-                k.store(result, index * layer.filters + f, to_code(scaled, layer.output))
-
-        reader.read(position, apply_filters)
-    return k.finish("conv", "portable", layer.multiply_adds)
+_SUMS = 96  # held at a time
 
 
-class _PerFilter:
-    """An array in flash, or a literal where all filters agree."""
+class SummingTile(Tile):
+    """Takes the filters in chunks of a few blocks."""
 
-    def __init__(self, k: KernelBuilder, name: str, values: Array) -> None:
-        self._first = int(values[0])
-        self._table = k.constant(name, values) if np.any(values != values[0]) else None
+    def __init__(self, columns: Columns, block: int, unroll: int) -> None:
+        super().__init__(columns, block, unroll)
+        self.layer = columns.layer
+        self.chunk_blocks = min(self.blocks, max(_SUMS // (self.pixels * block), 1))
+        self.chunk = self.chunk_blocks * block
 
-    def __getitem__(self, index: Expr) -> Expr:
-        return self._first if self._table is None else wide(self._table[index])
+    @abstractmethod
+    def emit_sums(
+        self, k: KernelBuilder, columns: Place, sums: Place, first: Expr, blocks: Expr
+    ) -> None:
+        """For `blocks` blocks from the `first` of all groups' on."""
+
+    def sum_index(self, member: Expr, pixel: Expr) -> Expr:
+        return member * self.pixels + pixel
+
+    def surplus(self) -> Array | int:
+        return 0
+
+    @property
+    def scratch_bytes(self) -> int:
+        itemsize = np.dtype(sum_dtype(self.layer)).itemsize
+        return self.columns.nbytes + self.pixels * self.chunk * itemsize
+
+    def emit(self, k: KernelBuilder, columns: Place, output: Place, group: Expr) -> None:
+        layer, filters = self.layer, self.layer.group_filters
+        sums = Place(k.scratch("sums", sum_dtype(layer), self.pixels * self.chunk))
+        for_filter, (pixel_step, filter_step) = (
+            finisher(k, layer, self.surplus()),
+            output_steps(layer),
+        )
+        with k.loop("chunk", -(-filters // self.chunk)) as chunk:
+            start = chunk * self.chunk
+            count = self.chunk
+            if filters % self.chunk:
+                count = k.let("count", tirx.min(filters - start, self.chunk))
+            first = group * self.blocks + chunk * self.chunk_blocks
+            blocks = tirx.truncdiv(count + self.block - 1, self.block)
+            self.emit_sums(k, columns, sums, first, blocks)
+            with k.loop("member", count) as member:
+                finish = for_filter(group * filters + start + member)
+                for pixel in range(self.pixels):
+                    place = output + pixel * pixel_step + (start + member) * filter_step
+                    k.put(place, finish(sums[self.sum_index(member, pixel)]))
+
+
+class WeightReader:
+    """Reads weights as the type of the sums."""
+
+    def __init__(self, k: KernelBuilder, layer: Weighted, weights: Array, scales: Array | None):
+        self._k, self._stored, self._is_float = k, weights.dtype.name, isinstance(layer, FloatConv)
+        self._weights = k.constant("weights", weights)
+        self._scales = None if scales is None else FilterTable(k, "float32", scale=scales.ravel())
+
+    def __call__(self, index: Expr, filter_index: Expr) -> Expr:
+        stored = self._weights[index]
+        if self._stored in WIDENERS:
+            return self._k.value_of(WIDENERS[self._stored], stored, dtype="float32")
+        if self._scales is not None:
+            return stored.astype("float32") * self._scales[filter_index][0]
+        return stored if self._is_float else wide(stored)
+
+
+def operand(value: Expr) -> Expr:
+    return value if str(value.ty) == "float32" else wide(value)
+
+
+class _PlainTile(SummingTile):
+    method = "portable"
+
+    def block_cycles(self) -> float:
+        products = self.pixels * self.block
+        return self.columns.length * (2 * products + self.pixels + self.block + 2) + 12 * products
+
+    def emit_sums(
+        self, k: KernelBuilder, columns: Place, sums: Place, first: Expr, blocks: Expr
+    ) -> None:
+        layer, length, members = self.layer, self.columns.length, range(self.block)
+        scales = layer.scales if isinstance(layer, FloatConv) else None
+        read = WeightReader(
+            k,
+            layer,
+            self.weights().swapaxes(1, 2),
+            None if scales is None else self.blocked(scales),
+        )
+        with k.loop("block", blocks) as block:
+            number = k.let("number", first + block)
+            totals = {
+                (member, pixel): k.variable("sum", 0, sum_dtype(layer))
+                for member, pixel in np.ndindex(self.block, self.pixels)
+            }
+            with k.loop("i", length) as i:
+                xs = [k.let("x", operand(columns[p * length + i])) for p in range(self.pixels)]
+                for member in members:
+                    index = (number * length + i) * self.block + member
+                    weight = k.let("w", read(index, number * self.block + member))
+                    for pixel, x in enumerate(xs):
+                        total = totals[member, pixel]
+                        k.store(total, 0, total[0] + x * weight)
+            for (member, pixel), total in totals.items():
+                k.put(sums + self.sum_index(block * self.block + member, pixel), total[0])
+
+
+def plain_tiles(mover: Mover, registers: int) -> Callable[[Weighted], Iterator[Tile]]:
+    """`registers` are those that the C compiler has for sums and operands, apart from floats."""
+
+    def tiles(layer: Weighted) -> Iterator[Tile]:
+        available = registers if isinstance(layer, Conv) else 28
+        for pixels, block in itertools.product((1, 2, 4), (1, 2, 3, 4, 8)):
+            words = np.dtype(sum_dtype(layer)).itemsize // 4
+            fits = pixels * block * words + pixels + 1 <= available
+            if fits and block <= layer.group_filters:
+                yield _PlainTile(Columns(layer, pixels, mover), block, 0)
+
+    return tiles

@@ -1,11 +1,14 @@
 """Average and max pooling, over the part of each window that is inside the image."""
 
+from collections.abc import Callable, Iterator
+
 from tvm import tirx
 
 from tensorkiln.frontend.formulas import clamp
 from tensorkiln.frontend.graph import Expr
 from tensorkiln.frontend.layers import Axis, Pool
-from tensorkiln.kernels.builder import KernelBuilder, wide
+from tensorkiln.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.kernels.family import Candidate, Generator
 from tensorkiln.kernels.program import Helper, Kernel
 from tensorkiln.kernels.windows import each_position, image_tensors, origin, pixel_offset
 
@@ -19,21 +22,67 @@ $inline int32_t $self(int32_t sum, int32_t count) {
 )
 
 
+# Takes a window's first pixel, its output, and the height and the width of what it covers.
+WindowEmitter = Callable[[KernelBuilder, Place, Place, Expr, Expr], None]
+
+
 def pool(layer: Pool) -> Kernel:
-    k, window, is_max = KernelBuilder(), layer.window, layer.reduction == "max"
-    source, result = image_tensors(k, window, window.channels, (layer.output.dtype,) * 2)
+    window, codes, is_max = layer.window, layer.output, layer.reduction == "max"
+
+    def emit(k: KernelBuilder, source: Place, output: Place, height: Expr, width: Expr) -> None:
+        def reduce(first: Expr, count: int) -> None:
+            name, initial = ("largest", codes.low) if is_max else ("sum", 0)
+            values = [k.variable(name, initial) for _ in range(count)]
+            with k.loop("ky", height) as ky, k.loop("kx", width) as kx:
+                for lane, value in enumerate(values):
+                    code = wide(source[pixel_offset(window, 0, ky, kx) + first + lane])
+                    k.store(value, 0, tirx.max(value[0], code) if is_max else value[0] + code)
+            for lane, value in enumerate(values):
+                pooled = value[0] if is_max else k.value_of(_MEAN, value[0], height * width)
+                k.put(output + first + lane, clamp(pooled, codes.low, codes.high))
+
+        blocks, rest = divmod(window.channels, 4)
+        if blocks:
+            with k.loop("block", blocks) as block:
+                reduce(4 * block, 4)
+        if rest:
+            reduce(4 * blocks, rest)
+
+    return _by_windows(layer, emit, "portable")
+
+
+def lane_pool(lanes: int, largest: Helper) -> Generator:
+    """Max pooling by a helper that takes a window of so many channels."""
+
+    def generate(layer: Pool) -> Iterator[Candidate]:
+        window, method = layer.window, f"{lanes} channels at a time"
+        row_step = window.columns.size * window.channels
+
+        def emit(k: KernelBuilder, source: Place, output: Place, height: Expr, width: Expr) -> None:
+            reach = (height - 1) * row_step + (width - 1) * window.channels + lanes
+            with k.loop("block", -(-window.channels // lanes)) as block:
+                first = block * lanes
+                if window.channels % lanes:  # the last block steps back, to be whole
+                    first = k.let("first", tirx.min(first, window.channels - lanes))
+                pointers = (source + first).pointer(reach), (output + first).pointer(lanes)
+                k.call(largest, *pointers, height, width, row_step, window.channels)
+
+        is_plain = (layer.output.low, layer.output.high, layer.output.dtype) == (-128, 127, "int8")
+        if layer.reduction == "max" and is_plain and window.channels >= lanes:
+            yield Candidate(method, lambda: _by_windows(layer, emit, method))
+
+    return generate
+
+
+def _by_windows(layer: Pool, emit: WindowEmitter, method: str) -> Kernel:
+    k, window = KernelBuilder(), layer.window
+    source, result = image_tensors(k, layer)
     for at, index in each_position(k, window):
         top, height = _covered(k, window.rows, at.y, "top", "height")
         left, width = _covered(k, window.columns, at.x, "left", "width")
-        with k.loop("c", window.channels) as c:
-            value = k.variable("largest", layer.output.low) if is_max else k.variable("sum", 0)
-            with k.loop("ky", height) as ky, k.loop("kx", width) as kx:
-                code = wide(source[pixel_offset(window, at.image, top + ky, left + kx) + c])
-                k.store(value, 0, tirx.max(value[0], code) if is_max else value[0] + code)
-            pooled = value[0] if is_max else k.value_of(_MEAN, value[0], height * width)
-            limited = clamp(pooled, layer.output.low, layer.output.high)
-            k.store(result, index * window.channels + c, limited)
-    return k.finish(f"{layer.reduction}_pool", "portable")
+        first = source + pixel_offset(window, at.image, top, left)
+        emit(k, first, result + index * layer.output_step, height, width)
+    return k.finish(f"{layer.reduction}_pool", method)
 
 
 def _covered(k: KernelBuilder, axis: Axis, output: Expr, *names: str) -> tuple[Expr, Expr]:

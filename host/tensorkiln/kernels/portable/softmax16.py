@@ -7,7 +7,7 @@ from tvm import tirx
 
 from tensorkiln.frontend.formulas import clamp
 from tensorkiln.frontend.layers import Softmax16
-from tensorkiln.kernels.builder import KernelBuilder, address, wide
+from tensorkiln.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.kernels.portable.arithmetic import HEADROOM, RESCALE
 from tensorkiln.kernels.program import Helper, Kernel
 from tensorkiln.tensors import Array, round_half_away
@@ -30,7 +30,7 @@ def softmax16(layer: Softmax16) -> Kernel:
     inverse = k.constant("inverses", _table(lambda x: 1 / (1 + x), 0, 1))
 
     def look_up(table: tirx.Var, x: tirx.Expr) -> tirx.Expr:
-        return k.value_of(_INTERPOLATE, address(table), clamp(x, -32768, 32767))
+        return k.value_of(_INTERPOLATE, Place(table).pointer(), clamp(x, -32768, 32767))
 
     with k.loop("row", layer.rows) as row:
         start = row * layer.depth

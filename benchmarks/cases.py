@@ -1,0 +1,75 @@
+"""What the benchmarks measure, and the peer's figures for it."""
+
+import csv
+import functools
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+SHARED = HERE.parents[1] / "shared"
+sys.path.append(str(HERE.parent))
+
+from tests.support.networks import NETWORKS  # noqa: E402
+
+MLPERF_TINY = ("kws_int8", "resnet_int8", "vww_int8", "ad01_int8")
+CORES = ("cortex-m4", "cortex-m55", "cortex-m3", "cortex-m0plus", "rv32imc")
+FLOAT_ONNX = ("mnist-8", "micro_kws_m_fp32", "cnn_float", "tcn_float")
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    cpu: str
+    options: str = ""  # of `kiln compile`, or the name of another compiler
+
+    def __str__(self) -> str:
+        return f"{self.cpu} {self.model} {self.options}".strip()
+
+    @property
+    def is_available(self) -> bool:
+        return self.model in NETWORKS or SHARED.is_dir()
+
+    def path(self) -> Path:
+        if self.model in NETWORKS:
+            path: Path = NETWORKS[self.model]().save(Path(_scratch().name, f"{self.model}.tflite"))
+            return path
+        (found,) = (p for p in SHARED.glob(f"models/*/{self.model}.*") if p.suffix == self._suffix)
+        return found
+
+    @property
+    def peer(self) -> dict[str, int] | None:
+        return _peer().get((self.cpu, self.model))
+
+    @property
+    def _suffix(self) -> str:
+        return ".onnx" if self.model in FLOAT_ONNX else ".tflite"
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def _peer() -> dict[tuple[str, str], dict[str, int]]:
+    tables = [HERE / "peer.csv", *SHARED.glob("yardstick/tflm-cmsis-nn.csv")]
+    return {
+        (row.pop("cpu"), row.pop("model")): {name: int(value) for name, value in row.items()}
+        for table in tables
+        for row in csv.DictReader(table.read_text().splitlines())
+    }
+
+
+RIVAL = "emx-onnx-cgen"
+# Each group gets a geometric mean.
+GROUPS = {
+    **{f"MLPerf Tiny on {cpu}": [Case(model, cpu) for model in MLPERF_TINY] for cpu in CORES},
+    "Float on cortex-m4": [Case(model, "cortex-m4") for model in ("resnet_fp32", "ad01_fp32")],
+    **{f"Other shapes on {cpu}": [Case(model, cpu) for model in NETWORKS] for cpu in CORES[:2]},
+}
+SINGLES = [
+    *(Case("vww_int8", cpu, "--keep-dead-channels") for cpu in CORES),
+    *(Case(model, "cortex-m4", compiler) for model in FLOAT_ONNX for compiler in ("", RIVAL)),
+]

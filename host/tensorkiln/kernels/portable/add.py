@@ -1,0 +1,22 @@
+"""The sum of two int8 tensors, by one product and one entry of a table."""
+
+from tensorkiln.frontend.layers import TabledAdd
+from tensorkiln.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.kernels.portable.results import limited
+from tensorkiln.kernels.program import Kernel
+
+
+def add_tensors(k: KernelBuilder, layer: TabledAdd) -> list[Place]:
+    """The operands, the result and the table."""
+    types = {"input": "int8", "other": "uint8", "output": "int8"}
+    tensors = [k.tensor(name, dtype, layer.count) for name, dtype in types.items()]
+    return list(map(Place, [*tensors, k.constant("table", layer.table)]))
+
+
+def add(layer: TabledAdd) -> Kernel:
+    k = KernelBuilder()
+    a, b, result, table = add_tensors(k, layer)
+    for i in k.unrolled("i", layer.count, by=4):
+        total = wide(a[i]) * layer.slope + table[wide(b[i])]
+        k.put(result + i, limited(k, total >> layer.shift, layer.output))
+    return k.finish("add", "a product and a table")

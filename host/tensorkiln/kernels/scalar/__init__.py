@@ -1,0 +1,23 @@
+"""Kernels for cores without SIMD. Each routine has a twin in C, so they build for any core."""
+
+from tensorkiln.frontend.layers import Conv, FloatConv
+from tensorkiln.kernels.family import Family
+from tensorkiln.kernels.movers import BlockMover, Mover
+from tensorkiln.kernels.portable import PORTABLE
+from tensorkiln.kernels.portable.conv import plain_tiles
+from tensorkiln.kernels.portable.depthwise import depthwise
+from tensorkiln.kernels.scalar.machines import CortexM0, CortexM3, Machine, Rv32
+from tensorkiln.kernels.scalar.tile import tiles
+from tensorkiln.kernels.tiling import tiled
+
+
+def _family(machine: type[Machine], mover: Mover, registers: int, pixels: int) -> Family:
+    rows, plain = depthwise(mover, pixels), tiled(plain_tiles(mover, registers))
+    return Family(
+        {Conv: [rows, tiled(tiles(machine, mover)), plain], FloatConv: [rows, plain]}, PORTABLE
+    )
+
+
+THUMB1 = _family(CortexM0, BlockMover(needs_alignment=True), registers=7, pixels=2)
+THUMB2 = _family(CortexM3, BlockMover(), registers=10, pixels=3)
+RV32 = _family(Rv32, BlockMover(needs_alignment=True), registers=22, pixels=4)

@@ -1,0 +1,5 @@
+"""Runs a bundle alone in QEMU, with no RPC, and says what one inference costs."""
+
+from tensorkiln.meter.cycles import Measurement, measure
+
+__all__ = ["Measurement", "measure"]

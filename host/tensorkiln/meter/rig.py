@@ -1,0 +1,142 @@
+"""Builds a bundle with a bare harness, for a roomy emulated machine with its CPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tensorkiln import resources
+from tensorkiln.bundle import Bundle
+from tensorkiln.errors import BuildError, DeviceError
+from tensorkiln.tensors import Array
+from tensorkiln.tools import run_tool
+
+_SECTIONS = ["-ffunction-sections", "-fdata-sections"]
+
+
+@dataclass(frozen=True)
+class Rig:
+    toolchain: str
+    flags: list[str]
+    memory: list[str]  # for the linker
+    semihosting: list[str]
+    qemu: list[str]  # or nothing, for this machine
+
+    @property
+    def compiler(self) -> list[str]:
+        return [f"{self.toolchain}gcc" if self.toolchain else "cc", *self.flags]
+
+
+def _arm(flags: str, machine: str, origin: int, vectors: int = 0) -> Rig:
+    placing = f"-Wl,-Ttext-segment={origin:#x},--section-start=.vectors={vectors:#x}"
+    start = f"-Wl,-e,reset,--defsym=stack_top={origin + 2**22:#x}"
+    return Rig(
+        "arm-none-eabi-",
+        ["-mthumb", *flags.split()],
+        [placing],
+        ["--specs=rdimon.specs", "-nostartfiles", start],
+        ["qemu-system-arm", "-machine", machine],
+    )
+
+
+_HARD = "-mfloat-abi=hard"
+_RISCV_MEMORY = {"flash": 0x8000_0000, "flash_size": 2**25, "ram": 0x8200_0000, "ram_size": 2**25}
+RIGS = {
+    "cortex-m0plus": _arm("-mcpu=cortex-m0plus", "mps2-an385", 0x2000_0000),
+    "cortex-m3": _arm("-mcpu=cortex-m3", "mps2-an385", 0x2000_0000),
+    "cortex-m4": _arm(f"-mcpu=cortex-m4 -mfpu=fpv4-sp-d16 {_HARD}", "mps2-an386", 0x2000_0000),
+    "cortex-m7": _arm(f"-mcpu=cortex-m7 -mfpu=fpv5-d16 {_HARD}", "mps2-an500", 0x2000_0000),
+    "cortex-m33": _arm(f"-mcpu=cortex-m33 {_HARD}", "mps2-an505", 0x3800_0000, 0x1000_0000),
+    "cortex-m55": _arm(f"-mcpu=cortex-m55 {_HARD}", "mps3-an547", 0x6000_0000),
+    "rv32imc": Rig(
+        "riscv64-unknown-elf-",
+        [
+            *("-march=rv32imc", "-mabi=ilp32", "-msmall-data-limit=0"),
+            *("--specs=picolibc.specs", "--picolibc-buildtype=release"),
+        ],
+        [f"-Wl,--defsym=__{name}={value:#x}" for name, value in _RISCV_MEMORY.items()],
+        ["--oslib=semihost", "--crt0=semihost"],
+        ["qemu-system-riscv32", "-machine", "virt", "-bios", "none"],
+    ),
+    "generic": Rig("", [], [], [], []),
+}
+
+
+class Image:
+    """`compiler` replaces the rig's for the bundle's sources, and `flags` go to both."""
+
+    def __init__(
+        self,
+        folder: Path,
+        bundle: Bundle,
+        rig: Rig,
+        samples: int,
+        flags: Sequence[str] = ("-O2",),
+        compiler: Sequence[str] = (),
+    ) -> None:
+        self.folder, self.bundle, self.rig = folder, bundle, rig
+        self.elf = folder / "harness.elf"
+        (folder / "layout.h").write_text(_layout(bundle, samples))
+        flags = [*flags, *_SECTIONS, f"-I{bundle.path.absolute()}"]
+        sources = [source.absolute() for source in bundle.sources]
+        self._objects = [source.with_suffix(".o").name for source in sources]
+        self.tool(*(compiler or rig.compiler), *flags, *bundle.manifest["cflags"], "-c", *sources)
+        harness = resources.FIRMWARE / "meter/harness.c"
+        self._link(self.elf, *flags, "-I.", harness, *rig.semihosting)
+
+    def _link(self, elf: str | Path, *more: str | Path) -> None:
+        self.tool(*self.rig.compiler, *self.rig.memory, *more, *self._objects, "-lm", "-o", elf)
+
+    def tool(self, *command: str | Path) -> str:
+        return run_tool(command, BuildError, folder=self.folder)
+
+    def run(self, inputs: Sequence[Array], *qemu_options: str) -> tuple[list[Array], int]:
+        """The outputs, with a leading axis of samples as the inputs have, and the stack taken."""
+        data = b"".join(array.tobytes() for row in zip(*inputs, strict=True) for array in row)
+        (self.folder / "inputs.bin").write_bytes(data)
+        command = [str(self.elf)]
+        if self.rig.qemu:
+            quiet = ["-display", "none", "-monitor", "none", "-serial", "null", "-nic", "none"]
+            command = [
+                *self.rig.qemu,
+                *quiet,
+                "-semihosting",
+                *qemu_options,
+                "-kernel",
+                self.elf.name,
+            ]
+        run_tool(command, DeviceError, folder=self.folder, timeout=900)
+        written = (self.folder / "outputs.bin").read_bytes()
+        fields = [(str(i), spec.dtype, spec.shape) for i, spec in enumerate(self.bundle.outputs)]
+        records = np.frombuffer(written[:-4], fields)
+        return [records[name] for name, *_ in fields], int.from_bytes(written[-4:], "little")
+
+    def sizes(self) -> tuple[int, int]:
+        """The flash and the static RAM of the model alone, with what it needs of the C library."""
+        name = self.bundle.name
+        roots = f"-Wl,--gc-sections,-e,{name}_run,-u,{name}_init,--defsym=__errno=0"
+        self._link("alone.elf", "-nostartfiles", roots)
+        listing = self.tool(f"{self.rig.toolchain}size", "-A", "alone.elf")
+        sizes = {row[0]: int(row[1]) for row in map(str.split, listing.splitlines()[2:]) if row[2:]}
+        flash = sum(
+            sizes.get(section, 0) for section in (".text", ".rodata", ".data", ".ARM.exidx")
+        )
+        return flash, sizes.get(".data", 0) + sizes.get(".bss", 0)
+
+
+def _layout(bundle: Bundle, samples: int) -> str:
+    name = bundle.name
+    lines = [
+        f'#include "{name}.h"',
+        f"#define MODEL_ARENA {name}_arena_t",
+        f"#define MODEL_INIT {name}_init",
+        f"#define MODEL_RUN {name}_run",
+        f"#define SAMPLES {samples}",
+    ]
+    for kind in ("inputs", "outputs"):
+        rows = "".join(
+            f"{{{t['offset']}, {t['bytes']}}}, " for t in bundle.manifest[kind] if t["bytes"]
+        )
+        lines.append(f"static const size_t {kind}[][2] = {{{rows}{{0, 0}}}};")
+    return "\n".join(lines) + "\n"
