@@ -62,12 +62,14 @@ def _peer() -> dict[tuple[str, str], dict[str, int]]:
     }
 
 
-RIVAL = "emx-onnx-cgen"
+RIVAL, LEAST_RAM = "emx-onnx-cgen", "--optimize ram"
 # Each group gets a geometric mean.
 GROUPS = {
     **{f"MLPerf Tiny on {cpu}": [Case(model, cpu) for model in MLPERF_TINY] for cpu in CORES},
+    "MLPerf Tiny for RAM": [Case(model, "cortex-m4", LEAST_RAM) for model in MLPERF_TINY],
     "Float on cortex-m4": [Case(model, "cortex-m4") for model in ("resnet_fp32", "ad01_fp32")],
     **{f"Other shapes on {cpu}": [Case(model, cpu) for model in NETWORKS] for cpu in CORES[:2]},
+    "Other shapes for RAM": [Case(model, "cortex-m4", LEAST_RAM) for model in NETWORKS],
 }
 SINGLES = [
     *(Case("vww_int8", cpu, "--keep-dead-channels") for cpu in CORES),

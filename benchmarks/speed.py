@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from cases import GROUPS, HERE, RIVAL, SHARED, SINGLES, Case
+from cases import GROUPS, HERE, LEAST_RAM, RIVAL, SHARED, SINGLES, Case
 from rival import rival_bundle
 
 import tensorkiln as tk
@@ -22,7 +22,10 @@ from tensorkiln.tools import locate, run_tool
 
 Figures = dict[str, int]
 COMMITTED, TOLERANCE = HERE / "figures.json", 0.01
-KEYWORDS: dict[str, Any] = {"--keep-dead-channels": {"keep_dead_channels": True}}
+KEYWORDS: dict[str, Any] = {
+    "--keep-dead-channels": {"keep_dead_channels": True},
+    LEAST_RAM: {"optimize": "ram"},
+}
 
 
 def main() -> None:

@@ -7,12 +7,9 @@ import sys
 import pytest
 
 from tests.support import ROOT, STRICT, kiln, run
+from tests.support.pages import blocks
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/reference.md"])

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Unpack
 from tensorkiln.bundle import MANIFEST, Bundle
 from tensorkiln.cache import cached
 from tensorkiln.cpus import can_run
-from tensorkiln.errors import BoardError, InputError
+from tensorkiln.errors import BoardError, DoesNotFitError, InputError
 from tensorkiln.folders import write_folder
 from tensorkiln.model_file import ModelFile, PathLike
 from tensorkiln.options import CompileKeywords, Options
@@ -73,19 +73,36 @@ def build(
     **keywords: Unpack[CompileKeywords],
 ) -> "Project":
     """Build RPC firmware from a model or a bundle. It is in `output`, or else in the cache."""
+    from tensorkiln.project import fit
     from tensorkiln.project.application import Application, read_sources
     from tensorkiln.project.bare_metal import build_bare_metal
     from tensorkiln.project.zephyr import build_zephyr
 
     sources, target = read_sources(functions), _board(board, zephyr, usb)
-    assert target.cpu
-    application = Application(_bundle(model, target.cpu, keywords), target, sources)
-    if target.bare_metal:
-        project = build_bare_metal(application, target.bare_metal)
-    else:
+    cpu = str(target.cpu)
+
+    def around(bundle: Bundle) -> "Project":
+        application = Application(bundle, target, sources)
+        if target.bare_metal:
+            return build_bare_metal(application, target.bare_metal)
         assert target.zephyr
-        project = build_zephyr(application, target.zephyr)
-    return project if output is None else project.save(output)
+        return build_zephyr(application, target.zephyr)
+
+    bundle = _bundle(model, cpu, keywords)
+    while True:
+        try:
+            project = around(bundle)
+            return project if output is None else project.save(output)
+        except DoesNotFitError as error:
+            # Only a link tells how much RAM the rest of the firmware leaves.
+            if not error.excess_ram or _is_compiled(model):
+                raise
+            limit = max(bundle.arena_bytes - error.excess_ram, 1)
+            try:
+                bundle = _bundle(model, cpu, keywords | {"ram_limit": limit})
+            except DoesNotFitError as least:
+                reason = str(least).partition(". ")[2]
+                raise fit.too_large(bundle, target, "RAM", least.excess_ram, reason) from None
 
 
 def deploy(
@@ -176,8 +193,12 @@ def _board(name: PathLike, zephyr: bool, usb: bool | None) -> "Board":
     return board.model_copy(update={"bare_metal": None, "zephyr": settings, "cpu": cpu})
 
 
+def _is_compiled(model: "PathLike | Bundle") -> bool:
+    return isinstance(model, Bundle) or Path(model, MANIFEST).is_file()
+
+
 def _bundle(model: "PathLike | Bundle", cpu: str, keywords: CompileKeywords) -> Bundle:
-    if not isinstance(model, Bundle) and not Path(model, MANIFEST).is_file():
+    if not isinstance(model, Bundle) and not _is_compiled(model):
         return compile(model, cpu, **keywords)
     bundle = model if isinstance(model, Bundle) else Bundle.open(model)
     if any(keywords.values()):

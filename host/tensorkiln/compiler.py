@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tensorkiln.codegen import emit_bundle
 from tensorkiln.folders import Files
 from tensorkiln.frontend import import_model
-from tensorkiln.kernels import lower
+from tensorkiln.kernels import family_for, lower
 from tensorkiln.memory import plan_memory
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
@@ -16,8 +16,8 @@ from tensorkiln.passes import optimize
 
 def compile_model(model: ModelFile, options: Options) -> Files:
     with _without_tvm_log():
-        program = lower(optimize(import_model(model, options), options), options)
-    plan = plan_memory(program)
+        graph, family = optimize(import_model(model, options), options), family_for(options)
+        plan = plan_memory(lower(graph, family, options), family, options)
     identity = {"id": options.bundle_id(model), "model_id": model.id, "model_format": model.format}
     return emit_bundle(plan, options, identity)
 

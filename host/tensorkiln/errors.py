@@ -59,7 +59,18 @@ class BuildError(KilnError):
 
 
 class DoesNotFitError(BuildError):
-    """The firmware needs more RAM or flash than the board has."""
+    """The firmware needs more RAM or flash than the board has, or a model more than its limit."""
+
+    def __init__(self, message: str, excess_ram: int = 0) -> None:
+        super().__init__(message)
+        self.excess_ram = excess_ram  # bytes, at least
+
+
+class PlanError(KilnError):
+    """The compiler's own check found its memory plan unsafe. That is a fault in Tensorkiln."""
+
+    def __str__(self) -> str:
+        return f"Tensorkiln made an unsafe memory plan, which is its own fault: {self.args[0]}"
 
 
 class PortError(KilnError):

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Self, TypedDict, Unpack
 
 from tensorkiln.cache import digest, product_digest
@@ -12,6 +13,7 @@ from tensorkiln.errors import InputError
 from tensorkiln.model_file import ModelFile
 from tensorkiln.tensors import Shape
 
+GOALS = ("speed", "ram")
 WEIGHT_TYPES = ("bfloat16", "float16")
 
 # NAME.h is on the include path, where it must not hide a header of the C library or of ours.
@@ -30,6 +32,8 @@ class CompileKeywords(TypedDict, total=False):
     shapes: Mapping[str, Sequence[int]] | None  # for inputs with symbolic axes
     weights: str | None  # "bfloat16" or "float16", to store float weights in half the flash
     microtvm: bool  # also emit microTVM's C interface
+    optimize: str | None  # "speed", or "ram" for the smallest arena
+    ram_limit: int | None  # the most bytes that the arena may take
     keep_dead_channels: bool  # compute even the channels that cannot change a result
 
 
@@ -41,6 +45,8 @@ class Options:
     weights: str | None
     microtvm: bool
     keep_dead_channels: bool = False
+    optimize: str = "speed"
+    ram_limit: int | None = None
 
     @classmethod
     def resolve(cls, model: ModelFile, cpu: str, **keywords: Unpack[CompileKeywords]) -> Self:
@@ -57,14 +63,13 @@ class Options:
             raise InputError(
                 f"weights can be stored as {' or '.join(WEIGHT_TYPES)}, not {weights!r}"
             )
-        return cls(
-            find_cpu(cpu),
-            name,
-            shapes,
-            weights,
-            bool(keywords.get("microtvm")),
-            bool(keywords.get("keep_dead_channels")),
-        )
+        if (goal := keywords.get("optimize") or "speed") not in GOALS:
+            raise InputError(f"one can optimize for {' or '.join(GOALS)}, not for {goal!r}")
+        limit = keywords.get("ram_limit")
+        if limit is not None and not (isinstance(limit, Integral) and limit > 0):
+            raise InputError(f"the RAM limit must be a positive number of bytes, not {limit!r}")
+        switches = bool(keywords.get("microtvm")), bool(keywords.get("keep_dead_channels"))
+        return cls(find_cpu(cpu), name, shapes, weights, *switches, goal, limit and int(limit))
 
     def bundle_id(self, model: ModelFile) -> str:
         return digest(product_digest(), model.id, self)

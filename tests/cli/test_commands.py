@@ -62,7 +62,7 @@ def test_verify_exits_1_on_a_mismatch(tmp_path):
     assert "bit for bit" in kiln("verify", DIGITS, "--board", "qemu-m4").stdout
     bundle = tk.compile(DIGITS, output=tmp_path / "bundle")
     source = bundle.sources[0]
-    source.write_text(source.read_text().replace("+ 0x40000000", "+ 0x7fffffffffLL"))
+    source.write_text(source.read_text().replace("a * b >> 32", "a * b >> 33"))
     project = tk.build(bundle, "host")
     with Emulator(project.board, project.elf) as emulator:
         done = kiln("verify", DIGITS, "--port", emulator.port)

@@ -25,14 +25,14 @@ def assert_agrees(kiln, name, samples):
 
 
 @pytest.mark.parametrize(
-    "name", ["public/micro_speech_quantized.tflite", "converted/tcn_float.onnx"]
+    "name", [INT8[0], "public/micro_speech_quantized.tflite", "converted/tcn_float.onnx"]
 )
 def test_small_models(kiln, name):
     assert_agrees(kiln, name, 8)
 
 
 @pytest.mark.kiln_skip("qemu-m0", reason="too large for it")
-@pytest.mark.parametrize("name", [INT8[0], "mlperf-tiny/ad01_fp32.tflite"])
+@pytest.mark.parametrize("name", ["mlperf-tiny/ad01_fp32.tflite"])
 def test_larger_models(kiln, name):
     assert_agrees(kiln, name, 6)
 
@@ -46,6 +46,15 @@ def test_every_model_on_the_cortex_m4(name):
     assert verdict.agrees, str(verdict)
     is_saturated = name.startswith("public/micro_kws_m_q")  # on such data; see test_onnx_quantized
     assert verdict.outputs[0].distinct_answers > 1 or is_saturated
+
+
+@pytest.mark.parametrize("name", EVERY_MODEL or ["(none)"])
+def test_every_model_in_the_least_ram(name):
+    path = shared(f"models/{name}")
+    fast, small = tk.load(path), tk.load(path, optimize="ram")
+    assert small.bundle.arena_bytes <= fast.bundle.arena_bytes
+    inputs = seeded_inputs(fast.inputs, 4)
+    np.testing.assert_equal(small(*inputs), fast(*inputs))
 
 
 @pytest.mark.parametrize("name", INT8)

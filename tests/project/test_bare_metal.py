@@ -36,8 +36,8 @@ def test_usage_agrees_with_binutils():
 @pytest.mark.parametrize(
     ("memory", "size", "phrase"),
     [
-        ("0x2000_0000", 4000, "more bytes of RAM.*peak at layer #0 Add 'y'"),
-        ("0x2000_0000", 8200, "more bytes of RAM.*peak at layer #0 Add 'y'"),
+        ("0x2000_0000", 3000, "more bytes of RAM.*peak at layer #0 Add 'y'"),
+        ("0x2000_0000", 4200, "more bytes of RAM.*peak at layer #0 Add 'y'"),
         ("0x0000_0000", 3000, "more bytes of flash"),
         ("0x0000_0000", 4200, "more bytes of flash"),
     ],

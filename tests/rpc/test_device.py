@@ -100,7 +100,7 @@ def test_every_index_offset_and_length_is_checked(device, known):
 
 def test_parameters_are_read_by_id(tmp_path):
     weights = np.random.default_rng(0).normal(size=(20, 30)).astype("<f4")
-    graph = "(float[1,20] x) => (float[1,30] y) { y = MatMul(x, w) }"
+    graph = "(float[30] x) => (float[20,30] y) { y = Add(x, w) }"
     with tk.deploy(onnx_model(tmp_path / "m.onnx", graph, w=weights), "qemu-m4") as device:
         assert device.parameter(0) == weights.tobytes()
 

@@ -23,11 +23,12 @@ def compile_command(options: Namespace, report: Report) -> None:
     """Compile a model to a folder of C."""
     keywords = compile_keywords(options)
     bundle = api.compile(options.model, options.cpu, output=options.output, **keywords)
+    bound = bundle.manifest["arena_lower_bound"]
     lines = [
         f"Compiled {bundle.name} for {options.cpu} into {options.output}",
         *(f"  input       {spec}" for spec in bundle.inputs),
         *(f"  output      {spec}" for spec in bundle.outputs),
-        f"  arena       {bundle.arena_bytes:,} bytes",
+        f"  arena       {bundle.arena_bytes:,} bytes (the lower bound is {bound:,})",
         f"  parameters  {bundle.parameter_bytes:,} bytes",
     ]
     report.result("\n".join(lines), path=options.output, **bundle.manifest)

@@ -19,6 +19,8 @@ def compile_keywords(options: Namespace) -> CompileKeywords:
         "shapes": dict(options.shape or []),
         "weights": options.weights,
         "microtvm": options.microtvm,
+        "optimize": options.optimize,
+        "ram_limit": options.ram_limit,
         "keep_dead_channels": options.keep_dead_channels,
     }
 

@@ -5,22 +5,20 @@ from typing import Any
 from tensorkiln import api
 from tensorkiln.boards import Board, find_board, shipped_boards
 from tensorkiln.bundle import Bundle
-from tensorkiln.cpus import CPUS
 from tensorkiln.options import CompileKeywords
 
 # Round figures for all but the arena and the parameters, since nothing is built here.
-_BARE_METAL_RAM, _ZEPHYR_RAM = 1024, 8192
+_BARE_METAL_RAM, _ZEPHYR_RAM = 2048, 8192
 _BARE_METAL_FLASH, _ZEPHYR_FLASH, _FLASH_A_FUNCTION = 6144, 24576, 1536
 
 
 def describe_model(model: str, cpu: str, keywords: CompileKeywords) -> tuple[str, dict[str, Any]]:
-    bundles = {CPUS[cpu].family: api.compile(model, cpu, **keywords)}
-    bundle, fits = bundles[CPUS[cpu].family], {}
-    for board in map(find_board, shipped_boards()):
-        family = CPUS[str(board.cpu)].family
-        if family not in bundles:
-            bundles[family] = api.compile(model, str(board.cpu), **keywords)
-        fits[board.name] = _fits(bundles[family], board)
+    bundle, boards = api.compile(model, cpu, **keywords), list(map(find_board, shipped_boards()))
+    fits = {board.name: _fits(bundle, board) for board in boards}
+    least = bundle
+    if not all(fits.values()):
+        least = api.compile(model, cpu, **keywords | {"optimize": "ram"})
+        fits = {board.name: fits[board.name] or _fits(least, board) for board in boards}
 
     layers = bundle.manifest["layers"]
     multiply_adds = sum(layer["multiply_adds"] for layer in layers)
@@ -48,6 +46,7 @@ def describe_model(model: str, cpu: str, keywords: CompileKeywords) -> tuple[str
         "The arena is {arena_bytes:,} bytes, {state_bytes:,} of them state.".format(
             **bundle.manifest
         ),
+        *[f"With --optimize ram it is {least.arena_bytes:,}."] * (least is not bundle),
         f"It should fit: {', '.join(name for name in fits if fits[name])}",
         f"It is too large for: {', '.join(name for name in fits if not fits[name]) or 'none'}",
         "That is an estimate; `kiln build` gives the exact sizes.",
@@ -71,7 +70,7 @@ def _fits(bundle: Bundle, board: Board) -> bool:
         return True
     ram, flash = _ZEPHYR_RAM, _ZEPHYR_FLASH
     if board.bare_metal:
-        ram, flash = _BARE_METAL_RAM + board.bare_metal.stack_bytes, _BARE_METAL_FLASH
+        ram, flash = _BARE_METAL_RAM, _BARE_METAL_FLASH
     flash += _FLASH_A_FUNCTION * len({layer["function"] for layer in bundle.manifest["layers"]})
     room = board.parameters.bytes if board.parameters else board.flash.bytes - flash
     return bundle.arena_bytes + ram <= board.ram.bytes and bundle.parameter_bytes <= room

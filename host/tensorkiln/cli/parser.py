@@ -1,6 +1,7 @@
 """The command line's grammar."""
 
 import argparse
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -8,7 +9,7 @@ from typing import Any, NoReturn
 from tensorkiln.cli import commands
 from tensorkiln.cpus import CPUS
 from tensorkiln.errors import InputError
-from tensorkiln.options import WEIGHT_TYPES
+from tensorkiln.options import GOALS, WEIGHT_TYPES
 from tensorkiln.rpc.device import DEFAULT_TIMEOUT
 
 
@@ -84,6 +85,13 @@ def _model(parser: Parser, meaning: str, **settings: Any) -> None:
     add = parser.add_argument_group("compiling").add_argument
     add("--name", help="starts every C symbol (default: the file's stem)")
     add("--shape", action="append", type=_shape, metavar="INPUT=1,3,32,32", help="fix open axes")
+    add("--optimize", choices=GOALS, help="ram gives the smallest arena (default: speed)")
+    add(
+        "--ram-limit",
+        type=_size,
+        metavar="BYTES",
+        help="the fastest plan whose arena fits, such as 20000 or 24K (default: what a board has)",
+    )
     add("--weights", choices=WEIGHT_TYPES, help="store float weights in half the flash")
     add("--microtvm", action="store_true", help="also emit microTVM's tvmgen_NAME.h")
     add("--keep-dead-channels", action="store_true", help="compute even what changes no result")
@@ -138,6 +146,12 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     if not name or not all(size.strip().isdecimal() for size in sizes.split(",")):
         raise argparse.ArgumentTypeError(f"expected INPUT=1,3,32,32, not {text!r}")
     return name, tuple(map(int, sizes.split(",")))
+
+
+def _size(text: str) -> int:
+    if not (found := re.fullmatch(r"([1-9]\d*)([KM]?)", text.upper().replace("_", ""))):
+        raise argparse.ArgumentTypeError(f"expected bytes such as 20000 or 24K, not {text!r}")
+    return int(found[1]) << {"": 0, "K": 10, "M": 20}[found[2]]
 
 
 def _positive(number: Callable[[str], float]) -> Callable[[str], float]:

@@ -2,44 +2,26 @@
 
 import json
 import math
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln import bundle, microtvm
-from tensorkiln.codegen.functions import Function, print_function
+from tensorkiln.codegen.calls import Schedule
 from tensorkiln.codegen.literals import c_type
 from tensorkiln.codegen.symbols import HelperTable, ParameterTable
-from tensorkiln.errors import UnsupportedError
 from tensorkiln.folders import Files
-from tensorkiln.kernels.program import Buffer, Parameter, Repeat, Step
+from tensorkiln.kernels.program import Buffer, Parameter
 from tensorkiln.memory import ARENA_ALIGNMENT, Plan
 from tensorkiln.options import Options
 from tensorkiln.templating import render
 from tensorkiln.tensors import Array, TensorSpec
 
 
-@dataclass
-class _Definition:
-    symbol: str
-    function: Function
-    steps: list[Step]  # layers that differ only in their arguments share a function
-
-
-@dataclass(frozen=True)
-class _Call:
-    index: int
-    step: Step
-    definition: _Definition
-    arguments: list[str]
-
-
 def emit_bundle(plan: Plan, options: Options, identity: dict[str, str]) -> Files:
     """`identity` goes into the manifest, to tell later what the bundle was made from."""
     name, program = options.name, plan.program
     helpers, parameters = HelperTable(name), ParameterTable(name)
-    calls = _calls(plan, name, helpers, parameters)
+    schedule = Schedule(plan, name, helpers, parameters)
+    calls = list(schedule.calls.values())
     states = [_state(plan, parameters, *pair) for pair in program.states if pair[0].size]
     manifest: dict[str, Any] = {
         "format": bundle.FORMAT,
@@ -47,10 +29,12 @@ def emit_bundle(plan: Plan, options: Options, identity: dict[str, str]) -> Files
         "cpu": options.cpu.name,
         **identity,
         "weights": options.weights,
+        "optimize": options.optimize,
         "sources": [f"{name}.c", f"{name}_params.c"],
         "headers": [f"{name}.h", f"{name}_params.h"],
         "cflags": [],
         "arena_bytes": plan.arena_bytes,
+        "arena_lower_bound": plan.lower_bound,
         "state_bytes": plan.state_bytes,
         "uses_float": any(call.definition.function.uses_float for call in calls),
         "inputs": [_tensor(plan, *pair) for pair in program.inputs],
@@ -65,19 +49,8 @@ def emit_bundle(plan: Plan, options: Options, identity: dict[str, str]) -> Files
             }
             for array in parameters.arrays
         ],
-        "layers": [
-            {
-                "name": call.step.label,
-                "function": call.definition.symbol,
-                "kernel": call.step.kernel.method,
-                "multiply_adds": call.step.kernel.multiply_adds * program.turns(index),
-                "parameter_bytes": sum(
-                    p.data.nbytes for p in call.step.operands if isinstance(p, Parameter)
-                ),
-                "live_bytes": plan.live_bytes[index],
-            }
-            for index, call in enumerate(calls)
-        ],
+        "layers": schedule.layers(),
+        "buffers": schedule.buffers(),
     }
     context = {
         **manifest,
@@ -85,7 +58,7 @@ def emit_bundle(plan: Plan, options: Options, identity: dict[str, str]) -> Files
         "alignment": ARENA_ALIGNMENT,
         "arrays": parameters.arrays,
         "calls": calls,
-        "body": _nested(calls, program.repeats),
+        "body": schedule.body(program.units),
         "states": states,
         "definitions": {call.definition.symbol: call.definition for call in calls}.values(),
         "helpers": helpers.definitions,
@@ -103,41 +76,6 @@ def emit_bundle(plan: Plan, options: Options, identity: dict[str, str]) -> Files
         manifest["sources"].append(f"tvmgen_{name}.c")
         manifest["headers"].append(f"tvmgen_{name}.h")
     return files | {bundle.MANIFEST: json.dumps(manifest, indent=1).encode() + b"\n"}
-
-
-def _calls(plan: Plan, name: str, helpers: HelperTable, parameters: ParameterTable) -> list[_Call]:
-    definitions: dict[tuple[str, ...], _Definition] = {}
-    calls, problems = [], []
-    for index, step in enumerate(plan.program.steps):
-        try:
-            function = print_function(step, helpers.link)
-        except UnsupportedError as error:
-            problems.append((step.label, str(error)))
-            continue
-        symbol = f"{name}_layer{index}_{re.sub(r'[^a-z0-9]+', '_', step.kernel.kind)}"
-        key = (function.body, *function.parameters)
-        definition = definitions.setdefault(key, _Definition(symbol, function, []))
-        definition.steps.append(step)
-        arguments = [
-            f"({pointer})(memory + {plan.offsets[operand]})"
-            if isinstance(operand, Buffer)
-            else parameters.link(operand, step.label)
-            for operand, pointer in zip(step.operands, function.pointer_types, strict=True)
-        ]
-        calls.append(_Call(index, step, definition, arguments))
-    if problems:
-        raise UnsupportedError.listing(problems)
-    return calls
-
-
-def _nested(calls: list[_Call], repeats: Sequence[Repeat]) -> list[Any]:
-    """The calls, with each loop as a dict of its turns and its own such list."""
-    items: list[Any] = list(calls)
-    for repeat in repeats:
-        start, stop = repeat.steps.start, repeat.steps.stop
-        loop = {"turns": repeat.turns, "body": list(filter(None, items[start:stop]))}
-        items[start:stop] = [loop] + [None] * (stop - start - 1)
-    return list(filter(None, items))
 
 
 def _state(

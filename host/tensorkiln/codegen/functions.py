@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,8 +31,9 @@ class Function:
         return bool(re.search(r"\b(float|double)\b", " ".join([*self.parameters, self.body])))
 
 
-def print_function(step: Step, link: Callable[[Helper], str]) -> Function:
-    return _FunctionPrinter(step, link).function()
+def print_function(step: Step, link: Callable[[Helper], str], shared: Container[int]) -> Function:
+    """`shared` are the indices of the operands that overlap another."""
+    return _FunctionPrinter(step, link).function(shared)
 
 
 class _FunctionPrinter:
@@ -41,7 +42,7 @@ class _FunctionPrinter:
         self._print = ExpressionPrinter(link, {h.key: h for h in step.kernel.helpers})
         self._in_scope: list[str] = []
 
-    def function(self) -> Function:
+    def function(self, shared: Container[int]) -> Function:
         step, function = self._step, self._step.kernel.function
         names, types = [], []
         for index, (buffer, operand) in enumerate(zip(function.params, step.operands, strict=True)):
@@ -53,7 +54,10 @@ class _FunctionPrinter:
         unused = [f"    (void){name};" for name in names if not re.search(rf"\b{name}\b", text)]
         if self._print.can_fail:
             lines = ["    int status = 0;", *lines, "    return status;"]
-        parameters = [f"{kind}restrict {name}" for kind, name in zip(types, names, strict=True)]
+        parameters = [
+            f"{kind}{'restrict ' * (index not in shared)}{name}"
+            for index, (kind, name) in enumerate(zip(types, names, strict=True))
+        ]
         return Function(parameters, types, "\n".join(unused + lines), self._print.can_fail)
 
     def _role(self, index: int) -> str | None:

@@ -1,5 +1,6 @@
 """Builds a Graph, one operator after another."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from tvm import relax
 
 from tensorkiln.errors import KilnError, UnsupportedError, summary
 from tensorkiln.frontend.graph import Expr, Graph, Loop, Node, static_shape, static_type
-from tensorkiln.frontend.layers import Elementwise, Formula, Layer
+from tensorkiln.frontend.layers import Elementwise, Formula, Layer, PixelSum
 from tensorkiln.model_file import MAX_NESTING
 from tensorkiln.tensors import Array, Shape
 
@@ -85,6 +86,16 @@ class Emitter:
         operands = tuple(static_type(value.ty) for value in inputs)
         shape = np.broadcast_shapes(*(shape for _, shape in operands))
         return self.layer(Elementwise(name, formula, operands, dtype), inputs, dtype, shape)
+
+    def sum(self, value: Expr, axes: Sequence[int]) -> Expr:
+        """Of integers, as int32, over axes in ascending order."""
+        dtype, shape = static_type(value.ty)
+        inner = shape[axes[-1] + 1 :] if axes else shape
+        pixels, channels = math.prod(shape[axis] for axis in axes), math.prod(inner)
+        if 0 < pixels * channels == math.prod(shape):
+            kept = tuple(size for axis, size in enumerate(shape) if axis not in axes)
+            return self.layer(PixelSum(pixels, channels, dtype), [value], "int32", kept)
+        return self(relax.op.sum(relax.op.astype(value, "int32"), list(axes)))
 
     def loop(
         self, turns: int, carried: Sequence[Expr], invariant: Sequence[Expr], body: LoopBody

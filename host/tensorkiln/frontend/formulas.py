@@ -24,6 +24,12 @@ def to_code(value: Expr, codes: Codes) -> Expr:
     return clamp(value, max(codes.low - zero, -(2**31)), min(codes.high - zero, 2**31 - 1)) + zero
 
 
+def mean(total: Expr, count: Expr) -> Expr:
+    """With ties rounded away from zero."""
+    half = tirx.truncdiv(count, 2)
+    return tirx.truncdiv(tirx.Select(total < 0, total - half, total + half), count)
+
+
 def requantize(zero_point: int, factor: Factor, output: Codes) -> Formula:
     return lambda m, x: to_code(m.rescale(x - zero_point, factor), output)
 

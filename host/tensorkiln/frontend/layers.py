@@ -68,6 +68,12 @@ class Window:
     def dense(cls, rows: int, depth: int) -> "Window":
         return cls(rows, Axis(1, 1), Axis(1, 1), depth)
 
+    def upright(self) -> "Window":
+        """An image of one row is the same bytes as one of one column, whose rows are short."""
+        rows = self.rows
+        is_flat = rows.size == rows.outputs == rows.taps == 1 and not rows.padding
+        return Window(self.batch, self.columns, Axis(1, 1), self.channels) if is_flat else self
+
     @property
     def taps(self) -> int:
         return self.rows.taps * self.columns.taps
@@ -302,6 +308,77 @@ class Softmax16(Layer):
     rows: int
     depth: int
     factor: Factor  # takes a difference of 10.0 to 65535
+
+
+@dataclass(frozen=True)
+class PixelSum(Layer):
+    """Each channel's sum over all pixels, as int32."""
+
+    kind = "sum"
+    pixels: int
+    channels: int
+    dtype: str
+    accumulates: bool = False  # adds to what the output holds
+
+
+@dataclass(frozen=True)
+class Pad(Layer):
+    """Puts an integer or a zero around a tensor."""
+
+    kind = "pad"
+    dtype: str
+    shape: Shape
+    widths: tuple[tuple[int, int], ...]
+    fill: int
+
+
+@dataclass(frozen=True)
+class Concat(Layer):
+    """Each of `runs` runs of the output is one run of each input after another."""
+
+    kind = "concat"
+    dtype: str
+    runs: int
+    lengths: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Copy(Layer):
+    """Copies runs of elements to places that are `pitch` apart."""
+
+    kind = "copy"
+    dtype: str
+    length: int
+    runs: int = 1
+    pitch: int = 0
+    start: int = 0  # where its output begins in its buffer, which tells how it is aligned
+
+
+@dataclass(frozen=True)
+class Lift(Layer):
+    """Copies bytes from the last block down, so the output may lie over the input, a block up."""
+
+    kind = "lift"
+    BLOCK: ClassVar[int] = 32
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Fill(Layer):
+    kind = "fill"
+    dtype: str
+    count: int
+    value: int
+
+
+@dataclass(frozen=True)
+class Slide(Layer):
+    """Moves each row of a line buffer into the one above."""
+
+    kind = "slide"
+    dtype: str
+    rows: int
+    length: int
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from tensorkiln.frontend.graph import Graph
 from tensorkiln.kernels.compact import WeightStorage
 from tensorkiln.kernels.dsp import DSP
+from tensorkiln.kernels.family import Family
 from tensorkiln.kernels.helium import HELIUM
 from tensorkiln.kernels.lowering import Lowering
 from tensorkiln.kernels.portable import PORTABLE
@@ -20,7 +21,9 @@ FAMILIES = {
 }
 
 
-def lower(graph: Graph, options: Options) -> Program:
-    return Lowering(FAMILIES[options.cpu.family], WeightStorage(graph, options.weights)).program(
-        graph
-    )
+def family_for(options: Options) -> Family:
+    return FAMILIES[options.cpu.family]
+
+
+def lower(graph: Graph, family: Family, options: Options) -> Program:
+    return Lowering(family, WeightStorage(graph, options.weights)).program(graph)

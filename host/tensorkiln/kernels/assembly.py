@@ -22,8 +22,6 @@ class Twin:
 
 
 class Assembly:
-    stack_bytes = 0
-
     def __init__(self) -> None:
         self.lines: list[tuple[str, str]] = []
         self._labels = 0
@@ -63,18 +61,18 @@ class Assembly:
             in_c = [head, textwrap.indent(twin.body, "    "), "}"]
             lines = [f"#if {twin.condition}", *lines, "#else", *in_c, "#endif"]
         source = "\n".join([f"/* {purpose} */", *lines])
-        return Helper(name, source, twin.needs if twin else (), self.stack_bytes)
+        return Helper(name, source, twin.needs if twin else ())
 
 
 class Thumb2(Assembly):
     REGISTERS = ("r0", "r1", "r2", "r3", "r4", "r5", "r6", "r7", "r8", "r10", "r11", "r12", "lr")
     MAX_OFFSET = 4095  # of a load or a store
+    SAVED_BYTES = 32
     _SAVED = "r4-r8, r10, r11"
 
     def __init__(self, *, float_registers: bool = False) -> None:
         super().__init__()
         self._floats, self._pushed = float_registers, 0
-        self.stack_bytes = 32 + 64 * float_registers
         self(f"push {{{self._SAVED}, lr}}")
         if float_registers:
             self("vpush {d8-d15}")
@@ -90,7 +88,6 @@ class Thumb2(Assembly):
         """They stay on the stack until the routine returns."""
         self(f"push {{{', '.join(registers)}}}", remark)
         self._pushed += 4 * len(registers)
-        self.stack_bytes += 4 * len(registers)
 
     def set(self, register: str, value: int) -> None:
         value &= 0xFFFFFFFF

@@ -13,7 +13,7 @@ from tensorkiln.frontend.graph import Expr
 from tensorkiln.kernels.program import Buffer, Helper, Kernel, Operand, Parameter
 from tensorkiln.tensors import Array
 
-SPAN = "kiln.span"  # a pointer, and how many elements are touched through it
+SPAN = "kiln.span"  # a pointer, and how many elements are written through it
 
 
 class KernelBuilder:
@@ -133,7 +133,7 @@ class Place:
         return int(self.buffer.dtype.itemsize)
 
     def pointer(self, count: int | None = None) -> Expr:
-        """For a helper, which touches nothing before it. `count` bounds what is touched after."""
+        """For a helper, which touches nothing before it. `count` bounds what it writes."""
         address = tirx.address_of(self[0])
         return address if count is None else tirx.call_extern("handle", SPAN, address, count)
 

@@ -1,22 +1,13 @@
 """A family is the set of kernel generators for one kind of core."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkiln.frontend.layers import Layer
-from tensorkiln.kernels.program import Kernel
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """One way to compute a layer. Only the chosen one is built."""
-
-    schedule: str  # its choices, which tell it from the layer's other candidates
-    build: Callable[[], Kernel]
-    cycles: float = 0  # a rough estimate, to rank it among its generator's
-    scratch_bytes: int = 0
-
+from tensorkiln.kernels.movers import Mover
+from tensorkiln.kernels.moves import MOVES
+from tensorkiln.kernels.program import Candidate, Kernel
 
 # A generator has no candidates for a layer that is not its kind.
 Generator = Callable[[Any], Iterable[Candidate]]
@@ -34,9 +25,12 @@ class Family:
     generators: Mapping[type[Layer], Sequence[Generator]]  # in the order of preference
     fallback: "Family | None" = None
     requirement: tuple[str, str] | None = None  # see Program
+    mover: Mover = field(default_factory=Mover)
 
     def candidates(self, layer: Layer) -> list[Candidate]:
         """Those of the first generator that has any, with the default first."""
+        if move := MOVES.get(type(layer)):
+            return [Candidate("moves", lambda: move(layer, self.mover))]
         for generate in self.generators.get(type(layer), ()):
             if found := list(generate(layer)):
                 return sorted(
@@ -44,6 +38,3 @@ class Family:
                 )
         assert self.fallback, f"no kernel for {layer.kind}"
         return self.fallback.candidates(layer)
-
-    def kernel(self, layer: Layer) -> Kernel:
-        return self.candidates(layer)[0].build()

@@ -10,12 +10,22 @@ from tvm import relax
 
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.graph import Expr, Graph, Loop, Node, callee, static_type
-from tensorkiln.frontend.layers import FloatConv, View
+from tensorkiln.frontend.layers import Concat, Copy, FloatConv, Layer, View
 from tensorkiln.kernels.compact import WeightStorage
 from tensorkiln.kernels.family import Family
 from tensorkiln.kernels.general import general_kernel
-from tensorkiln.kernels.moves import copy_kernel, counter_kernel, stack_kernel
-from tensorkiln.kernels.program import Buffer, Operand, Parameter, Program, Repeat, Step
+from tensorkiln.kernels.moves import counter_kernel, stack_kernel
+from tensorkiln.kernels.program import (
+    Buffer,
+    Candidate,
+    Operand,
+    Parameter,
+    Part,
+    Program,
+    Repeat,
+    Step,
+    Unit,
+)
 
 Nodes = tuple[Node, ...]
 
@@ -23,8 +33,7 @@ Nodes = tuple[Node, ...]
 class Lowering:
     def __init__(self, family: Family, storage: WeightStorage) -> None:
         self._family, self._storage = family, storage
-        self._steps: list[Step] = []
-        self._repeats: list[Repeat] = []
+        self._steps: list[Unit] = []
         self._problems: list[tuple[str, str]] = []
 
     def program(self, graph: Graph) -> Program:
@@ -37,7 +46,7 @@ class Lowering:
             raise UnsupportedError.listing(self._problems)
         # Callers read outputs from the arena, and a state's old value is about to be replaced.
         outputs = [
-            self._copy(result) if result in states or isinstance(result, Parameter) else result
+            result if isinstance(result, Buffer) and result not in states else self._copy(result)
             for result in results[: len(graph.outputs)]
         ]
         for spec, buffer in zip(graph.outputs, outputs, strict=True):
@@ -49,7 +58,6 @@ class Lowering:
             list(zip(graph.inputs, given, strict=False)),
             list(zip(graph.outputs, outputs, strict=True)),
             self._family.requirement,
-            self._repeats,
             list(zip(graph.states, states, strict=True)),
         )
 
@@ -77,13 +85,35 @@ class Lowering:
                 layer = self._storage.compact_layer(layer)
             if isinstance(layer, Loop):
                 self._loop(layer, inputs, outputs, nodes)
+            elif isinstance(layer, Concat):
+                self._concat(layer, inputs, outputs[0], nodes)
             elif layer and outputs[0].nbytes:
-                self._steps.append(Step(self._family.kernel(layer), nodes, inputs, outputs))
+                self._layer(layer, nodes, inputs, outputs[0])
             elif any(buffer.nbytes for buffer in outputs):
                 self._general(graph.module[symbol], inputs, outputs, nodes)
         except UnsupportedError as error:
             self._problems += [(str(node), str(error)) for node in nodes]
         return outputs if is_tuple else outputs[0]
+
+    def _layer(
+        self, layer: Layer, nodes: Nodes, inputs: Sequence[Operand], output: Buffer | Part
+    ) -> None:
+        candidate = self._family.candidates(layer)[0]
+        assert candidate.kernel  # built now, so that what it refuses is listed with the rest
+        self._steps.append(Step(candidate, nodes, tuple(inputs), (output,), layer=layer))
+
+    def _concat(
+        self, layer: Concat, inputs: Sequence[Operand], output: Buffer, nodes: Nodes
+    ) -> None:
+        itemsize, pitch, start = np.dtype(layer.dtype).itemsize, sum(layer.lengths), 0
+        for source, length in zip(inputs, layer.lengths, strict=True):
+            if source.nbytes:
+                span = (layer.runs - 1) * pitch + length
+                part = Part(output, start * itemsize, span * itemsize)
+                self._layer(
+                    Copy(layer.dtype, length, layer.runs, pitch, start), nodes, [source], part
+                )
+            start += length
 
     def _general(
         self, function: Any, inputs: Sequence[Operand], outputs: tuple[Buffer, ...], nodes: Nodes
@@ -97,7 +127,7 @@ class Lowering:
             Parameter("weights", forms[i].data) if i in forms else x for i, x in enumerate(inputs)
         ]
         kernel = general_kernel("_".join(n.operator.lower() for n in nodes[:3]), function, forms)
-        self._steps.append(Step(kernel, nodes, tuple(stored), outputs))
+        self._steps.append(Step(Candidate.built(kernel), nodes, tuple(stored), outputs))
 
     def _loop(
         self, loop: Loop, inputs: Sequence[Operand], outputs: Sequence[Buffer], nodes: Nodes
@@ -105,15 +135,16 @@ class Lowering:
         carried, stacks, turn = outputs[: loop.carried], outputs[loop.carried :], Buffer(4)
         self._assign(carried, inputs[: loop.carried], nodes)
         # The stacks are there from the start, since each turn writes only its own slice.
-        self._steps.append(Step(counter_kernel(is_start=True), nodes, (), (turn,), tuple(stacks)))
-        start = len(self._steps)
+        first, following = (Candidate.built(counter_kernel(is_start)) for is_start in (True, False))
+        self._steps.append(Step(first, nodes, (), (turn,), tuple(stacks)))
+        outer, self._steps = self._steps, []
         results = self._inline(loop.body, [turn, *carried, *inputs[loop.carried :]])
         for stack, part in zip(stacks, results[loop.carried :], strict=True):
             kernel = stack_kernel(*_elements(part), loop.turns)
-            self._steps.append(Step(kernel, nodes, (part, turn), (stack,)))
+            self._steps.append(Step(Candidate.built(kernel), nodes, (part, turn), (stack,)))
         self._assign(carried, results[: loop.carried], nodes)
-        self._steps.append(Step(counter_kernel(is_start=False), nodes, (), (turn,)))
-        self._repeats.append(Repeat(range(start, len(self._steps)), loop.turns))
+        self._steps.append(Step(following, nodes, (), (turn,)))
+        self._steps = [*outer, Repeat(self._steps, loop.turns)]
 
     def _assign(self, targets: Sequence[Buffer], values: Sequence[Operand], nodes: Nodes) -> None:
         """All at once: a value that is itself another target is saved first."""
@@ -127,7 +158,7 @@ class Lowering:
     def _copy(self, source: Operand, target: Buffer | None = None, nodes: Nodes = ()) -> Buffer:
         target = target or Buffer(source.nbytes, alignment=8)
         if target.nbytes:
-            self._steps.append(Step(copy_kernel(*_elements(source)), nodes, (source,), (target,)))
+            self._layer(Copy(*_elements(source)), nodes, [source], target)
         return target
 
 

@@ -29,7 +29,7 @@ class Mover:
             for i in range(count):
                 k.put(to + i, source[i])
         else:
-            k.call(_COPY, to.pointer(count), source.pointer(count), count * to.itemsize)
+            k.call(_COPY, to.pointer(count), source.pointer(), count * to.itemsize)
 
     def fill(self, k: KernelBuilder, to: Place, value: int, count: int) -> None:
         with k.loop("i", count) as i:
@@ -52,12 +52,18 @@ class BlockMover(Mover):
         return 4 * max(self.sizes)
 
     def copy(self, k: KernelBuilder, to: Place, source: Place, count: int) -> None:
+        if to.itemsize > 4:
+            super().copy(k, to, source, count)
+            return
         step = self._step(to, count)
         helper = self._helper("copy", step * to.itemsize)
         for start in _blocks(k, count, step):
-            k.call(helper, (to + start).pointer(step), (source + start).pointer(step))
+            k.call(helper, (to + start).pointer(step), (source + start).pointer())
 
     def fill(self, k: KernelBuilder, to: Place, value: int, count: int) -> None:
+        if to.itemsize > 4:
+            super().fill(k, to, value, count)
+            return
         word = (value % 256**to.itemsize).to_bytes(to.itemsize, "little") * (4 // to.itemsize)
         step = self._step(to, count)
         helper = self._helper("fill", step * to.itemsize)

@@ -1,12 +1,13 @@
 """A model as a list of kernel calls over buffers that have no addresses yet."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from tensorkiln.cache import digest
 from tensorkiln.frontend.graph import Node
+from tensorkiln.frontend.layers import Layer
 from tensorkiln.tensors import Array, TensorSpec
 
 
@@ -30,7 +31,25 @@ class Parameter:
         return self.data.nbytes
 
 
-Operand = Buffer | Parameter
+@dataclass(frozen=True)
+class Part:
+    """Some bytes of a buffer. In a stream, they move on by `stride` each time the step runs."""
+
+    buffer: Buffer
+    offset: int
+    nbytes: int
+    stride: int = 0
+
+    @classmethod
+    def of(cls, operand: "Buffer | Part") -> "Part":
+        return operand if isinstance(operand, Part) else cls(operand, 0, operand.nbytes)
+
+
+Operand = Buffer | Part | Parameter
+
+
+def in_arena(operands: Sequence[Operand]) -> list[Part]:
+    return [Part.of(operand) for operand in operands if not isinstance(operand, Parameter)]
 
 
 @dataclass(frozen=True)
@@ -44,7 +63,6 @@ class Helper:
     name: str
     source: str
     needs: tuple["Helper", ...] = ()
-    stack_bytes: int = 0  # of assembly, which the C compiler cannot see
 
     @property
     def key(self) -> str:
@@ -64,13 +82,39 @@ class Kernel:
     multiply_adds: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """One way to compute a layer. Only the chosen one is built."""
+
+    schedule: str  # its choices, which tell it from the layer's other candidates
+    build: Callable[[], Kernel]
+    cycles: float = 0  # a rough estimate, to rank it among its generator's
+    scratch_bytes: int = 0
+
+    @classmethod
+    def built(cls, kernel: Kernel) -> "Candidate":
+        scratch = sum(part.nbytes for part in in_arena(kernel.own))
+        return cls(kernel.method, lambda: kernel, 4 * kernel.multiply_adds, scratch)
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        return self.build()
+
+
+@dataclass(frozen=True, eq=False)
 class Step:
-    kernel: Kernel
+    candidate: Candidate
     nodes: tuple[Node, ...]
     inputs: tuple[Operand, ...]
-    outputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer | Part, ...]
     reserved: tuple[Buffer, ...] = ()  # live from here on, though the kernel does not touch them
+    layer: Layer | None = None
+    turns: range | None = None  # those of its stream in which it runs
+    is_chore: bool = False  # it only moves data, on behalf of the step with the same nodes
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.candidate.kernel
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -81,22 +125,55 @@ class Step:
         return " + ".join(map(str, self.nodes)) or self.kernel.kind
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Repeat:
-    """Steps that run several times over. Repeats may nest, and inner ones are listed first."""
+    """Steps that run several times over. In a stream, each turn moves rows one step further."""
 
-    steps: range
+    body: Sequence["Step | Repeat"]
     turns: int
+    is_stream: bool = False
+
+
+Unit = Step | Repeat
+
+
+def each_step(units: Sequence[Unit], times: int = 1) -> Iterator[tuple[Step, int]]:
+    """In the order of the text, with how often each runs."""
+    for unit in units:
+        if isinstance(unit, Repeat):
+            yield from each_step(unit.body, times * (1 if unit.is_stream else unit.turns))
+        else:
+            yield unit, times * (1 if unit.turns is None else len(unit.turns))
+
+
+def buffers_read(unit: Unit) -> list[Buffer]:
+    parts = (part for step, _ in each_step([unit]) for part in in_arena(step.inputs))
+    return list(dict.fromkeys(part.buffer for part in parts))
+
+
+def buffers_written(unit: Unit) -> list[Buffer]:
+    parts = (p for step, _ in each_step([unit]) for p in in_arena(step.outputs + step.reserved))
+    return list(dict.fromkeys(part.buffer for part in parts))
 
 
 @dataclass(frozen=True)
 class Program:
-    steps: list[Step]
+    units: Sequence[Unit]
     inputs: list[tuple[TensorSpec, Buffer]]
     outputs: list[tuple[TensorSpec, Buffer]]
     requirement: tuple[str, str] | None  # an #if condition that kernels rely on, and its meaning
-    repeats: Sequence[Repeat] = ()
     states: Sequence[tuple[Array, Buffer]] = ()  # with their initial values
 
-    def turns(self, step: int) -> int:
-        return math.prod(repeat.turns for repeat in self.repeats if step in repeat.steps)
+    @property
+    def steps(self) -> list[Step]:
+        return [step for step, _ in each_step(self.units)]
+
+    @property
+    def given(self) -> list[Buffer]:
+        """What is there before a run."""
+        return [buffer for _, buffer in (*self.states, *self.inputs)]
+
+    @property
+    def kept(self) -> list[Buffer]:
+        """What must be there after it."""
+        return [buffer for _, buffer in (*self.states, *self.outputs)]

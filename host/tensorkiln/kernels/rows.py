@@ -7,11 +7,10 @@ import numpy as np
 from tvm import tirx
 
 from tensorkiln.frontend.graph import Expr
-from tensorkiln.frontend.layers import Axis, Weighted, Window
+from tensorkiln.frontend.layers import Weighted
 from tensorkiln.kernels.builder import KernelBuilder, Place
-from tensorkiln.kernels.family import Candidate
 from tensorkiln.kernels.movers import Mover
-from tensorkiln.kernels.program import Kernel
+from tensorkiln.kernels.program import Candidate, Kernel
 from tensorkiln.kernels.windows import image_tensors, is_inside, origin, pixel_offset
 
 MAX_TAPS = 128  # they are unrolled
@@ -25,9 +24,6 @@ class Row:
     step: int  # from one window to the next
     taps: tuple[int, ...]  # from a window's first element
     width: int  # taps in a row of the window
-
-    def span(self, channels: int) -> int:
-        return (self.pixels - 1) * self.step + self.taps[-1] + channels
 
 
 # Takes the row's first window and its first output.
@@ -59,10 +55,7 @@ class _Lines:
     """The input rows under one output row: in place, or else copied into a line buffer."""
 
     def __init__(self, layer: Weighted, mover: Mover) -> None:
-        window = layer.window
-        if window.rows == Axis(1, 1, stride=window.rows.stride, dilation=window.rows.dilation):
-            # One row is the same bytes as one column, which needs no copy of its whole length.
-            window = Window(window.batch, window.columns, Axis(1, 1), window.channels)
+        window = layer.window.upright()
         self.window, self._layer = window, layer
         itemsize = np.dtype(layer.dtypes[0]).itemsize
         self._mover = mover.for_multiples(layer.filters * itemsize)

@@ -12,8 +12,7 @@ from tensorkiln.frontend.graph import Expr
 from tensorkiln.frontend.layers import Conv, Weighted
 from tensorkiln.kernels.builder import KernelBuilder, Place
 from tensorkiln.kernels.columns import Columns
-from tensorkiln.kernels.family import Candidate
-from tensorkiln.kernels.program import Kernel
+from tensorkiln.kernels.program import Candidate, Kernel
 from tensorkiln.kernels.rows import suits_rows
 from tensorkiln.kernels.windows import image_tensors
 from tensorkiln.tensors import Array

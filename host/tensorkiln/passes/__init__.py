@@ -5,7 +5,14 @@ from tensorkiln.options import Options
 from tensorkiln.passes.constant_filters import simplify_constant_filters
 from tensorkiln.passes.dead_channels import remove_dead_channels
 from tensorkiln.passes.float_layers import lift_float_layers
-from tensorkiln.passes.fusion import fold_constants, fuse, make_views, repair_arg_extremes
+from tensorkiln.passes.fusion import (
+    fold_constants,
+    fuse,
+    make_concats,
+    make_views,
+    repair_arg_extremes,
+)
+from tensorkiln.passes.padding import fold_padding
 from tensorkiln.passes.tabled_adds import tabulate_adds
 
 PASSES = (
@@ -13,6 +20,8 @@ PASSES = (
     fold_constants,
     lift_float_layers,
     make_views,
+    make_concats,
+    fold_padding,
     simplify_constant_filters,
     remove_dead_channels,
     tabulate_adds,

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorkiln.frontend.graph import Expr, Graph, operator_name, static_shape, value_of
 from tensorkiln.frontend.layers import Axis, FloatConv, Window
+from tensorkiln.passes.fusion import remove_dead_code
 from tensorkiln.tensors import Array, Shape
 
 
@@ -27,6 +28,7 @@ def lift_float_layers(graph: Graph) -> None:
             calls[members[-1].var] = call
     if calls:
         graph.rewrite(lambda binding: calls.get(binding.var, binding.value))
+        remove_dead_code(graph)
 
 
 def _recognized(binding: Any) -> tuple[FloatConv, int] | None:

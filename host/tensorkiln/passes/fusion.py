@@ -1,13 +1,14 @@
 """TVM's own graph passes, run so that each fused function still knows the nodes it came from."""
 
+import math
 from typing import Any
 
 from tvm import relax
 from tvm.relax import transform
 
 from tensorkiln.errors import UnsupportedError, summary
-from tensorkiln.frontend.graph import Expr, Graph, Node, callee, operator_name
-from tensorkiln.frontend.layers import View
+from tensorkiln.frontend.graph import Expr, Graph, Node, callee, operator_name, static_shape
+from tensorkiln.frontend.layers import Concat, View
 
 _RESHAPES = {"relax.expand_dims", "relax.flatten", "relax.reshape", "relax.squeeze"}
 
@@ -19,6 +20,10 @@ def fold_constants(graph: Graph) -> None:
         transform.DecomposeOpsForInference(),
         transform.FoldConstant(),
     )
+
+
+def remove_dead_code(graph: Graph) -> None:
+    _apply(graph, transform.DeadCodeElimination())
 
 
 def repair_arg_extremes(graph: Graph) -> None:
@@ -41,8 +46,24 @@ def make_views(graph: Graph) -> None:
     graph.rewrite(as_view)
 
 
+def make_concats(graph: Graph) -> None:
+    """As layers, so that those that make the pieces can write them straight into place."""
+
+    def as_layer(binding: Any) -> Expr:
+        call, result = binding.value, binding.var.ty
+        is_concat = operator_name(call) == "relax.concat" and isinstance(call.args[0], relax.Tuple)
+        if not is_concat or call.attrs.axis is None or result.shape is None:
+            return call
+        pieces, axis = list(call.args[0].fields), int(call.attrs.axis)
+        lengths = tuple(math.prod(static_shape(piece.ty)[axis:]) for piece in pieces)
+        layer = Concat(str(result.dtype), math.prod(static_shape(result)[:axis]), lengths)
+        return graph.call_layer(layer, pieces, result)
+
+    graph.rewrite(as_layer)
+
+
 def fuse(graph: Graph) -> None:
-    _apply(graph, transform.DeadCodeElimination(), transform.LegalizeOps(enable_warning=False))
+    _apply(graph, transform.LegalizeOps(enable_warning=False))
     _attribute_calls(graph)
     _apply(
         graph,

@@ -1,16 +1,18 @@
 """A standalone CMake project with its own start-up code, for a board or for a native process."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 from tensorkiln import resources
 from tensorkiln.boards import BareMetal
 from tensorkiln.cache import cached
 from tensorkiln.errors import BuildError, MissingToolError
-from tensorkiln.folders import nested, write_folder
+from tensorkiln.folders import Files, nested, write_folder
 from tensorkiln.project import fit
 from tensorkiln.project.application import Application, read_sources
 from tensorkiln.project.project import Project
+from tensorkiln.project.stack import CallGraph
 from tensorkiln.templating import render
 from tensorkiln.tools import find_tool, install_hint, run_tool
 
@@ -24,18 +26,23 @@ def build_bare_metal(application: Application, target: BareMetal) -> Project:
 
     def make(folder: Path) -> None:
         files = application.files(build_id, shipped) | nested("port", own_port)
-        files |= _scaffolding(application, target, shipped, [f"port/{name}" for name in own_port])
-        write_folder(folder, files)
+        scaffold = partial(_scaffolding, application, target, shipped, own_port)
+        write_folder(folder, files := files | scaffold(0))
         try:
-            images = _compile(folder, target)
+            _compile(folder, target)
+            if stack := None if board.is_native else _stack(folder, application, target):
+                write_folder(folder, files := files | scaffold(stack[1]))
+                _cmake(folder, "--build", "build")
         except BuildError as error:
             if any(f"{name}: No such file" in error.log for name in (".specs", "string.h")):
                 hint = install_hint(target.compiler)
                 raise MissingToolError(f"{target.compiler} has no C library; {hint}") from None
             raise fit.explain(error, bundle, board) from None
+        images = [path.rename(folder / path.name).name for path in folder.glob("build/firmware.*")]
+        shutil.rmtree(folder / "build")
         flash = sum(memory.bytes for memory in (board.flash, board.parameters) if memory)
         usage = fit.measure(
-            folder / "firmware.elf", flash or None, board.ram.bytes if board.ram else None
+            folder / "firmware.elf", flash or None, board.ram.bytes if board.ram else None, stack
         )
         Project(folder, build_id, board, usage, sorted([*files, *images])).record()
 
@@ -47,7 +54,11 @@ def _is_shipped(name: str) -> bool:
 
 
 def _scaffolding(
-    application: Application, target: BareMetal, shipped_port: list[str], own_port: list[str]
+    application: Application,
+    target: BareMetal,
+    shipped_port: list[str],
+    own_port: Files,
+    stack_bytes: int,
 ) -> dict[str, bytes]:
     board = application.board
     support = [] if board.is_native else ["startup.c", "link.ld"]
@@ -56,24 +67,34 @@ def _scaffolding(
         **application.bundle.manifest,
         "board": board,
         "target": target,
+        "stack_bytes": stack_bytes,
         "native": board.is_native,
         "shipped_port": shipped_port,
         "defines": [f"{name}={value:#x}" for name, value in defines.items()],
-        "sources": [*application.sources, *own_port, *support[:1]],
+        "sources": [*application.sources, *(f"port/{name}" for name in own_port), *support[:1]],
     }
     return {name: render(f"bare_metal/{name}", **context) for name in ["CMakeLists.txt", *support]}
 
 
-def _compile(folder: Path, target: BareMetal) -> list[str]:
-    """Leaves the images beside the sources, and returns their names."""
-    settings = [
-        f"-DCMAKE_C_COMPILER={find_tool(target.compiler)}",
-        f"-DCMAKE_MAKE_PROGRAM={find_tool('ninja')}",
-    ]
+def _compile(folder: Path, target: BareMetal) -> None:
+    compiler, ninja = find_tool(target.compiler), find_tool("ninja")
+    settings = [f"-DCMAKE_C_COMPILER={compiler}", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
+    _cmake(folder, "-B", "build", "-G", "Ninja", *settings)
+    _cmake(folder, "--build", "build")
+
+
+def _cmake(folder: Path, *arguments: str) -> None:
     # Flags that are exported for the host's compiler are not meant for this one.
     clean = dict.fromkeys(["CFLAGS", "LDFLAGS", "CMAKE_BUILD_TYPE", "CMAKE_TOOLCHAIN_FILE"], "")
-    for arguments in (["-B", "build", "-G", "Ninja", *settings], ["--build", "build"]):
-        run_tool(["cmake", *arguments], BuildError, folder=folder, environment=clean)
-    images = [path.rename(folder / path.name).name for path in folder.glob("build/firmware.*")]
-    shutil.rmtree(folder / "build")
-    return images
+    run_tool(["cmake", *arguments], BuildError, folder=folder, environment=clean)
+
+
+def _stack(folder: Path, application: Application, target: BareMetal) -> fit.Stack:
+    """The user's code may recurse or call through pointers, so it gets the board's figure too."""
+    build = folder / "build"
+    graph = CallGraph(build / "firmware.elf", f"{target.toolchain}objdump", build.rglob("*.su"))
+    has_own_code = application.functions or not all(map(_is_shipped, target.port))
+    least = target.stack_bytes * bool(has_own_code or "stack_bytes" in target.model_fields_set)
+    return graph.depth(f"{application.bundle.name}_run"), max(
+        -(-graph.of_server() // 16) * 16, least
+    )

@@ -12,19 +12,21 @@ from tensorkiln.errors import BuildError, DoesNotFitError, KilnError
 from tensorkiln.project.project import Usage
 from tensorkiln.tools import last_lines
 
+Stack = tuple[int, int]  # the bound for the model, and what the firmware reserves
+
 
 def check_model_fits(bundle: Bundle, board: Board) -> None:
     """Refuses the plain cases before the C compiler spends time on them."""
     if board.ram and bundle.arena_bytes > board.ram.bytes:
-        raise _too_large(bundle, board, "RAM", bundle.arena_bytes - board.ram.bytes)
+        raise too_large(bundle, board, "RAM", bundle.arena_bytes - board.ram.bytes)
     if (home := board.parameters or board.flash) and bundle.parameter_bytes > home.bytes:
-        raise _too_large(bundle, board, "flash", bundle.parameter_bytes - home.bytes)
+        raise too_large(bundle, board, "flash", bundle.parameter_bytes - home.bytes)
 
 
 def explain(error: BuildError, bundle: Bundle, board: Board) -> KilnError:
     if overflow := re.search(r"region .(\w+). overflowed by (\d+) bytes", error.log):
         memory = "RAM" if overflow[1].endswith(("RAM", "DTCM")) else "flash"
-        return _too_large(bundle, board, memory, int(overflow[2]))
+        return too_large(bundle, board, memory, int(overflow[2]))
     return gist(error)
 
 
@@ -39,24 +41,29 @@ def gist(error: KilnError) -> KilnError:
     return BuildError(f"the firmware does not build:\n{complaints}") if found else error
 
 
-def measure(elf: Path, flash_limit: int | None, ram_limit: int | None) -> Usage:
+def measure(
+    elf: Path, flash_limit: int | None, ram_limit: int | None, stack: Stack | None
+) -> Usage:
     with elf.open("rb") as stream:
         headers = [section.header for section in ELFFile(stream).iter_sections()]
     loaded = [header for header in headers if header["sh_flags"] & SH_FLAGS.SHF_ALLOC]
     flash = sum(h["sh_size"] for h in loaded if h["sh_type"] != "SHT_NOBITS")
     ram = sum(h["sh_size"] for h in loaded if h["sh_flags"] & SH_FLAGS.SHF_WRITE)
-    return Usage(flash, ram, flash_limit, ram_limit)
+    return Usage(flash, ram, flash_limit, ram_limit, *(stack or ()))
 
 
-def _too_large(bundle: Bundle, board: Board, memory: str, excess: int) -> DoesNotFitError:
+def too_large(
+    bundle: Bundle, board: Board, memory: str, excess: int, reason: str = ""
+) -> DoesNotFitError:
     if memory == "flash":
         reason = f"Its parameters take {bundle.parameter_bytes:,} bytes."
-    else:
+    elif not reason:
         reason = f"Its arena takes {bundle.arena_bytes:,} bytes"
         layers = bundle.manifest["layers"]
         peak = max(layers, key=lambda layer: layer["live_bytes"], default=None)
         reason += f", with the peak at layer {peak['name']}." if peak else "."
     return DoesNotFitError(
         f"{bundle.name} does not fit {board.name}: it needs at least {excess:,} more bytes of "
-        f"{memory}. {reason}"
+        f"{memory}. {reason}",
+        excess if memory == "RAM" else 0,
     )

@@ -25,15 +25,19 @@ class Usage:
     ram: int
     flash_limit: int | None
     ram_limit: int | None
+    model_stack: int | None = None  # the most that one inference can take
+    stack: int | None = None  # what is reserved, as part of `ram`
 
     def __str__(self) -> str:
         def line(name: str, used: int, limit: int | None) -> str:
             share = f" of {limit:,} bytes ({used / limit:.1%})" if limit else " bytes"
             return f"{name:<5} {used:>9,}{share}"
 
-        return "\n".join(
-            [line("flash", self.flash, self.flash_limit), line("RAM", self.ram, self.ram_limit)]
-        )
+        lines = [line("flash", self.flash, self.flash_limit), line("RAM", self.ram, self.ram_limit)]
+        if self.stack:
+            bound = f"of that RAM; the model takes at most {self.model_stack:,}"
+            lines.append(f"{line('stack', self.stack, None)} {bound}")
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,19 @@ from tensorkiln import resources
 from tensorkiln.boards import Board, Zephyr, shipped_boards
 from tensorkiln.cache import cached, digest, product_digest
 from tensorkiln.errors import BoardError, BuildError, KilnError, MissingToolError
-from tensorkiln.folders import read_files, write_folder
+from tensorkiln.folders import Files, read_files, write_folder
 from tensorkiln.project import fit
 from tensorkiln.project.application import Application
 from tensorkiln.project.project import Project
+from tensorkiln.project.stack import CallGraph
 from tensorkiln.project.workspace import Toolchain, Workspace
 from tensorkiln.templating import render
 from tensorkiln.tools import locate
 
 USB_VENDOR, USB_PRODUCT = 0x2FE3, 0x0004  # Zephyr's ids for a serial port, for development only
-_STACK_BYTES, _MORE_FOR_FLOAT, _MORE_FOR_FUNCTIONS = 1024, 512, 2048
+# Interrupts have a stack of their own, but save registers on the thread's.
+_SERVER_STACK, _MORE_FOR_FUNCTIONS = 640, 2048
+_USUAL_MODEL_STACK = 384  # reserved on trust, so that one build is mostly enough
 
 
 def survey_cpu(board: Board) -> str:
@@ -48,11 +51,10 @@ def build_zephyr(application: Application, target: Zephyr) -> Project:
     uses_float = bundle.manifest["uses_float"] or any(
         re.search(rb"\b(float|double)\b", source) for source in application.functions.values()
     )
-    stack = _STACK_BYTES + _MORE_FOR_FLOAT * uses_float
+    others = _SERVER_STACK + _MORE_FOR_FUNCTIONS * bool(application.functions)
     context = bundle.manifest | {
         "board": board,
         "sources": application.sources,
-        "stack_bytes": stack + _MORE_FOR_FUNCTIONS * bool(application.functions),
         "usb": target.usb,
         "usb_product": USB_PRODUCT,
         "uses_float": uses_float,
@@ -60,15 +62,26 @@ def build_zephyr(application: Application, target: Zephyr) -> Project:
         "zephyr_board": target.board_in(workspace.version),
     }
 
-    def make(folder: Path) -> None:
+    def build(folder: Path, stack_bytes: int) -> tuple[Files, int]:
+        """Returns the project's files, and the bound on the model's stack."""
         names = ("CMakeLists.txt", "Kconfig", "prj.conf", "app.overlay")
         files = application.files(build_id, ["zephyr.c"])
-        files |= {name: render(f"zephyr/{name}", **context) for name in names}
+        files |= {n: render(f"zephyr/{n}", stack_bytes=stack_bytes, **context) for n in names}
         write_folder(folder, files)
         try:
             _west_build(workspace, board, folder, is_riscv=board.cpu == "rv32imc")
         except BuildError as error:
             raise fit.explain(error, bundle, board) from None
+        cache = (folder / "build/CMakeCache.txt").read_text()
+        (objdump,) = re.findall(r"^CMAKE_OBJDUMP:\w+=(.*)", cache, re.M)
+        usage_files = (folder / "build/CMakeFiles").rglob("*.su")
+        graph = CallGraph(folder / "build/zephyr/zephyr.elf", objdump, usage_files)
+        return files, graph.depth(f"{bundle.name}_run")
+
+    def make(folder: Path) -> None:
+        files, bound = build(folder, others + (reserved := _USUAL_MODEL_STACK))
+        if bound > reserved:
+            files, bound = build(folder, others + (reserved := -(-bound // 16) * 16))
         built, images = folder / "build/zephyr", []
         for kind in ("elf", "hex", "bin", "uf2", "map"):
             if (built / f"zephyr.{kind}").exists():
@@ -76,7 +89,9 @@ def build_zephyr(application: Application, target: Zephyr) -> Project:
                 shutil.copy(built / f"zephyr.{kind}", folder / images[-1])
         config = dict(re.findall(r"^CONFIG_(\w+)=(.*)$", _configuration(folder), re.M))
         flash, ram = (int(config.get(f"{name}_SIZE", 0)) * 1024 for name in ("FLASH", "SRAM"))
-        usage = fit.measure(folder / "firmware.elf", flash or None, ram or None)
+        usage = fit.measure(
+            folder / "firmware.elf", flash or None, ram or None, (bound, others + reserved)
+        )
         Project(
             folder, build_id, board, usage, sorted([*files, *images]), workspace.release
         ).record()

@@ -173,8 +173,7 @@ def _mean(call: Call, axes: Any) -> Pending | None:
         return None
 
     def compute(scale: float, codes: Codes) -> Coded:
-        widened = relax.op.astype(source.with_channels_last(emit), "int32")
-        sums = emit(relax.op.sum(widened, list(range(1, rank - 1))))
+        sums = emit.sum(source.with_channels_last(emit), range(1, rank - 1))
         factor = Factor.nearest(source.scale / scale / count)
         formula = formulas.requantize(source.zero_point * count, factor, codes)
         return Coded.plain(

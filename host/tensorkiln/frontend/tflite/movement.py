@@ -7,7 +7,8 @@ import tflite
 from tvm import relax, te, tirx, topi
 
 from tensorkiln.frontend.emitter import require, shape_of
-from tensorkiln.frontend.graph import Expr, constant
+from tensorkiln.frontend.graph import Expr, constant, static_type, value_of
+from tensorkiln.frontend.layers import Pad
 from tensorkiln.frontend.tflite.reader import Operator, Tensor
 from tensorkiln.frontend.tflite.scope import (
     Converter,
@@ -89,6 +90,11 @@ def slice_ranges(op: Operator) -> list[range]:
 def _padded(scope: Scope, value: Expr, widths: Array, fill: float) -> Expr:
     require(widths.min() >= 0, "negative padding is not supported")
     before, after = widths.T.tolist()
+    dtype, shape = static_type(value.ty)
+    is_plain = "int" in dtype or (fill == 0 and not np.signbit(fill))
+    if is_plain and widths.any() and all(shape) and value_of(value) is None:
+        layer = Pad(dtype, shape, tuple(zip(before, after, strict=True)), int(fill))
+        return scope.emit.layer(layer, [value], dtype, tuple((shape + widths.sum(axis=1)).tolist()))
     return scope.emit.te(
         lambda x: topi.nn.pad(x, before, after, tirx.const(fill, str(x.dtype))), value
     )

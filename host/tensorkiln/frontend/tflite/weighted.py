@@ -135,8 +135,7 @@ def _sum(scope: Scope, op: Operator, is_mean: bool) -> Expr:
     if is_mean:
         bits = min(count.bit_length() - 1, 32, 31 + shift)
         multiplier, shift = (multiplier << bits) // count, shift - bits
-    widened = emit(relax.op.astype(scope[source], "int32"))
-    sums = emit(relax.op.sum(widened, reduced)) if reduced else widened
+    sums = emit.sum(scope[source], reduced)
     formula = formulas.requantize(
         source.zero_point * count, Factor(multiplier, shift), codes(result)
     )

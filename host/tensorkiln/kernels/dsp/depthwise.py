@@ -8,9 +8,8 @@ from tensorkiln.frontend.layers import Conv
 from tensorkiln.kernels.assembly import Thumb2
 from tensorkiln.kernels.builder import KernelBuilder, Place
 from tensorkiln.kernels.dsp.requantize import Requantizer
-from tensorkiln.kernels.family import Candidate
 from tensorkiln.kernels.movers import BlockMover
-from tensorkiln.kernels.program import Helper
+from tensorkiln.kernels.program import Candidate, Helper
 from tensorkiln.kernels.rows import Row, by_rows, suits_rows
 from tensorkiln.kernels.streams import pack_halves, word_stream
 from tensorkiln.kernels.windows import span
@@ -39,7 +38,7 @@ class _Routine:
         stream = np.concatenate(parts)
         k.call(
             self._routine(row, stream.nbytes),
-            windows.pointer(row.span(self._layer.filters)),
+            windows.pointer(),
             Place(k.constant("weights", stream)).pointer(),
             output.pointer(span(self._layer, row.pixels)),
         )

@@ -78,9 +78,7 @@ class FloatTile(SummingTile):
         )
         weights = Place(k.constant("weights", self.weights().swapaxes(1, 2)))
         start = weights + first * (self.block * length)
-        k.call(
-            routine, columns.pointer(self.pixels * length), start.pointer(), sums.pointer(), blocks
-        )
+        k.call(routine, columns.pointer(), start.pointer(), sums.pointer(), blocks)
 
     def _in_c(self) -> str:
         length, block, pixels = self.columns.length, self.block, self.pixels

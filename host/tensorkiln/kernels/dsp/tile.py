@@ -44,7 +44,7 @@ class _Halves(Widened):
     unit = (0, 2, 1, 3)
 
     def widen(self, k: KernelBuilder, source: Place, words: list[Place]) -> None:
-        k.call(_WIDEN, source.pointer(4), *(word.pointer(1) for word in words))
+        k.call(_WIDEN, source.pointer(), *(word.pointer() for word in words))
 
     def pair(self, k: KernelBuilder, low: Expr, high: Expr) -> Expr:
         return k.value_of(_PAIR, low, high, dtype="uint32")
@@ -92,7 +92,7 @@ class _SmladTile(Tile):
         stream = self._stream(requantizer)
         k.call(
             self._routine(requantizer),
-            columns.pointer(self.columns.length if self._widens else None),
+            columns.pointer(),
             Place(k.constant("weights", stream), group * stream.shape[1]).pointer(),
             output.pointer((self.pixels - 1) * layer.output_step + layer.group_filters),
         )

@@ -5,6 +5,7 @@ from tensorkiln.kernels.dsp import DSP
 from tensorkiln.kernels.family import Family, only
 from tensorkiln.kernels.helium import floats, tile
 from tensorkiln.kernels.helium.add import add
+from tensorkiln.kernels.helium.assembly import VECTORS
 from tensorkiln.kernels.helium.depthwise import depthwise
 from tensorkiln.kernels.helium.pool import LARGEST
 from tensorkiln.kernels.portable.pool import lane_pool
@@ -18,5 +19,6 @@ HELIUM = Family(
         TabledAdd: [only(add)],
     },
     fallback=DSP,
+    mover=VECTORS,
     requirement=DSP.requirement,
 )

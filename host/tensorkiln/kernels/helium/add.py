@@ -28,7 +28,7 @@ def _routine(layer: TabledAdd) -> Helper:
         asm.set("r4", limit)
         asm(f"vdup.32 {vector}, r4")
     asm.set("r4", layer.slope)
-    asm(f"ldr r5, [sp, #{asm.stack_bytes}]", "count")
+    asm(f"ldr r5, [sp, #{asm.SAVED_BYTES}]", "count")
     asm("dlstp.32 lr, r5")
     top = asm.label()
     asm("vldrb.u32 q1, [r1], #4")

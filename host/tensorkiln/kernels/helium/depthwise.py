@@ -7,7 +7,6 @@ import numpy as np
 from tensorkiln.frontend.layers import Conv
 from tensorkiln.kernels.assembly import Cursor, Thumb2, Twin
 from tensorkiln.kernels.builder import KernelBuilder, Place
-from tensorkiln.kernels.family import Candidate
 from tensorkiln.kernels.helium.assembly import (
     HAS_HELIUM,
     REACH,
@@ -17,7 +16,7 @@ from tensorkiln.kernels.helium.assembly import (
     predicated,
 )
 from tensorkiln.kernels.helium.requantize import CODE, Requantizer
-from tensorkiln.kernels.program import Helper
+from tensorkiln.kernels.program import Candidate, Helper
 from tensorkiln.kernels.rows import Row, by_rows, suits_rows
 from tensorkiln.kernels.streams import bytes_as_words, word_stream
 from tensorkiln.kernels.windows import span
@@ -40,7 +39,7 @@ class _Routine:
         stream = self._stream()
         k.call(
             self._routine(row, stream),
-            windows.pointer(row.span(self._layer.filters)),
+            windows.pointer(),
             Place(k.constant("weights", stream)).pointer(),
             output.pointer(span(self._layer, row.pixels)),
         )

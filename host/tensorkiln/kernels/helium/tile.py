@@ -56,7 +56,7 @@ class _VectorTile(Tile):
         layer, stream = self._layer, self._stream().reshape(self._layer.groups, -1)
         k.call(
             self._routine(),
-            columns.pointer(self.pixels * self.columns.length),
+            columns.pointer(),
             Place(k.constant("weights", stream), group * stream.shape[1]).pointer(),
             output.pointer((self.pixels - 1) * layer.output_step + layer.group_filters),
         )

@@ -4,6 +4,7 @@ from tensorkiln.frontend.layers import (
     Conv,
     Elementwise,
     FloatConv,
+    PixelSum,
     Pool,
     Softmax,
     Softmax16,
@@ -15,7 +16,7 @@ from tensorkiln.kernels.portable.add import add
 from tensorkiln.kernels.portable.conv import plain_tiles
 from tensorkiln.kernels.portable.depthwise import depthwise
 from tensorkiln.kernels.portable.elementwise import elementwise
-from tensorkiln.kernels.portable.pool import pool
+from tensorkiln.kernels.portable.pool import pixel_sum, pool
 from tensorkiln.kernels.portable.softmax import softmax
 from tensorkiln.kernels.portable.softmax16 import softmax16
 from tensorkiln.kernels.tiling import tiled
@@ -27,6 +28,7 @@ PORTABLE = Family(
         Conv: _CONVOLUTIONS,
         FloatConv: _CONVOLUTIONS,
         Elementwise: [only(elementwise)],
+        PixelSum: [only(pixel_sum)],
         Pool: [only(pool)],
         Softmax: [only(softmax)],
         Softmax16: [only(softmax16)],

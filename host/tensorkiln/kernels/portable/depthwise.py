@@ -6,10 +6,11 @@ from functools import partial
 from tensorkiln.frontend.graph import Expr
 from tensorkiln.frontend.layers import FloatConv, Weighted
 from tensorkiln.kernels.builder import KernelBuilder, Place
-from tensorkiln.kernels.family import Candidate, Generator
+from tensorkiln.kernels.family import Generator
 from tensorkiln.kernels.movers import Mover
 from tensorkiln.kernels.portable.conv import WeightReader, operand
 from tensorkiln.kernels.portable.results import finisher, sum_dtype
+from tensorkiln.kernels.program import Candidate
 from tensorkiln.kernels.rows import Row, by_rows, suits_rows
 
 _UNROLLED_TAPS = 12

@@ -4,23 +4,13 @@ from collections.abc import Callable, Iterator
 
 from tvm import tirx
 
-from tensorkiln.frontend.formulas import clamp
+from tensorkiln.frontend.formulas import clamp, mean
 from tensorkiln.frontend.graph import Expr
-from tensorkiln.frontend.layers import Axis, Pool
+from tensorkiln.frontend.layers import Axis, PixelSum, Pool
 from tensorkiln.kernels.builder import KernelBuilder, Place, wide
-from tensorkiln.kernels.family import Candidate, Generator
-from tensorkiln.kernels.program import Helper, Kernel
+from tensorkiln.kernels.family import Generator
+from tensorkiln.kernels.program import Candidate, Helper, Kernel
 from tensorkiln.kernels.windows import each_position, image_tensors, origin, pixel_offset
-
-_MEAN = Helper(
-    "mean",
-    """\
-/* sum / count, with ties rounded away from zero. */
-$inline int32_t $self(int32_t sum, int32_t count) {
-    return (sum < 0 ? sum - count / 2 : sum + count / 2) / count;
-}""",
-)
-
 
 # Takes a window's first pixel, its output, and the height and the width of what it covers.
 WindowEmitter = Callable[[KernelBuilder, Place, Place, Expr, Expr], None]
@@ -38,17 +28,40 @@ def pool(layer: Pool) -> Kernel:
                     code = wide(source[pixel_offset(window, 0, ky, kx) + first + lane])
                     k.store(value, 0, tirx.max(value[0], code) if is_max else value[0] + code)
             for lane, value in enumerate(values):
-                pooled = value[0] if is_max else k.value_of(_MEAN, value[0], height * width)
+                pooled = value[0] if is_max else mean(value[0], height * width)
                 k.put(output + first + lane, clamp(pooled, codes.low, codes.high))
 
-        blocks, rest = divmod(window.channels, 4)
-        if blocks:
-            with k.loop("block", blocks) as block:
-                reduce(4 * block, 4)
-        if rest:
-            reduce(4 * blocks, rest)
+        _by_fours(k, window.channels, reduce)
 
     return _by_windows(layer, emit, "portable")
+
+
+def pixel_sum(layer: PixelSum) -> Kernel:
+    k = KernelBuilder()
+    source = k.tensor("input", layer.dtype, layer.pixels * layer.channels)
+    sums = k.tensor("output", "int32", layer.channels)
+
+    def reduce(first: Expr, count: int) -> None:
+        lanes = [first + lane for lane in range(count)]
+        totals = [k.variable("sum", sums[c] if layer.accumulates else 0) for c in lanes]
+        with k.loop("pixel", layer.pixels) as pixel:
+            for c, total in zip(lanes, totals, strict=True):
+                k.store(total, 0, total[0] + wide(source[pixel * layer.channels + c]))
+        for c, total in zip(lanes, totals, strict=True):
+            k.store(sums, c, total[0])
+
+    _by_fours(k, layer.channels, reduce)
+    return k.finish("sum", "portable")
+
+
+def _by_fours(k: KernelBuilder, channels: int, emit: Callable[[Expr, int], None]) -> None:
+    """`emit` takes the first of some channels, and their number."""
+    blocks, rest = divmod(channels, 4)
+    if blocks:
+        with k.loop("block", blocks) as block:
+            emit(4 * block, 4)
+    if rest:
+        emit(4 * blocks, rest)
 
 
 def lane_pool(lanes: int, largest: Helper) -> Generator:
@@ -59,12 +72,11 @@ def lane_pool(lanes: int, largest: Helper) -> Generator:
         row_step = window.columns.size * window.channels
 
         def emit(k: KernelBuilder, source: Place, output: Place, height: Expr, width: Expr) -> None:
-            reach = (height - 1) * row_step + (width - 1) * window.channels + lanes
             with k.loop("block", -(-window.channels // lanes)) as block:
                 first = block * lanes
                 if window.channels % lanes:  # the last block steps back, to be whole
                     first = k.let("first", tirx.min(first, window.channels - lanes))
-                pointers = (source + first).pointer(reach), (output + first).pointer(lanes)
+                pointers = (source + first).pointer(), (output + first).pointer(lanes)
                 k.call(largest, *pointers, height, width, row_step, window.channels)
 
         is_plain = (layer.output.low, layer.output.high, layer.output.dtype) == (-128, 127, "int8")

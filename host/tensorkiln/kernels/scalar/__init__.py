@@ -14,7 +14,9 @@ from tensorkiln.kernels.tiling import tiled
 def _family(machine: type[Machine], mover: Mover, registers: int, pixels: int) -> Family:
     rows, plain = depthwise(mover, pixels), tiled(plain_tiles(mover, registers))
     return Family(
-        {Conv: [rows, tiled(tiles(machine, mover)), plain], FloatConv: [rows, plain]}, PORTABLE
+        {Conv: [rows, tiled(tiles(machine, mover)), plain], FloatConv: [rows, plain]},
+        PORTABLE,
+        mover=mover,
     )
 
 

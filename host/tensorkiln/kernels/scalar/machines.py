@@ -93,8 +93,6 @@ class CortexM3(_Arm):
 
 
 class _Thumb1(Assembly):
-    stack_bytes = 48
-
     def __init__(self) -> None:
         super().__init__()
         self(".syntax unified")
@@ -181,12 +179,12 @@ class _RiscV(Assembly):
     def leave(self) -> None:
         words = set(re.findall(r"\b(?:s\d+|ra)\b", " ".join(text for text, _ in self.lines)))
         saved = dict(zip(sorted(words), itertools.count(16, 4)))
-        self.stack_bytes = -(-(16 + 4 * len(saved)) // 16) * 16
+        frame = -(-(16 + 4 * len(saved)) // 16) * 16
         entry = [f"sw {register}, {offset}(sp)" for register, offset in saved.items()]
-        self.lines[:0] = [(text, "") for text in (f"addi sp, sp, -{self.stack_bytes}", *entry)]
+        self.lines[:0] = [(text, "") for text in (f"addi sp, sp, -{frame}", *entry)]
         for register, offset in saved.items():
             self(f"lw {register}, {offset}(sp)")
-        self(f"addi sp, sp, {self.stack_bytes}")
+        self(f"addi sp, sp, {frame}")
         self("ret")
 
 

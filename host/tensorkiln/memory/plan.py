@@ -1,0 +1,158 @@
+"""Chooses a program and its offsets, for a goal and a limit."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tensorkiln.errors import DoesNotFitError
+from tensorkiln.frontend.layers import Lift
+from tensorkiln.kernels.family import Family
+from tensorkiln.kernels.program import (
+    Buffer,
+    Part,
+    Program,
+    Repeat,
+    Step,
+    Unit,
+    buffers_read,
+    each_step,
+)
+from tensorkiln.memory.checker import check_plan
+from tensorkiln.memory.joins import join_in_place
+from tensorkiln.memory.order import reorder
+from tensorkiln.memory.placement import (
+    ARENA_ALIGNMENT,
+    Offsets,
+    arena_bytes,
+    end_of,
+    place,
+    round_up,
+)
+from tensorkiln.memory.timeline import Timeline, timeline
+from tensorkiln.memory.tradeoffs import Tradeoffs
+from tensorkiln.options import Options
+
+_RAM_WEIGHT = 0.05  # by default, halving the arena is worth 3.5% more time
+_ATTEMPTS = 6
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    timeline: Timeline
+    offsets: Offsets
+
+    @classmethod
+    def of(cls, program: Program, family: Family) -> "Plan":
+        times = timeline(program)
+        last_readers = {buffer: unit for unit in program.units for buffer in buffers_read(unit)}
+        liftable = {
+            buffer
+            for buffer, unit in last_readers.items()
+            if (isinstance(unit, Step) or unit.is_stream) and buffer.nbytes >= Lift.BLOCK
+        }
+        found = place(times, [buffer for _, buffer in program.states], liftable)
+        if not found.lifts:
+            return cls(program, times, found.offsets)
+        units, offsets = list(program.units), found.offsets
+        places = {buffer: units.index(last_readers[buffer]) for buffer in found.lifts}
+        steps: dict[int, list[Unit]] = defaultdict(list)
+        for old, offset in found.lifts.items():
+            new, layer, index = Buffer(old.nbytes, old.alignment), Lift(old.nbytes), places[old]
+            units[index], offsets[new] = _reading(units[index], old, new), offset
+            nodes, candidate = next(each_step([units[index]]))[0].nodes, family.candidates(layer)[0]
+            steps[index].insert(0, Step(candidate, nodes, (old,), (new,), (), layer, is_chore=True))
+        lifted = [each for index, unit in enumerate(units) for each in (*steps[index], unit)]
+        program = replace(program, units=lifted)
+        return cls(program, timeline(program), offsets)
+
+    @property
+    def arena_bytes(self) -> int:
+        return arena_bytes(self.offsets)
+
+    @property
+    def state_bytes(self) -> int:
+        return end_of({buffer: self.offsets[buffer] for _, buffer in self.program.states})
+
+    @property
+    def lower_bound(self) -> int:
+        """No offsets for these steps could give a smaller arena."""
+        return round_up(max(*self.timeline.loads, 1), ARENA_ALIGNMENT)
+
+
+def _reading(unit: Unit, old: Buffer, new: Buffer) -> Unit:
+    if isinstance(unit, Repeat):
+        return replace(unit, body=[_reading(each, old, new) for each in unit.body])
+    inputs = [new if operand is old else operand for operand in unit.inputs]
+    moved = [
+        replace(p, buffer=new) if isinstance(p, Part) and p.buffer is old else p for p in inputs
+    ]
+    return replace(unit, inputs=tuple(moved))
+
+
+def plan_memory(program: Program, family: Family, options: Options) -> Plan:
+    program, limit = reorder(join_in_place(program, family)), options.ram_limit
+    if options.optimize == "ram":
+        plan = _smallest(Tradeoffs(program, family, may_stream=True))
+    elif limit is None:
+        plan = _balanced(Tradeoffs(program, family, may_stream=False))
+    else:
+        plan = Plan.of(program, family)
+        if plan.arena_bytes > limit:
+            plan = _fastest(Tradeoffs(program, family, may_stream=True), limit)
+    if limit is not None and plan.arena_bytes > limit:
+        raise _too_large(plan, options.name, limit)
+    check_plan(plan.program, plan.offsets, plan.arena_bytes)
+    return plan
+
+
+def _descending(tradeoffs: Tradeoffs, limit: float) -> Iterator[tuple[Program, int, float]]:
+    """Ever smaller and slower programs."""
+    while found := tradeoffs.fastest(limit):
+        yield found
+        limit = found[1] - 1
+
+
+def _balanced(tradeoffs: Tradeoffs) -> Plan:
+    choices = _descending(tradeoffs, math.inf)
+    return Plan.of(
+        min(choices, key=lambda choice: choice[2] * choice[1] ** _RAM_WEIGHT)[0], tradeoffs.family
+    )
+
+
+def _smallest(tradeoffs: Tradeoffs) -> Plan:
+    """Offsets can miss a program's peak, so programs with a slightly higher one may do better."""
+    least = tradeoffs.least_peak()
+    found = tradeoffs.fastest(least)
+    assert found
+    best = Plan.of(found[0], tradeoffs.family)
+    for attempt in range(1, _ATTEMPTS if best.arena_bytes > best.lower_bound else 0):
+        found = tradeoffs.fastest(least + (best.arena_bytes - least) * attempt // _ATTEMPTS)
+        assert found
+        best = min(Plan.of(found[0], tradeoffs.family), best, key=lambda plan: plan.arena_bytes)
+    return best
+
+
+def _fastest(tradeoffs: Tradeoffs, limit: int) -> Plan:
+    peak = limit
+    for attempt in range(2 * _ATTEMPTS):
+        if not (found := tradeoffs.fastest(peak)):
+            break
+        if (plan := Plan.of(found[0], tradeoffs.family)).arena_bytes <= limit:
+            return plan
+        peak = found[1] - max((plan.arena_bytes - limit) * attempt // _ATTEMPTS, 1)
+    return _smallest(tradeoffs)
+
+
+def _too_large(plan: Plan, name: str, limit: int) -> DoesNotFitError:
+    loads = plan.timeline.loads
+    steps = zip(plan.program.steps, loads[1:], strict=False)
+    peak = [s for s, load in steps if load >= 0.95 * max(loads) and not s.is_chore]
+    labels = list(dict.fromkeys(step.label for step in peak))
+    places = "; ".join(f"layer {label}" for label in labels[:8]) + "; …" * (len(labels) > 8)
+    return DoesNotFitError(
+        f"{name} does not fit in {limit:,} bytes of RAM. The least that its arena can take is "
+        f"{plan.arena_bytes:,} bytes, with the peak at {places or 'its inputs'}.",
+        plan.arena_bytes - limit,
+    )
