@@ -7,7 +7,7 @@ import pytest
 from tests.support import ROOT
 
 PACKAGE = ROOT / "host/tensorkiln"
-COMPILER = ["frontend", "passes", "kernels", "memory", "codegen", "compiler"]
+COMPILER = ["frontend", "passes", "kernels", "memory", "codegen", "compiler", "trials"]
 AFTER_THE_COMPILER = [
     "meter",
     "project",
@@ -15,6 +15,8 @@ AFTER_THE_COMPILER = [
     "flash",
     "verify",
     "api",
+    "profiling",
+    "tuning",
     "hil",
     "cli",
     "__init__",
@@ -50,4 +52,4 @@ def test_imports_go_one_way(part):
             if top == "tensorkiln":
                 assert rank(rest[0]) <= rank(part), f"{path} imports {rest[0]}"
                 if part not in COMPILER and rest[0] in COMPILER:
-                    assert (part, rest[0]) == ("api", "compiler"), path
+                    assert (part, rest[0]) in (("api", "compiler"), ("tuning", "trials")), path

@@ -9,12 +9,16 @@ from tensorkiln.errors import DeviceError, KilnError
 if TYPE_CHECKING:
     from tensorkiln.api import build, compile, connect, deploy, load
     from tensorkiln.bundle import Bundle
+    from tensorkiln.hardware import Hardware
+    from tensorkiln.profiling import profile
     from tensorkiln.rpc.device import Device
+    from tensorkiln.tuning import tune
 
 __all__ = [
     "Bundle",
     "Device",
     "DeviceError",
+    "Hardware",
     "KilnError",
     "build",
     "compile",
@@ -22,11 +26,14 @@ __all__ = [
     "deploy",
     "errors",
     "load",
+    "profile",
+    "tune",
 ]
+_MODULES = {"Hardware": "hardware", "profile": "profiling", "tune": "tuning"}
 
 
 def __getattr__(name: str) -> Any:
     """Defers even NumPy's import, so that importing the package costs nothing."""
     if name in __all__:
-        return getattr(importlib.import_module("tensorkiln.api"), name)
+        return getattr(importlib.import_module(f"tensorkiln.{_MODULES.get(name, 'api')}"), name)
     raise AttributeError(f"module 'tensorkiln' has no attribute {name!r}")

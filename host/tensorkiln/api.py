@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from tensorkiln.bundle import MANIFEST, Bundle
-from tensorkiln.cache import cached
+from tensorkiln.cache import cached, digest
 from tensorkiln.cpus import can_run
-from tensorkiln.errors import BoardError, DoesNotFitError, InputError
+from tensorkiln.errors import BoardError, InputError
 from tensorkiln.folders import write_folder
 from tensorkiln.model_file import ModelFile, PathLike
 from tensorkiln.options import CompileKeywords, Options
@@ -30,6 +30,7 @@ class BuildKeywords(CompileKeywords, total=False):
     zephyr: bool  # implied where the board has no bare-metal port
     usb: bool | None  # under Zephyr, RPC over USB CDC ACM; by default as the board file says
     functions: Sequence[PathLike]  # C sources and headers, whose KILN_CALLs join the table
+    profiled: bool  # with a timer on each layer, which `profile` reads
 
 
 def compile(
@@ -54,7 +55,7 @@ def compile(
 
         write_folder(folder, compile_model(file, options))
 
-    bundle = Bundle.open(cached("bundles", options.bundle_id(file), make))
+    bundle = Bundle.open(cached("bundles", digest(options.bundle_id(file), options.hardware), make))
     if output is not None and is_archive:
         from tensorkiln.microtvm import save_archive
 
@@ -70,6 +71,7 @@ def build(
     zephyr: bool = False,
     usb: bool | None = None,
     functions: Sequence[PathLike] = (),
+    profiled: bool = False,
     **keywords: Unpack[CompileKeywords],
 ) -> "Project":
     """Build RPC firmware from a model or a bundle. It is in `output`, or else in the cache."""
@@ -79,30 +81,24 @@ def build(
     from tensorkiln.project.zephyr import build_zephyr
 
     sources, target = read_sources(functions), _board(board, zephyr, usb)
-    cpu = str(target.cpu)
 
     def around(bundle: Bundle) -> "Project":
-        application = Application(bundle, target, sources)
+        application = Application(bundle, target, sources, profiled)
         if target.bare_metal:
             return build_bare_metal(application, target.bare_metal)
         assert target.zephyr
         return build_zephyr(application, target.zephyr)
 
-    bundle = _bundle(model, cpu, keywords)
-    while True:
-        try:
-            project = around(bundle)
-            return project if output is None else project.save(output)
-        except DoesNotFitError as error:
-            # Only a link tells how much RAM the rest of the firmware leaves.
-            if not error.excess_ram or _is_compiled(model):
-                raise
-            limit = max(bundle.arena_bytes - error.excess_ram, 1)
-            try:
-                bundle = _bundle(model, cpu, keywords | {"ram_limit": limit})
-            except DoesNotFitError as least:
-                reason = str(least).partition(". ")[2]
-                raise fit.too_large(bundle, target, "RAM", least.excess_ram, reason) from None
+    if _is_compiled(model):
+        project = around(_bundle(model, str(target.cpu), keywords))
+    else:
+        project = fit.fitted(
+            lambda hardware: _bundle(model, str(target.cpu), keywords | {"hardware": hardware}),
+            around,
+            target,
+            target.chip.overridden(keywords.get("hardware")),
+        )
+    return project if output is None else project.save(output)
 
 
 def deploy(

@@ -10,6 +10,7 @@ from pydantic import Field, StringConstraints
 
 from tensorkiln.cpus import CPUS
 from tensorkiln.errors import BoardError, KilnError
+from tensorkiln.hardware import Hardware
 from tensorkiln.model_file import PathLike
 from tensorkiln.resources import BOARDS
 
@@ -91,6 +92,17 @@ class Programming(Table):
     pyocd: str | None = None
 
 
+class Chip(Table):
+    """Where the hardware differs from the plainest with its CPU."""
+
+    registers: int | None = Field(default=None, ge=1)
+    simd_bytes: int | None = Field(default=None, ge=0)
+    fpu: bool | None = None
+    cache_line_bytes: int | None = Field(default=None, ge=1)
+    cache_bytes: int | None = Field(default=None, ge=0)
+    flash_wait_states: int | None = Field(default=None, ge=0)
+
+
 class Board(Table):
     format: Literal[1]
     name: str
@@ -102,6 +114,7 @@ class Board(Table):
     flash: Memory | None = None
     ram: Memory | None = None
     parameters: Memory | None = None
+    hardware: Chip = Chip()
     bare_metal: BareMetal | None = None
     zephyr: Zephyr | None = None
     emulator: Emulator | None = None
@@ -121,6 +134,13 @@ class Board(Table):
         if self.bare_metal and not (self.cpu and (self.is_native or (self.flash and self.ram))):
             raise ValueError("a bare-metal board needs `cpu`, `flash` and `ram`")
         return self
+
+    @property
+    def chip(self) -> Hardware:
+        flash = sum(memory.bytes for memory in (self.flash, self.parameters) if memory)
+        sizes = {"ram_bytes": self.ram.bytes if self.ram else None, "flash_bytes": flash or None}
+        plain = CPUS[str(self.cpu)].hardware
+        return plain.overridden(sizes | self.hardware.model_dump(exclude_none=True))
 
     @property
     def testing(self) -> str:

@@ -7,19 +7,22 @@ from collections.abc import Iterator
 from tensorkiln.codegen import emit_bundle
 from tensorkiln.folders import Files
 from tensorkiln.frontend import import_model
-from tensorkiln.kernels import family_for, lower
-from tensorkiln.memory import plan_memory
+from tensorkiln.kernels import catalog_for, lower
+from tensorkiln.memory import Plan, plan_memory
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
 from tensorkiln.passes import optimize
 
 
-def compile_model(model: ModelFile, options: Options) -> Files:
+def plan_model(model: ModelFile, options: Options) -> Plan:
     with _without_tvm_log():
-        graph, family = optimize(import_model(model, options), options), family_for(options)
-        plan = plan_memory(lower(graph, family, options), family, options)
+        graph, catalog = optimize(import_model(model, options), options), catalog_for(options)
+        return plan_memory(lower(graph, catalog, options), catalog, options)
+
+
+def compile_model(model: ModelFile, options: Options) -> Files:
     identity = {"id": options.bundle_id(model), "model_id": model.id, "model_format": model.format}
-    return emit_bundle(plan, options, identity)
+    return emit_bundle(plan_model(model, options), options, identity)
 
 
 @contextlib.contextmanager

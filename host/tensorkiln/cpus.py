@@ -3,29 +3,37 @@
 from dataclasses import dataclass
 
 from tensorkiln.errors import InputError
+from tensorkiln.hardware import Hardware
 
 
 @dataclass(frozen=True)
 class Cpu:
     name: str
     family: str  # whose kernels it runs; see kernels.FAMILIES
+    hardware: Hardware  # with flash that never makes it wait, and no limits
 
     @property
     def has_dsp(self) -> bool:
-        return self.family in ("dsp", "helium")
+        return self.hardware.simd_bytes > 0
+
+
+def _cpu(
+    name: str, family: str, registers: int = 13, simd_bytes: int = 0, fpu: bool = False
+) -> Cpu:
+    return Cpu(name, family, Hardware(registers, simd_bytes, fpu, 4, 0, 0, None, None))
 
 
 CPUS = {
     cpu.name: cpu
     for cpu in (
-        Cpu("cortex-m0plus", "thumb1"),
-        Cpu("cortex-m3", "thumb2"),
-        Cpu("cortex-m4", "dsp"),
-        Cpu("cortex-m7", "dsp"),
-        Cpu("cortex-m33", "dsp"),
-        Cpu("cortex-m55", "helium"),
-        Cpu("rv32imc", "rv32"),
-        Cpu("generic", "portable"),
+        _cpu("cortex-m0plus", "thumb1"),
+        _cpu("cortex-m3", "thumb2"),
+        _cpu("cortex-m4", "dsp", simd_bytes=4, fpu=True),
+        _cpu("cortex-m7", "dsp", simd_bytes=4, fpu=True),
+        _cpu("cortex-m33", "dsp", simd_bytes=4, fpu=True),
+        _cpu("cortex-m55", "helium", simd_bytes=16, fpu=True),
+        _cpu("rv32imc", "rv32", registers=28),
+        _cpu("generic", "portable", fpu=True),
     )
 }
 

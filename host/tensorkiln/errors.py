@@ -66,6 +66,21 @@ class DoesNotFitError(BuildError):
         self.excess_ram = excess_ram  # bytes, at least
 
 
+class ArenaError(DoesNotFitError):
+    """No plan keeps the model's arena within the limit."""
+
+    def __init__(self, name: str, limit: int, least: int, peak: str) -> None:
+        self.name, self.limit, self.least = name, limit, least
+        self.reason = (
+            f"The least that its arena can take is {least:,} bytes, with the peak at {peak}."
+        )
+        super().__init__("", least - limit)
+        self.args = name, limit, least, peak  # for pickle
+
+    def __str__(self) -> str:
+        return f"{self.name} does not fit in {self.limit:,} bytes of RAM. {self.reason}"
+
+
 class PlanError(KilnError):
     """The compiler's own check found its memory plan unsafe. That is a fault in Tensorkiln."""
 

@@ -2,15 +2,18 @@
 
 import re
 import unicodedata
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
+from pathlib import Path
 from typing import Self, TypedDict, Unpack
 
 from tensorkiln.cache import digest, product_digest
 from tensorkiln.cpus import Cpu, find_cpu
 from tensorkiln.errors import InputError
-from tensorkiln.model_file import ModelFile
+from tensorkiln.hardware import Hardware
+from tensorkiln.model_file import ModelFile, PathLike
 from tensorkiln.tensors import Shape
 
 GOALS = ("speed", "ram")
@@ -34,6 +37,8 @@ class CompileKeywords(TypedDict, total=False):
     microtvm: bool  # also emit microTVM's C interface
     optimize: str | None  # "speed", or "ram" for the smallest arena
     ram_limit: int | None  # the most bytes that the arena may take
+    tuning: PathLike | None  # a file from `kiln tune`
+    hardware: Hardware | Mapping[str, int | None] | None  # all of it, or the fields to override
     keep_dead_channels: bool  # compute even the channels that cannot change a result
 
 
@@ -44,9 +49,11 @@ class Options:
     shapes: Mapping[str, Shape]
     weights: str | None
     microtvm: bool
-    keep_dead_channels: bool = False
-    optimize: str = "speed"
-    ram_limit: int | None = None
+    keep_dead_channels: bool
+    optimize: str
+    ram_limit: int | None
+    schedules: Mapping[str, str]  # by task, from a tuning file
+    hardware: Hardware = field(repr=False)
 
     @classmethod
     def resolve(cls, model: ModelFile, cpu: str, **keywords: Unpack[CompileKeywords]) -> Self:
@@ -69,10 +76,31 @@ class Options:
         if limit is not None and not (isinstance(limit, Integral) and limit > 0):
             raise InputError(f"the RAM limit must be a positive number of bytes, not {limit!r}")
         switches = bool(keywords.get("microtvm")), bool(keywords.get("keep_dead_channels"))
-        return cls(find_cpu(cpu), name, shapes, weights, *switches, goal, limit and int(limit))
+        core, tuning = find_cpu(cpu), keywords.get("tuning")
+        return cls(
+            *(core, name, shapes, weights, *switches, goal),
+            limit and int(limit),
+            _schedules(Path(tuning), model, cpu) if tuning else {},
+            core.hardware.overridden(keywords.get("hardware")),
+        )
 
     def bundle_id(self, model: ModelFile) -> str:
+        """The same on every board, so that it can be told with no board at hand."""
         return digest(product_digest(), model.id, self)
+
+
+def _schedules(path: Path, model: ModelFile, cpu: str) -> dict[str, str]:
+    from tensorkiln.records import Records
+
+    records = Records.read(path)
+    if records.cpu != cpu:
+        message = f"{path} was tuned for another core, {records.cpu}, so it is not used for {cpu}"
+        warnings.warn(message, stacklevel=2)
+        return {}
+    if records.model_id != model.id:
+        message = f"{path} was tuned for another model, or another version of {records.model}"
+        warnings.warn(f"{message}; it applies only to layers of the same shape", stacklevel=2)
+    return records.schedules
 
 
 def identifier(text: str) -> str:

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 
 from tensorkiln.errors import PlanError
 from tensorkiln.frontend import import_model
-from tensorkiln.kernels import family_for, lower
+from tensorkiln.kernels import catalog_for, lower
 from tensorkiln.kernels.program import Buffer, Candidate, Kernel, Program, Repeat, Step
 from tensorkiln.memory import plan_memory
 from tensorkiln.memory.checker import check_plan
@@ -34,8 +34,8 @@ def program(inputs, units, outputs):
 def planned(path, **keywords):
     model = ModelFile.read(path)
     options = Options.resolve(model, "cortex-m4", **keywords)
-    graph, family = optimize(import_model(model, options), options), family_for(options)
-    return plan_memory(lower(graph, family, options), family, options)
+    graph, catalog = optimize(import_model(model, options), options), catalog_for(options)
+    return plan_memory(lower(graph, catalog, options), catalog, options)
 
 
 @pytest.mark.parametrize("goal", ["speed", "ram"])

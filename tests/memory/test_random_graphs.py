@@ -10,7 +10,7 @@ import tensorkiln as tk
 from tensorkiln.codegen import emit_bundle
 from tensorkiln.folders import write_folder
 from tensorkiln.frontend import import_model
-from tensorkiln.kernels import family_for, lower
+from tensorkiln.kernels import catalog_for, lower
 from tensorkiln.memory import Plan
 from tensorkiln.memory.placement import round_up
 from tensorkiln.memory.timeline import timeline
@@ -27,7 +27,7 @@ def unshared(path, folder):
     """In the file's order, with bytes of its own for every buffer."""
     model = ModelFile.read(path)
     options = Options.resolve(model, "generic", name="m")
-    program = lower(optimize(import_model(model, options), options), family_for(options), options)
+    program = lower(optimize(import_model(model, options), options), catalog_for(options), options)
     times = timeline(program)
     starts = itertools.accumulate((round_up(b.nbytes, 16) for b in times.lives), initial=0)
     plan = Plan(program, times, dict(zip(times.lives, starts, strict=False)))

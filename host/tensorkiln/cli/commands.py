@@ -9,7 +9,13 @@ import numpy as np
 from tensorkiln import api
 from tensorkiln.batches import Batch
 from tensorkiln.cli.arrays import check_output, read_array, write_outputs
-from tensorkiln.cli.devices import build_keywords, compile_keywords, deploy, open_device
+from tensorkiln.cli.devices import (
+    build_keywords,
+    compile_keywords,
+    deploy,
+    deploy_keywords,
+    open_device,
+)
 from tensorkiln.cli.report import Report, note
 from tensorkiln.errors import InputError
 from tensorkiln.model_file import ModelFile
@@ -110,6 +116,32 @@ def verify_command(options: Namespace, report: Report) -> int:
     fields = {"agrees": verdict.agrees, "first_differing_layer": departure, **asdict(verdict)}
     report.result("\n".join(lines).strip(), **fields)
     return 0 if verdict.agrees else 1
+
+
+def profile_command(options: Namespace, report: Report) -> None:
+    """Show where a model's time and memory go, layer by layer."""
+    from tensorkiln.profiling import page, profile
+
+    data = [read_array(path) for path in options.input]
+    if options.html:
+        page.check_destination(options.html)
+    found = profile(
+        options.model, options.board, inputs=data, values=options.values, **deploy_keywords(options)
+    )
+    if options.html:
+        page.save(found, options.html)
+    report.result(found.table(options.mhz), **found.to_json(options.mhz))
+
+
+def tune_command(options: Namespace, report: Report) -> None:
+    """Search for each layer's fastest kernel by measuring on a board."""
+    from tensorkiln.tuning import tune
+
+    keywords = deploy_keywords(options)
+    result = tune(options.model, options.board, options.output, trials=options.trials, **keywords)
+    report.result(
+        f"{result}\nUse it with --tuning {options.output}", path=options.output, **asdict(result)
+    )
 
 
 def inspect_command(options: Namespace, report: Report) -> None:

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from tensorkiln import api
 from tensorkiln.bundle import MANIFEST, Bundle
@@ -21,23 +22,24 @@ def compile_keywords(options: Namespace) -> CompileKeywords:
         "microtvm": options.microtvm,
         "optimize": options.optimize,
         "ram_limit": options.ram_limit,
+        "tuning": options.tuning,
+        "hardware": dict(options.hardware or []),
         "keep_dead_channels": options.keep_dead_channels,
     }
 
 
-def build_keywords(options: Namespace) -> api.BuildKeywords:
-    return {
-        **compile_keywords(options),
-        "zephyr": options.zephyr,
-        "usb": options.usb,
-        "functions": options.functions,
-    }
+def build_keywords(options: Namespace) -> dict[str, Any]:
+    building = {name: getattr(options, name) for name in ("zephyr", "usb", "functions")}
+    return {**compile_keywords(options), **building}
+
+
+def deploy_keywords(options: Namespace) -> dict[str, Any]:
+    names = ("port", "baud", "probe", "runner", "force", "timeout", "flash_timeout")
+    return {name: getattr(options, name) for name in names} | build_keywords(options)
 
 
 def deploy(options: Namespace, model: Path | None = None) -> Device:
-    names = ("port", "baud", "probe", "runner", "force", "timeout", "flash_timeout")
-    settings = {name: getattr(options, name) for name in names}
-    return api.deploy(model or options.model, options.board, **settings, **build_keywords(options))
+    return api.deploy(model or options.model, options.board, **deploy_keywords(options))
 
 
 def open_device(options: Namespace) -> Device:

@@ -69,6 +69,27 @@ def make_parser() -> Parser:
         "--samples", type=_positive(int), default=8, metavar="N", help="seeded, without --input"
     )
 
+    parser = command(commands.profile_command, "kws.tflite --board qemu-m4 --html kws.html")
+    _model(parser, "a model file, or a bundle's folder")
+    _board(parser, required=True)
+    _connection(parser)
+    _inputs(parser)
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with charts")
+    parser.add_argument(
+        "--mhz", type=_positive(float), metavar="N", help="estimate the latency at this clock"
+    )
+
+    parser = command(commands.tune_command, "kws.tflite --board qemu-m4 --trials 64 -o kws.json")
+    _model(parser, "a .tflite or .onnx file")
+    _board(parser, required=True)
+    _connection(parser)
+    parser.add_argument(
+        "--trials", type=_positive(int), default=64, metavar="N", help="in all (%(default)s)"
+    )
+    parser.add_argument(
+        "-o", "--output", required=True, type=Path, metavar="FILE", help="resumed if it exists"
+    )
+
     parser = command(commands.inspect_command, "kws.tflite")
     _model(parser, "a .tflite or .onnx file")
     parser.add_argument(
@@ -91,6 +112,14 @@ def _model(parser: Parser, meaning: str, **settings: Any) -> None:
         type=_size,
         metavar="BYTES",
         help="the fastest plan whose arena fits, such as 20000 or 24K (default: what a board has)",
+    )
+    add("--tuning", type=Path, metavar="FILE", help="use the schedules that `kiln tune` found")
+    add(
+        "--hardware",
+        action="extend",
+        type=_settings,
+        metavar="cache_bytes=4K,…",
+        help=f"override {', '.join(vars(CPUS['generic'].hardware))}",
     )
     add("--weights", choices=WEIGHT_TYPES, help="store float weights in half the flash")
     add("--microtvm", action="store_true", help="also emit microTVM's tvmgen_NAME.h")
@@ -152,6 +181,12 @@ def _size(text: str) -> int:
     if not (found := re.fullmatch(r"([1-9]\d*)([KM]?)", text.upper().replace("_", ""))):
         raise argparse.ArgumentTypeError(f"expected bytes such as 20000 or 24K, not {text!r}")
     return int(found[1]) << {"": 0, "K": 10, "M": 20}[found[2]]
+
+
+def _settings(text: str) -> list[tuple[str, int]]:
+    words = {"false": 0, "true": 1, "0": 0}
+    pairs = (setting.partition("=")[::2] for setting in text.split(","))
+    return [(name.strip(), words[v] if v in words else _size(v)) for name, v in pairs]
 
 
 def _positive(number: Callable[[str], float]) -> Callable[[str], float]:

@@ -30,6 +30,7 @@ def emit_bundle(plan: Plan, options: Options, identity: dict[str, str]) -> Files
         **identity,
         "weights": options.weights,
         "optimize": options.optimize,
+        "hardware": vars(options.hardware),
         "sources": [f"{name}.c", f"{name}_params.c"],
         "headers": [f"{name}.h", f"{name}_params.h"],
         "cflags": [],

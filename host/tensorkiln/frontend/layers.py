@@ -136,6 +136,8 @@ class Weighted(Windowed):
     kind = "conv"
     weights: Array  # [filter, row, column, channel of the filter's group]
     bias: Array
+    # How often a kernel goes over the image, each time with its share of the filters.
+    passes: int = field(default=1, kw_only=True)
 
     @property
     def filters(self) -> int:
@@ -150,8 +152,13 @@ class Weighted(Windowed):
         return self.window.channels // int(self.weights.shape[-1])
 
     @property
+    def parts(self) -> int:
+        """The sets of filters that are applied apart."""
+        return self.groups * self.passes
+
+    @property
     def group_filters(self) -> int:
-        return self.filters // self.groups
+        return self.filters // self.parts
 
     @property
     def is_depthwise(self) -> bool:

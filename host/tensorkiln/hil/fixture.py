@@ -14,7 +14,8 @@ from tensorkiln.hil.rigs import Rig
 from tensorkiln.model_file import PathLike
 
 _CONSOLE_LINES = 40
-_VARIANTS = ("name", "shapes", "weights")  # keywords under which a model has figures of its own
+# Keywords under which a model has figures of its own.
+_VARIANTS = ("name", "shapes", "weights", "optimize", "ram_limit", "keep_dead_channels")
 
 
 class Kiln:

@@ -1,9 +1,9 @@
 """Stage 3: every call in the graph gets a TIR kernel, and the graph becomes a list of steps."""
 
 from tensorkiln.frontend.graph import Graph
+from tensorkiln.kernels.catalog import Catalog
 from tensorkiln.kernels.compact import WeightStorage
 from tensorkiln.kernels.dsp import DSP
-from tensorkiln.kernels.family import Family
 from tensorkiln.kernels.helium import HELIUM
 from tensorkiln.kernels.lowering import Lowering
 from tensorkiln.kernels.portable import PORTABLE
@@ -21,9 +21,9 @@ FAMILIES = {
 }
 
 
-def family_for(options: Options) -> Family:
-    return FAMILIES[options.cpu.family]
+def catalog_for(options: Options) -> Catalog:
+    return Catalog(FAMILIES[options.cpu.family], options.hardware, options.schedules)
 
 
-def lower(graph: Graph, family: Family, options: Options) -> Program:
-    return Lowering(family, WeightStorage(graph, options.weights)).program(graph)
+def lower(graph: Graph, catalog: Catalog, options: Options) -> Program:
+    return Lowering(catalog, WeightStorage(graph, options.weights)).program(graph)

@@ -11,8 +11,8 @@ from tvm import relax
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.graph import Expr, Graph, Loop, Node, callee, static_type
 from tensorkiln.frontend.layers import Concat, Copy, FloatConv, Layer, View
+from tensorkiln.kernels.catalog import Catalog
 from tensorkiln.kernels.compact import WeightStorage
-from tensorkiln.kernels.family import Family
 from tensorkiln.kernels.general import general_kernel
 from tensorkiln.kernels.moves import counter_kernel, stack_kernel
 from tensorkiln.kernels.program import (
@@ -31,8 +31,8 @@ Nodes = tuple[Node, ...]
 
 
 class Lowering:
-    def __init__(self, family: Family, storage: WeightStorage) -> None:
-        self._family, self._storage = family, storage
+    def __init__(self, catalog: Catalog, storage: WeightStorage) -> None:
+        self._catalog, self._storage = catalog, storage
         self._steps: list[Unit] = []
         self._problems: list[tuple[str, str]] = []
 
@@ -57,7 +57,7 @@ class Lowering:
             self._steps,
             list(zip(graph.inputs, given, strict=False)),
             list(zip(graph.outputs, outputs, strict=True)),
-            self._family.requirement,
+            self._catalog.family.requirement,
             list(zip(graph.states, states, strict=True)),
         )
 
@@ -98,7 +98,7 @@ class Lowering:
     def _layer(
         self, layer: Layer, nodes: Nodes, inputs: Sequence[Operand], output: Buffer | Part
     ) -> None:
-        candidate = self._family.candidates(layer)[0]
+        candidate = self._catalog.candidates(layer)[0]
         assert candidate.kernel  # built now, so that what it refuses is listed with the rest
         self._steps.append(Step(candidate, nodes, tuple(inputs), (output,), layer=layer))
 

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from tensorkiln.frontend.layers import Copy, Weighted, Windowed
-from tensorkiln.kernels.family import Family
+from tensorkiln.kernels.catalog import Catalog
 from tensorkiln.kernels.program import (
     Buffer,
     Operand,
@@ -17,7 +17,7 @@ from tensorkiln.kernels.program import (
 )
 
 
-def join_in_place(program: Program, family: Family) -> Program:
+def join_in_place(program: Program, catalog: Catalog) -> Program:
     uses = Counter([*program.given, *program.kept])
     for step, _ in each_step(program.units):
         uses.update(part.buffer for part in in_arena(step.inputs + step.outputs + step.reserved))
@@ -29,7 +29,7 @@ def join_in_place(program: Program, family: Family) -> Program:
             is_piece = isinstance(piece, Buffer) and piece in makers and uses[piece] == 2
             if is_piece and isinstance(place, Part):
                 index = makers[piece]
-                if maker := _redirected(units[index], unit.layer, place, family):
+                if maker := _redirected(units[index], unit.layer, place, catalog):
                     units[index] = maker
                     continue
         if isinstance(unit, Step) and len(unit.outputs) == 1:
@@ -38,7 +38,7 @@ def join_in_place(program: Program, family: Family) -> Program:
     return replace(program, units=units)
 
 
-def _redirected(maker: Unit, copy: Copy, place: Part, family: Family) -> Step | None:
+def _redirected(maker: Unit, copy: Copy, place: Part, catalog: Catalog) -> Step | None:
     assert isinstance(maker, Step)
     layer = maker.layer
     if copy.runs == 1 and place.offset % 4 == 0:
@@ -46,5 +46,5 @@ def _redirected(maker: Unit, copy: Copy, place: Part, family: Family) -> Step | 
     is_planar = isinstance(layer, Weighted) and layer.is_planar
     if isinstance(layer, Windowed) and layer.filters == copy.length and not is_planar:
         layer = replace(layer, pitch=copy.pitch)
-        return replace(maker, candidate=family.candidates(layer)[0], layer=layer, outputs=(place,))
+        return replace(maker, candidate=catalog.candidates(layer)[0], layer=layer, outputs=(place,))
     return None

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tensorkiln.errors import DoesNotFitError
+from tensorkiln.errors import ArenaError
 from tensorkiln.frontend.layers import Lift
-from tensorkiln.kernels.family import Family
+from tensorkiln.kernels.catalog import Catalog
 from tensorkiln.kernels.program import (
     Buffer,
     Part,
@@ -44,7 +44,7 @@ class Plan:
     offsets: Offsets
 
     @classmethod
-    def of(cls, program: Program, family: Family) -> "Plan":
+    def of(cls, program: Program, catalog: Catalog) -> "Plan":
         times = timeline(program)
         last_readers = {buffer: unit for unit in program.units for buffer in buffers_read(unit)}
         liftable = {
@@ -61,7 +61,10 @@ class Plan:
         for old, offset in found.lifts.items():
             new, layer, index = Buffer(old.nbytes, old.alignment), Lift(old.nbytes), places[old]
             units[index], offsets[new] = _reading(units[index], old, new), offset
-            nodes, candidate = next(each_step([units[index]]))[0].nodes, family.candidates(layer)[0]
+            nodes, candidate = (
+                next(each_step([units[index]]))[0].nodes,
+                catalog.candidates(layer)[0],
+            )
             steps[index].insert(0, Step(candidate, nodes, (old,), (new,), (), layer, is_chore=True))
         lifted = [each for index, unit in enumerate(units) for each in (*steps[index], unit)]
         program = replace(program, units=lifted)
@@ -91,17 +94,19 @@ def _reading(unit: Unit, old: Buffer, new: Buffer) -> Unit:
     return replace(unit, inputs=tuple(moved))
 
 
-def plan_memory(program: Program, family: Family, options: Options) -> Plan:
-    program, limit = reorder(join_in_place(program, family)), options.ram_limit
+def plan_memory(program: Program, catalog: Catalog, options: Options) -> Plan:
+    program = reorder(join_in_place(program, catalog))
+    limit = min(filter(None, [options.ram_limit, options.hardware.ram_bytes, 2**62]))
     if options.optimize == "ram":
-        plan = _smallest(Tradeoffs(program, family, may_stream=True))
-    elif limit is None:
-        plan = _balanced(Tradeoffs(program, family, may_stream=False))
+        plan = _smallest(Tradeoffs(program, catalog, may_stream=True))
     else:
-        plan = Plan.of(program, family)
+        if options.ram_limit or options.schedules:
+            plan = Plan.of(program, catalog)
+        else:
+            plan = _balanced(Tradeoffs(program, catalog, may_stream=False))
         if plan.arena_bytes > limit:
-            plan = _fastest(Tradeoffs(program, family, may_stream=True), limit)
-    if limit is not None and plan.arena_bytes > limit:
+            plan = _fastest(Tradeoffs(program, catalog, may_stream=True), limit)
+    if plan.arena_bytes > limit:
         raise _too_large(plan, options.name, limit)
     check_plan(plan.program, plan.offsets, plan.arena_bytes)
     return plan
@@ -117,7 +122,7 @@ def _descending(tradeoffs: Tradeoffs, limit: float) -> Iterator[tuple[Program, i
 def _balanced(tradeoffs: Tradeoffs) -> Plan:
     choices = _descending(tradeoffs, math.inf)
     return Plan.of(
-        min(choices, key=lambda choice: choice[2] * choice[1] ** _RAM_WEIGHT)[0], tradeoffs.family
+        min(choices, key=lambda choice: choice[2] * choice[1] ** _RAM_WEIGHT)[0], tradeoffs.catalog
     )
 
 
@@ -126,11 +131,11 @@ def _smallest(tradeoffs: Tradeoffs) -> Plan:
     least = tradeoffs.least_peak()
     found = tradeoffs.fastest(least)
     assert found
-    best = Plan.of(found[0], tradeoffs.family)
+    best = Plan.of(found[0], tradeoffs.catalog)
     for attempt in range(1, _ATTEMPTS if best.arena_bytes > best.lower_bound else 0):
         found = tradeoffs.fastest(least + (best.arena_bytes - least) * attempt // _ATTEMPTS)
         assert found
-        best = min(Plan.of(found[0], tradeoffs.family), best, key=lambda plan: plan.arena_bytes)
+        best = min(Plan.of(found[0], tradeoffs.catalog), best, key=lambda plan: plan.arena_bytes)
     return best
 
 
@@ -139,20 +144,16 @@ def _fastest(tradeoffs: Tradeoffs, limit: int) -> Plan:
     for attempt in range(2 * _ATTEMPTS):
         if not (found := tradeoffs.fastest(peak)):
             break
-        if (plan := Plan.of(found[0], tradeoffs.family)).arena_bytes <= limit:
+        if (plan := Plan.of(found[0], tradeoffs.catalog)).arena_bytes <= limit:
             return plan
         peak = found[1] - max((plan.arena_bytes - limit) * attempt // _ATTEMPTS, 1)
     return _smallest(tradeoffs)
 
 
-def _too_large(plan: Plan, name: str, limit: int) -> DoesNotFitError:
+def _too_large(plan: Plan, name: str, limit: int) -> ArenaError:
     loads = plan.timeline.loads
     steps = zip(plan.program.steps, loads[1:], strict=False)
     peak = [s for s, load in steps if load >= 0.95 * max(loads) and not s.is_chore]
     labels = list(dict.fromkeys(step.label for step in peak))
     places = "; ".join(f"layer {label}" for label in labels[:8]) + "; …" * (len(labels) > 8)
-    return DoesNotFitError(
-        f"{name} does not fit in {limit:,} bytes of RAM. The least that its arena can take is "
-        f"{plan.arena_bytes:,} bytes, with the peak at {places or 'its inputs'}.",
-        plan.arena_bytes - limit,
-    )
+    return ArenaError(name, limit, plan.arena_bytes, places or "its inputs")

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorkiln.frontend.graph import Node
 from tensorkiln.frontend.layers import Copy, Fill, Layer, Slide
-from tensorkiln.kernels.family import Family
+from tensorkiln.kernels.catalog import Catalog
 from tensorkiln.kernels.program import (
     Buffer,
     Candidate,
@@ -95,10 +95,10 @@ class Stream:
 
 
 class Streamer:
-    def __init__(self, family: Family) -> None:
+    def __init__(self, catalog: Catalog) -> None:
         self._stage = functools.cache(lambda step, rows: stage_of(step.layer, rows))
         self._row = functools.cache(lambda stage, length: stage.for_row(length))
-        self.candidates: Callable[[Layer], list[Candidate]] = functools.cache(family.candidates)
+        self.candidates: Callable[[Layer], list[Candidate]] = functools.cache(catalog.candidates)
 
     def stream(self, steps: Sequence[Step], is_needed: Callable[[Buffer], bool]) -> Stream | None:
         """`is_needed` tells the buffers that something after these steps uses."""

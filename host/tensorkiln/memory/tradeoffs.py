@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tensorkiln.kernels.family import Family
+from tensorkiln.kernels.catalog import Catalog
 from tensorkiln.kernels.program import (
     Buffer,
-    Candidate,
     Program,
     Repeat,
     Step,
@@ -39,9 +38,9 @@ class Choice:
 
 
 class Tradeoffs:
-    def __init__(self, program: Program, family: Family, may_stream: bool) -> None:
-        self._program, self._streamer, units = program, Streamer(family), program.units
-        self.family = family
+    def __init__(self, program: Program, catalog: Catalog, may_stream: bool) -> None:
+        self._program, self._streamer, units = program, Streamer(catalog), program.units
+        self.catalog = catalog
         self._first = dict.fromkeys(program.given, -1)
         self._last = dict(self._first)
         for index, unit in enumerate(units):
@@ -126,7 +125,7 @@ class Tradeoffs:
         if not unit.layer or unit.candidate.scratch_bytes <= most:
             return unit
         every = self._streamer.candidates(unit.layer)
-        usable: list[Candidate] = [c for c in every if c.cycles <= _SLOWEST * every[0].cycles]
+        usable = [each for each in every if each.cycles <= _SLOWEST * every[0].cycles]
         return replace(unit, candidate=min(usable, key=lambda c: max(c.scratch_bytes, most)))
 
 

@@ -1,5 +1,5 @@
 """Runs a bundle alone in QEMU, with no RPC, and says what one inference costs."""
 
-from tensorkiln.meter.cycles import Measurement, measure
+from tensorkiln.meter.cycles import Measurement, measure, obstacle
 
-__all__ = ["Measurement", "measure"]
+__all__ = ["Measurement", "measure", "obstacle"]

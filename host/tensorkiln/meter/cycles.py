@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import subprocess
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,10 +13,10 @@ from tensorkiln.bundle import Bundle
 from tensorkiln.cache import cached, digest
 from tensorkiln.errors import BuildError, DeviceError
 from tensorkiln.meter.prices import COUNTED, TIMINGS, disassembled
-from tensorkiln.meter.rig import RIGS, Image
+from tensorkiln.meter.rig import RIGS, Image, Rig
 from tensorkiln.samples import seeded_inputs
 from tensorkiln.tensors import Array
-from tensorkiln.tools import run_tool
+from tensorkiln.tools import find_tool, locate, run_tool
 
 # It costs nothing, and tells the plugin where a layer begins.
 _LABEL = '__asm__ volatile("kiln_layer_" #n "_%=:" : : : "memory")'
@@ -32,14 +33,18 @@ class Measurement:
     outputs: list[Array]
 
 
-def measure(bundle: Bundle, cpu: str | None = None, inputs: Sequence[Array] = ()) -> Measurement:
+def measure(
+    bundle: Bundle, cpu: str | None = None, inputs: Sequence[Array] = (), rig: Rig | None = None
+) -> Measurement:
     """The first inference on `inputs`, which have a leading axis of samples, or on seeded ones."""
     cpu = cpu or bundle.manifest["cpu"]
     inputs, timing = inputs or seeded_inputs(bundle.inputs, 1), TIMINGS.get(cpu, COUNTED)
     hook = f"-D{bundle.name.upper()}_LAYER_HOOK(n)={_LABEL}"
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        image = Image(folder, bundle, RIGS[cpu], len(inputs[0]) if inputs else 1, ["-O2", hook])
+        image = Image(
+            folder, bundle, rig or RIGS[cpu], len(inputs[0]) if inputs else 1, ["-O2", hook]
+        )
         listing = image.tool(f"{image.rig.toolchain}objdump", "-d", "--no-show-raw-insn", image.elf)
         opens = _accounts(image)
         (folder / "prices").write_text(
@@ -50,14 +55,35 @@ def measure(bundle: Bundle, cpu: str | None = None, inputs: Sequence[Array] = ()
                 )
             )
         )
-        plugin = str(_plugin(image.rig.qemu[0])).replace(",", ",,")
-        settings = f"{plugin},prices=prices,bill=bill,jump={timing.jump}"
-        outputs, stack = image.run(inputs, "-plugin", settings)
+        outputs, stack = image.run(inputs, "-plugin", _settings(image.rig.qemu[0], timing.jump))
         first_run = (folder / "bill").read_text().splitlines()[0]
         flash, static = image.sizes()
     entry, *layers = map(int, first_run.split()[1::2])
+    if layers:  # the last account is for the return
+        entry += layers.pop()
     ram = bundle.arena_bytes + static + stack
     return Measurement(timing.unit, entry + sum(layers), layers, ram, stack, flash, outputs)
+
+
+def obstacle(rig: Rig) -> str | None:
+    """Why the plugin cannot be used, if it cannot."""
+    qemu = find_tool(rig.qemu[0])
+    if not locate("cc"):
+        return "there is no `cc` to build the cycle meter with"
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "prices").touch()
+        command = [qemu, "-machine", "none", "-display", "none", "-monitor", "stdio"]
+        loading = subprocess.run(
+            [*command, "-plugin", _settings(qemu, 0)],
+            cwd=scratch,
+            input=b"quit\n",
+            capture_output=True,
+        )
+    return f"this {rig.qemu[0]} cannot load plugins" if loading.returncode else None
+
+
+def _settings(qemu: str, jump: int) -> str:
+    return f"{str(_plugin(qemu)).replace(',', ',,')},prices=prices,bill=bill,jump={jump}"
 
 
 def _accounts(image: Image) -> dict[int, int]:

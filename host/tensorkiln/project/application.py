@@ -21,16 +21,31 @@ class Application:
     bundle: Bundle
     board: Board
     functions: Files  # the user's sources and headers, by file name
+    is_profiled: bool = False
+
+    @property
+    def cflags(self) -> list[str]:
+        return [
+            *self.bundle.manifest["cflags"],
+            *[f"-D{self.bundle.name.upper()}_PROFILE"] * self.is_profiled,
+        ]
+
+    @property
+    def _own(self) -> Files:
+        if not self.is_profiled:
+            return self.functions
+        timer = render("project/kiln_profile.c", **self.bundle.manifest)
+        return {**self.functions, "kiln_profile.c": timer}
 
     @property
     def sources(self) -> list[str]:
-        own = [f"functions/{name}" for name in self.functions if name.endswith(".c")]
+        own = [f"functions/{name}" for name in self._own if name.endswith(".c")]
         return ["main.c", *(f"model/{name}" for name in self.bundle.manifest["sources"]), *own]
 
     def build_id(self, *toolchain: object) -> str:
         contents = self.bundle.files().values()
         board = self.board.model_dump_json()
-        return digest(product_digest(), *contents, board, self.functions, *toolchain)
+        return digest(product_digest(), *contents, board, self._own, *toolchain)
 
     def files(self, build_id: str, port: Sequence[str]) -> dict[str, bytes]:
         firmware = resources.FIRMWARE
@@ -47,12 +62,12 @@ class Application:
         return {
             "main.c": self._main(build_id),
             **nested("model", self.bundle.files()),
-            **nested("functions", self.functions),
+            **nested("functions", self._own),
             **nested("tensorkiln", server),
         }
 
     def _main(self, build_id: str) -> bytes:
-        manifest, calls = self.bundle.manifest, find_calls(self.functions)
+        manifest, calls = self.bundle.manifest, find_calls(self._own)
         description = {
             "model": self.bundle.name,
             "model_id": manifest["model_id"],

@@ -65,6 +65,7 @@ def _scaffolding(
     defines = {"KILN_BAUD": board.baud} | target.defines
     context = {
         **application.bundle.manifest,
+        "cflags": application.cflags,
         "board": board,
         "target": target,
         "stack_bytes": stack_bytes,

@@ -1,6 +1,8 @@
 """Whether firmware fits its board, with the reason in the model's terms when it does not."""
 
 import re
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from elftools.elf.constants import SH_FLAGS
@@ -8,25 +10,48 @@ from elftools.elf.elffile import ELFFile
 
 from tensorkiln.boards import Board
 from tensorkiln.bundle import Bundle
-from tensorkiln.errors import BuildError, DoesNotFitError, KilnError
-from tensorkiln.project.project import Usage
+from tensorkiln.errors import ArenaError, BuildError, DoesNotFitError, KilnError
+from tensorkiln.hardware import Hardware
+from tensorkiln.project.project import Project, Usage
 from tensorkiln.tools import last_lines
 
 Stack = tuple[int, int]  # the bound for the model, and what the firmware reserves
 
 
+def fitted(
+    compiled: Callable[[Hardware], Bundle],
+    built: Callable[[Bundle], Project],
+    board: Board,
+    hardware: Hardware,
+) -> Project:
+    """Only a link tells how much RAM the rest of the firmware leaves, so it may take several."""
+    while True:
+        try:
+            bundle = compiled(hardware)
+        except ArenaError as error:
+            if error.limit != hardware.ram_bytes:  # the user's own limit is the cause
+                raise
+            raise _too_large(error.name, board, "RAM", error.excess_ram, error.reason) from None
+        try:
+            return built(bundle)
+        except DoesNotFitError as error:
+            if not error.excess_ram:
+                raise
+            hardware = replace(hardware, ram_bytes=max(bundle.arena_bytes - error.excess_ram, 1))
+
+
 def check_model_fits(bundle: Bundle, board: Board) -> None:
     """Refuses the plain cases before the C compiler spends time on them."""
     if board.ram and bundle.arena_bytes > board.ram.bytes:
-        raise too_large(bundle, board, "RAM", bundle.arena_bytes - board.ram.bytes)
+        raise _overflow(bundle, board, "RAM", bundle.arena_bytes - board.ram.bytes)
     if (home := board.parameters or board.flash) and bundle.parameter_bytes > home.bytes:
-        raise too_large(bundle, board, "flash", bundle.parameter_bytes - home.bytes)
+        raise _overflow(bundle, board, "flash", bundle.parameter_bytes - home.bytes)
 
 
 def explain(error: BuildError, bundle: Bundle, board: Board) -> KilnError:
     if overflow := re.search(r"region .(\w+). overflowed by (\d+) bytes", error.log):
         memory = "RAM" if overflow[1].endswith(("RAM", "DTCM")) else "flash"
-        return too_large(bundle, board, memory, int(overflow[2]))
+        return _overflow(bundle, board, memory, int(overflow[2]))
     return gist(error)
 
 
@@ -52,18 +77,20 @@ def measure(
     return Usage(flash, ram, flash_limit, ram_limit, *(stack or ()))
 
 
-def too_large(
-    bundle: Bundle, board: Board, memory: str, excess: int, reason: str = ""
-) -> DoesNotFitError:
+def _overflow(bundle: Bundle, board: Board, memory: str, excess: int) -> DoesNotFitError:
     if memory == "flash":
         reason = f"Its parameters take {bundle.parameter_bytes:,} bytes."
-    elif not reason:
+    else:
         reason = f"Its arena takes {bundle.arena_bytes:,} bytes"
         layers = bundle.manifest["layers"]
         peak = max(layers, key=lambda layer: layer["live_bytes"], default=None)
         reason += f", with the peak at layer {peak['name']}." if peak else "."
+    return _too_large(bundle.name, board, memory, excess, reason)
+
+
+def _too_large(name: str, board: Board, memory: str, excess: int, reason: str) -> DoesNotFitError:
     return DoesNotFitError(
-        f"{bundle.name} does not fit {board.name}: it needs at least {excess:,} more bytes of "
-        f"{memory}. {reason}",
+        f"{name} does not fit {board.name}: it needs at least {excess:,} more bytes of {memory}. "
+        + reason,
         excess if memory == "RAM" else 0,
     )

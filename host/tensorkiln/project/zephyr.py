@@ -53,6 +53,7 @@ def build_zephyr(application: Application, target: Zephyr) -> Project:
     )
     others = _SERVER_STACK + _MORE_FOR_FUNCTIONS * bool(application.functions)
     context = bundle.manifest | {
+        "cflags": application.cflags,
         "board": board,
         "sources": application.sources,
         "usb": target.usb,

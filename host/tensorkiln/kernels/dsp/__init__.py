@@ -16,6 +16,7 @@ DSP = Family(
         Pool: [lane_pool(4, LARGEST)],
     },
     fallback=THUMB2,
+    simd_bytes=4,
     mover=THUMB2.mover,
     requirement=(
         "defined(__ARM_FEATURE_DSP) && defined(__thumb2__) && !defined(__ARM_BIG_ENDIAN)",

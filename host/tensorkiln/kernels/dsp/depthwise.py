@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tensorkiln.frontend.layers import Conv
+from tensorkiln.hardware import Hardware
 from tensorkiln.kernels.assembly import Thumb2
 from tensorkiln.kernels.builder import KernelBuilder, Place
 from tensorkiln.kernels.dsp.requantize import Requantizer
@@ -19,7 +20,7 @@ _INPUT, _STREAM, _OUTPUT = Thumb2.REGISTERS[:3]
 _SPARE, _SUMS, _COUNTER = Thumb2.REGISTERS[3:8], Thumb2.REGISTERS[8:12], Thumb2.REGISTERS[12]
 
 
-def depthwise(layer: Conv) -> Iterator[Candidate]:
+def depthwise(layer: Conv, _: Hardware) -> Iterator[Candidate]:
     if suits_rows(layer) and layer.filters >= 4 and Requantizer.can_handle(layer):
         yield by_rows(layer, BlockMover(), _Routine(layer).emit, "SMLAD, 4 channels by 2 taps", 3.3)
 

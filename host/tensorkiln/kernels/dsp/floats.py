@@ -6,6 +6,7 @@ import numpy as np
 
 from tensorkiln.frontend.graph import Expr
 from tensorkiln.frontend.layers import FloatConv
+from tensorkiln.hardware import Hardware
 from tensorkiln.kernels.assembly import Thumb2, Twin
 from tensorkiln.kernels.builder import KernelBuilder, Place
 from tensorkiln.kernels.columns import Columns
@@ -17,8 +18,8 @@ _UNROLL = 176
 _WEIGHTS, _SUMS, _BLOCKS, _COUNTER = "r1", "r2", "r3", "lr"
 
 
-def tiles(layer: FloatConv) -> Iterator[Tile]:
-    if layer.weights.dtype == np.float32:
+def tiles(layer: FloatConv, hardware: Hardware) -> Iterator[Tile]:
+    if layer.weights.dtype == np.float32 and hardware.fpu:
         for pixels, block in (
             (4, 4),
             (5, 4),

@@ -6,6 +6,7 @@ import numpy as np
 
 from tensorkiln.frontend.graph import Expr
 from tensorkiln.frontend.layers import Conv
+from tensorkiln.hardware import Hardware
 from tensorkiln.kernels.assembly import Thumb2
 from tensorkiln.kernels.builder import KernelBuilder, Place
 from tensorkiln.kernels.columns import Columns, Widened
@@ -50,7 +51,7 @@ class _Halves(Widened):
         return k.value_of(_PAIR, low, high, dtype="uint32")
 
 
-def tiles(layer: Conv) -> Iterator[Tile]:
+def tiles(layer: Conv, hardware: Hardware) -> Iterator[Tile]:
     if not Requantizer.can_handle(layer):
         return
     magnitudes = np.abs(layer.matrix)
@@ -62,7 +63,8 @@ def tiles(layer: Conv) -> Iterator[Tile]:
         for pairs in range(1, min((layer.group_filters + 1) // 2, 3) + 1):
             spare = max(columns.pixels + pairs + (not stacked) + 1, 5)
             in_reach = (columns.pixels - 1) * layer.output_step + 2 * pairs <= Thumb2.MAX_OFFSET
-            if 2 * columns.pixels * pairs + spare <= len(_FREE) and in_reach:
+            free = min(len(_FREE), hardware.registers - 2)
+            if 2 * columns.pixels * pairs + spare <= free and in_reach:
                 yield _SmladTile(layer, columns, pairs, stacked)
 
 
@@ -125,7 +127,7 @@ class _SmladTile(Tile):
             for index in range(filters):
                 results += [bias[blocks, index]] * (index % 2) + [constants[blocks, index]]
             stream = word_stream(bias[blocks, 0:filters:2], words[blocks, :, :pairs], *results)
-            return stream.reshape(self._layer.groups, -1)
+            return stream.reshape(self._layer.parts, -1)
 
         whole, rest = divmod(self._layer.group_filters, self.block)
         numbers = np.arange(len(lanes)).reshape(-1, self.blocks)

@@ -19,6 +19,7 @@ HELIUM = Family(
         TabledAdd: [only(add)],
     },
     fallback=DSP,
+    simd_bytes=16,
     mover=VECTORS,
     requirement=DSP.requirement,
 )

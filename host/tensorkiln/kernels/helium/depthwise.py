@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tensorkiln.frontend.layers import Conv
+from tensorkiln.hardware import Hardware
 from tensorkiln.kernels.assembly import Cursor, Thumb2, Twin
 from tensorkiln.kernels.builder import KernelBuilder, Place
 from tensorkiln.kernels.helium.assembly import (
@@ -25,7 +26,7 @@ from tensorkiln.tensors import Array
 _INPUT, _OUTPUT, _PIXELS, _SCALAR = "r0", "r2", "r3", "r4"
 
 
-def depthwise(layer: Conv) -> Iterator[Candidate]:
+def depthwise(layer: Conv, _: Hardware) -> Iterator[Candidate]:
     if suits_rows(layer) and layer.is_int8 and layer.window.taps <= 100:  # a loop's reach
         yield by_rows(layer, VECTORS, _Routine(layer).emit, "VMULL, 8 channels", 1)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from tensorkiln.frontend.graph import Expr
 from tensorkiln.frontend.layers import FloatConv
+from tensorkiln.hardware import Hardware
 from tensorkiln.kernels.assembly import Thumb2
 from tensorkiln.kernels.columns import Columns
 from tensorkiln.kernels.dsp.floats import FloatTile
@@ -15,8 +16,8 @@ from tensorkiln.kernels.tiling import Tile
 _UNROLL = 96
 
 
-def tiles(layer: FloatConv) -> Iterator[Tile]:
-    if layer.weights.dtype == np.float32:
+def tiles(layer: FloatConv, hardware: Hardware) -> Iterator[Tile]:
+    if layer.weights.dtype == np.float32 and hardware.fpu:
         for pixels, vectors in ((3, 2), (2, 3), (5, 1), (1, 1), (1, 2), (1, 4)):
             yield _VectorTile(Columns(layer, pixels, VECTORS), 4 * vectors, _UNROLL)
 

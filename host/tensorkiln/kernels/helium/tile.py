@@ -6,6 +6,7 @@ import numpy as np
 
 from tensorkiln.frontend.graph import Expr
 from tensorkiln.frontend.layers import Conv
+from tensorkiln.hardware import Hardware
 from tensorkiln.kernels.assembly import Cursor, Thumb2, Twin
 from tensorkiln.kernels.builder import KernelBuilder, Place
 from tensorkiln.kernels.columns import Columns
@@ -29,8 +30,8 @@ _PATCHES, _OUTPUT, _LEFT = ("r3", "r7", "r11"), "r5", "r12"
 _UNROLL = 66
 
 
-def tiles(layer: Conv) -> Iterator[Tile]:
-    for pixels in (1, 2, 3) if layer.is_int8 else ():
+def tiles(layer: Conv, hardware: Hardware) -> Iterator[Tile]:
+    for pixels in (1, 2, 3) if layer.is_int8 and hardware.registers >= 13 else ():
         yield _VectorTile(layer, Columns(layer, pixels, VECTORS))
 
 
@@ -53,7 +54,7 @@ class _VectorTile(Tile):
         return steps * self._step_length + 9 * self.pixels + 8
 
     def emit(self, k: KernelBuilder, columns: Place, output: Place, group: Expr) -> None:
-        layer, stream = self._layer, self._stream().reshape(self._layer.groups, -1)
+        layer, stream = self._layer, self._stream().reshape(self._layer.parts, -1)
         k.call(
             self._routine(),
             columns.pointer(),

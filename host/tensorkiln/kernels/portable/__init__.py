@@ -21,7 +21,7 @@ from tensorkiln.kernels.portable.softmax import softmax
 from tensorkiln.kernels.portable.softmax16 import softmax16
 from tensorkiln.kernels.tiling import tiled
 
-_CONVOLUTIONS = [depthwise(Mover(), pixels=2), tiled(plain_tiles(Mover(), registers=10))]
+_CONVOLUTIONS = [depthwise(Mover(), pixels=2), tiled(plain_tiles(Mover(), taken=3))]
 
 PORTABLE = Family(
     {

@@ -8,7 +8,8 @@ import numpy as np
 from tvm import tirx
 
 from tensorkiln.frontend.graph import Expr
-from tensorkiln.frontend.layers import Conv, FloatConv, Weighted
+from tensorkiln.frontend.layers import FloatConv, Weighted
+from tensorkiln.hardware import Hardware
 from tensorkiln.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.kernels.columns import Columns
 from tensorkiln.kernels.compact import WIDENERS
@@ -125,14 +126,15 @@ class _PlainTile(SummingTile):
                 k.put(sums + self.sum_index(block * self.block + member, pixel), total[0])
 
 
-def plain_tiles(mover: Mover, registers: int) -> Callable[[Weighted], Iterator[Tile]]:
-    """`registers` are those that the C compiler has for sums and operands, apart from floats."""
+def plain_tiles(mover: Mover, taken: int) -> Callable[[Weighted, Hardware], Iterator[Tile]]:
+    """`taken` is how many registers the C compiler will not have for sums and operands."""
 
-    def tiles(layer: Weighted) -> Iterator[Tile]:
-        available = registers if isinstance(layer, Conv) else 28
+    def tiles(layer: Weighted, hardware: Hardware) -> Iterator[Tile]:
+        in_fpu = isinstance(layer, FloatConv) and hardware.fpu
+        available = 28 if in_fpu else hardware.registers - taken
         for pixels, block in itertools.product((1, 2, 4), (1, 2, 3, 4, 8)):
             words = np.dtype(sum_dtype(layer)).itemsize // 4
-            fits = pixels * block * words + pixels + 1 <= available
+            fits = pixels * block * words + pixels + 1 <= available or pixels * block == 1
             if fits and block <= layer.group_filters:
                 yield _PlainTile(Columns(layer, pixels, mover), block, 0)
 

@@ -5,6 +5,7 @@ from functools import partial
 
 from tensorkiln.frontend.graph import Expr
 from tensorkiln.frontend.layers import FloatConv, Weighted
+from tensorkiln.hardware import Hardware
 from tensorkiln.kernels.builder import KernelBuilder, Place
 from tensorkiln.kernels.family import Generator
 from tensorkiln.kernels.movers import Mover
@@ -19,7 +20,7 @@ _UNROLLED_TAPS = 12
 def depthwise(mover: Mover, pixels: int) -> Generator:
     """`pixels` is how many neighbours should share their loads."""
 
-    def generate(layer: Weighted) -> Iterator[Candidate]:
+    def generate(layer: Weighted, _: Hardware) -> Iterator[Candidate]:
         for count in range(1, 6) if suits_rows(layer) else ():
             emit, cost = partial(_emit, layer, count), 4 + abs(count - pixels) / 10
             yield by_rows(layer, mover, emit, f"portable, {count} pixel(s) of a channel", cost)

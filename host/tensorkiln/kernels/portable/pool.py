@@ -7,6 +7,7 @@ from tvm import tirx
 from tensorkiln.frontend.formulas import clamp, mean
 from tensorkiln.frontend.graph import Expr
 from tensorkiln.frontend.layers import Axis, PixelSum, Pool
+from tensorkiln.hardware import Hardware
 from tensorkiln.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.kernels.family import Generator
 from tensorkiln.kernels.program import Candidate, Helper, Kernel
@@ -67,7 +68,7 @@ def _by_fours(k: KernelBuilder, channels: int, emit: Callable[[Expr, int], None]
 def lane_pool(lanes: int, largest: Helper) -> Generator:
     """Max pooling by a helper that takes a window of so many channels."""
 
-    def generate(layer: Pool) -> Iterator[Candidate]:
+    def generate(layer: Pool, _: Hardware) -> Iterator[Candidate]:
         window, method = layer.window, f"{lanes} channels at a time"
         row_step = window.columns.size * window.channels
 

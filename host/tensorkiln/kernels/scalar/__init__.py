@@ -11,8 +11,8 @@ from tensorkiln.kernels.scalar.tile import tiles
 from tensorkiln.kernels.tiling import tiled
 
 
-def _family(machine: type[Machine], mover: Mover, registers: int, pixels: int) -> Family:
-    rows, plain = depthwise(mover, pixels), tiled(plain_tiles(mover, registers))
+def _family(machine: type[Machine], mover: Mover, taken: int, pixels: int) -> Family:
+    rows, plain = depthwise(mover, pixels), tiled(plain_tiles(mover, taken))
     return Family(
         {Conv: [rows, tiled(tiles(machine, mover)), plain], FloatConv: [rows, plain]},
         PORTABLE,
@@ -20,6 +20,6 @@ def _family(machine: type[Machine], mover: Mover, registers: int, pixels: int) -
     )
 
 
-THUMB1 = _family(CortexM0, BlockMover(needs_alignment=True), registers=7, pixels=2)
-THUMB2 = _family(CortexM3, BlockMover(), registers=10, pixels=3)
-RV32 = _family(Rv32, BlockMover(needs_alignment=True), registers=22, pixels=4)
+THUMB1 = _family(CortexM0, BlockMover(needs_alignment=True), taken=6, pixels=2)
+THUMB2 = _family(CortexM3, BlockMover(), taken=3, pixels=3)
+RV32 = _family(Rv32, BlockMover(needs_alignment=True), taken=6, pixels=4)

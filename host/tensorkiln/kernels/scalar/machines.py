@@ -19,6 +19,7 @@ class Machine(ABC):
     columns: ClassVar[str]
     weights: ClassVar[str]
     temporaries: ClassVar[tuple[str, ...]]  # the first five are the tile's; the rest hold sums
+    registers: ClassVar[int]  # in all
     reach: ClassVar[int]  # of a load, in bytes
     unpack_cycles: ClassVar[int]
     load_cycles: ClassVar[float]
@@ -62,6 +63,7 @@ class _Arm(Machine):
 class CortexM3(_Arm):
     condition = "defined(__thumb2__)"
     temporaries = Thumb2.REGISTERS[2:]
+    registers = 13
     reach, unpack_cycles, load_cycles, product_cycles = 4096, 5, 1.5, 2
 
     def __init__(self) -> None:
@@ -120,6 +122,7 @@ class CortexM0(_Arm):
     condition = "defined(__thumb__)"
     # r5 stands in for a second word of the columns, which the tile then goes without.
     temporaries = ("r2", "r3", "r4", "r5", "r5", "r8", "r10", "r11", "r12", "lr")
+    registers = 13
     reach, unpack_cycles, load_cycles, product_cycles = 128, 6, 2.5, 3
     _lanes, _middle = "r6", "r7"
 
@@ -197,6 +200,7 @@ class Rv32(Machine):
         *(f"s{number}" for number in range(12)),
         "ra",
     )
+    registers = 28
     reach, unpack_cycles, load_cycles, product_cycles = 2048, 5, 1, 3
     _lanes, _middle = "t0", "t1"
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorkiln.frontend.graph import Expr
 from tensorkiln.frontend.layers import Conv
+from tensorkiln.hardware import Hardware
 from tensorkiln.kernels.assembly import Twin
 from tensorkiln.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.kernels.columns import Widened
@@ -36,15 +37,16 @@ class _Lanes(Widened):
         return high * 2**16 + low + _OFFSET
 
 
-def tiles(machine: type[Machine], mover: Mover) -> Callable[[Conv], Iterator[Tile]]:
-    def generate(layer: Conv) -> Iterator[Tile]:
+def tiles(machine: type[Machine], mover: Mover) -> Callable[[Conv, Hardware], Iterator[Tile]]:
+    def generate(layer: Conv, hardware: Hardware) -> Iterator[Tile]:
         if not layer.is_int8 or layer.weights[0].size >= 2**15:
             return
+        free = len(machine.temporaries) - max(machine.registers - hardware.registers, 0)
         order = _Lanes(layer, 1, mover).order()
         cut = np.count_nonzero(_split(layer.matrix[:, order])[2]) / layer.weights.size
         for pixels in range(1, 10) if cut <= _MOST_CUT + _FREE_CUTS / layer.weights.size else ():
             for pairs in range(1, (layer.group_filters + 1) // 2 + 1):
-                if _operands(pixels, pairs) + 2 * pixels * pairs > len(machine.temporaries):
+                if _operands(pixels, pairs) + 2 * pixels * pairs > free:
                     break
                 yield _PairTile(machine, _Lanes(layer, pixels, mover), pairs, cut)
 
@@ -82,7 +84,7 @@ class _PairTile(SummingTile):
 
     def surplus(self) -> Array:
         w0, w1, cut = self._halves
-        surplus = (_OFFSET * (w0 + cut) - (w1 < 0)).sum(axis=2).reshape(self.layer.groups, -1)
+        surplus = (_OFFSET * (w0 + cut) - (w1 < 0)).sum(axis=2).reshape(self.layer.parts, -1)
         return np.asarray(surplus[:, : self.layer.group_filters].ravel())
 
     def emit_sums(

@@ -1,0 +1,37 @@
+"""Where a model's time and memory go."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorkiln.batches import Batch
+from tensorkiln.bundle import Bundle
+from tensorkiln.errors import InputError
+from tensorkiln.model_file import PathLike
+from tensorkiln.profiling.report import Profile, flash_by_part
+from tensorkiln.profiling.timers import Stopwatch
+from tensorkiln.samples import seeded_inputs
+from tensorkiln.tensors import Values, order_inputs
+
+__all__ = ["Profile", "profile"]
+
+
+def profile(
+    model: PathLike | Bundle,
+    board: PathLike,
+    *,
+    inputs: Sequence[Any] = (),
+    values: Values | None = None,
+    **keywords: Any,
+) -> Profile:
+    """One inference, on the first of `inputs` or on seeded ones. Keywords are as for `deploy`."""
+    stopwatch = Stopwatch(board, keywords)
+    project = stopwatch.build(model)
+    bundle = project.bundle
+    if "buffers" not in bundle.manifest:
+        raise InputError(f"{model} is from a release with no profiling; compile the model again")
+    given = order_inputs(bundle.inputs, list(inputs), {}) if inputs else None
+    batch = Batch(bundle.inputs, given or seeded_inputs(bundle.inputs, 1), values)
+    if not len(batch):
+        raise InputError("the input holds no samples")
+    times = stopwatch.time(project, next(iter(batch)))
+    return Profile(bundle.manifest, project.board.name, times, flash_by_part(project))
