@@ -34,7 +34,9 @@ def row(name: str, board: str) -> str:
         folder = Path(scratch)
         tuned = tk.tune(model, board, folder / "tuned.json", trials=TRIALS, callbacks=[])
         write_poorest(model, board, poor := folder / "poor.json")
-        again = tk.tune(model, board, folder / "again.json", trials=TRIALS, callbacks=[], tuning=poor)
+        again = tk.tune(
+            model, board, folder / "again.json", trials=TRIALS, callbacks=[], tuning=poor
+        )
     shares = [n / tuned.start_cycles for n in (tuned.cycles, again.start_cycles, again.cycles)]
     cells = [f"`{name}`", board, f"{tuned.start_cycles:,}", *(f"{share:.3f}" for share in shares)]
     return f"| {' | '.join(cells)} |"

@@ -79,7 +79,7 @@ def test_it_is_within_a_step_an_operator_and_has_no_float_inside(tmp_path, name,
     assert np.abs(f(x) - expected).max() <= 2.01 * step
     assert np.abs(f(x) - expected).mean() < 0.2 * step
     kernels = f.bundle.sources[0].read_text().partition("---- Layers")[2].split("_LAYER")
-    assert sum("float *restrict" in kernel for kernel in kernels) == 2, "only the two ends"
+    assert sum("float *" in kernel for kernel in kernels) == 2, "only the two ends"
 
 
 @pytest.mark.parametrize("name", ["micro_kws_m_qdq", "micro_kws_m_qoperator"])

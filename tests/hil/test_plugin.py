@@ -6,7 +6,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.support import ROOT
+import tensorkiln as tk
+from tests.support import DIGITS, ROOT
 
 M4 = "--kiln-board=qemu-m4"
 
@@ -24,7 +25,7 @@ def test_the_example_project_on_two_boards_in_parallel(pytester):
     properties = {each.get("name"): each.get("value") for each in case.iter("property")}
     assert int(properties["kiln.digits.instructions"]) > 1000
     assert properties["kiln.digits.instructions.source"] == "counted in emulation"
-    assert int(properties["kiln.digits.ram"]) > 2048
+    assert int(properties["kiln.digits.ram"]) == tk.build(DIGITS, "qemu-m4").usage.ram
 
 
 def test_it_costs_nothing_when_unused(pytester):

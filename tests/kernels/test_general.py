@@ -81,7 +81,7 @@ def test_onnx_operators(tmp_path, body):
 def test_fused_operators_need_no_intermediate_tensors(tmp_path):
     graph = "(float[64,8] x) => (float[64,8] y) { t = MatMul(w, x) u = Add(t, b) y = Relu(u) }"
     bundle = assert_close(onnx_model(tmp_path / "m.onnx", graph, w=noise(64, 64), b=noise(8)))
-    assert bundle.arena_bytes == 2 * 64 * 8 * 4
+    assert [buffer["name"] for buffer in bundle.manifest["buffers"]] == ["x", "y"]
 
 
 def test_outputs_that_are_an_input_a_constant_and_each_other(tmp_path):

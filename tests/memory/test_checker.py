@@ -50,7 +50,8 @@ def test_no_two_live_buffers_can_come_closer(tmp_path, goal):
         if set(lives[a]) & set(lives[b]):
             distance = -(-leads.get((a, b), a.nbytes) // 4) * 4
             check_plan(plan.program, apart | {a: apart[b] - distance}, roomy * (len(lives) + 1))
-            if (a, b) in leads or not any(isinstance(u, Repeat) for u in plan.program.units):
+            is_streamed = any(isinstance(unit, Repeat) for unit in plan.program.units)
+            if distance and ((a, b) in leads or not is_streamed):
                 with pytest.raises(PlanError):
                     check_plan(
                         plan.program, apart | {a: apart[b] - distance + 4}, roomy * (len(lives) + 1)

@@ -114,7 +114,7 @@ def plan_memory(program: Program, catalog: Catalog, options: Options) -> Plan:
 
 def _descending(tradeoffs: Tradeoffs, limit: float) -> Iterator[tuple[Program, int, float]]:
     """Ever smaller and slower programs."""
-    while found := tradeoffs.fastest(limit):
+    while limit >= 0 and (found := tradeoffs.fastest(limit)):
         yield found
         limit = found[1] - 1
 

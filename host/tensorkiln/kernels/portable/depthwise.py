@@ -14,15 +14,17 @@ from tensorkiln.kernels.portable.results import finisher, sum_dtype
 from tensorkiln.kernels.program import Candidate
 from tensorkiln.kernels.rows import Row, by_rows, suits_rows
 
-_UNROLLED_TAPS = 12
+_UNROLLED_TAPS, _MOST_PIXELS = 12, 5
 
 
 def depthwise(mover: Mover, pixels: int) -> Generator:
     """`pixels` is how many neighbours should share their loads."""
 
     def generate(layer: Weighted, _: Hardware) -> Iterator[Candidate]:
-        for count in range(1, 6) if suits_rows(layer) else ():
-            emit, cost = partial(_emit, layer, count), 4 + abs(count - pixels) / 10
+        width = layer.window.upright().columns.outputs
+        best = width if width <= _MOST_PIXELS else pixels  # a whole short row needs no loop
+        for count in range(1, min(width, _MOST_PIXELS) + 1) if suits_rows(layer) else ():
+            emit, cost = partial(_emit, layer, count), 4 + abs(count - best) / 10
             yield by_rows(layer, mover, emit, f"portable, {count} pixel(s) of a channel", cost)
 
     return generate

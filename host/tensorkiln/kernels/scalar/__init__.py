@@ -21,5 +21,5 @@ def _family(machine: type[Machine], mover: Mover, taken: int, pixels: int) -> Fa
 
 
 THUMB1 = _family(CortexM0, BlockMover(needs_alignment=True), taken=6, pixels=2)
-THUMB2 = _family(CortexM3, BlockMover(), taken=3, pixels=3)
-RV32 = _family(Rv32, BlockMover(needs_alignment=True), taken=6, pixels=4)
+THUMB2 = _family(CortexM3, BlockMover(), taken=3, pixels=4)
+RV32 = _family(Rv32, BlockMover(needs_alignment=True), taken=6, pixels=2)

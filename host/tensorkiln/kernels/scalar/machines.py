@@ -238,4 +238,9 @@ class Rv32(Machine):
             self.asm(f"add {total}, {total}, {into}")
 
     def branch_unless_equal(self, register: str, other: str | None, label: str) -> None:
-        self.asm(f"bne {register}, {other or 'zero'}, {label}")
+        if other:
+            self.asm(f"bne {register}, {other}, {label}")
+        else:  # around a whole block, which may be beyond a branch's reach
+            self.asm(f"beqz {register}, 9f")
+            self.asm(f"j {label}")
+            self.asm("9:")

@@ -25,7 +25,7 @@ from tensorkiln.kernels.tiling import Tile, split_loop
 from tensorkiln.tensors import Array
 
 _OFFSET = 129
-_UNROLL = 128
+_UNROLL = 256
 # Each cut takes a word of flash. Trained weights need few, but uniform noise one in eight.
 _MOST_CUT, _FREE_CUTS = 0.06, 256
 
