@@ -1,9 +1,11 @@
 """Finds and runs the outside programs that Tensorkiln drives."""
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
+import site
 import subprocess
 import sysconfig
 from collections.abc import Mapping, Sequence
@@ -28,7 +30,10 @@ _INSTALL = {
 
 def search_path() -> str:
     """PATH, and then this Python's programs, as its environment need not be activated."""
-    return os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
+    folders = [os.environ.get("PATH", ""), sysconfig.get_path("scripts")]
+    if site.ENABLE_USER_SITE:  # where `pip install --user` puts them
+        folders.append(sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user")))
+    return os.pathsep.join(folders)
 
 
 def locate(*names: str) -> str | None:
@@ -39,6 +44,18 @@ def find_tool(name: str, *alternatives: str) -> str:
     if found := locate(name, *alternatives):
         return found
     raise MissingToolError(f"{name} was not found; {install_hint(name)}")
+
+
+@functools.cache
+def find_dependency(name: str) -> str:
+    """The program from the Python package of that name, as the system's may be too old."""
+    from importlib import metadata  # slow to import, and only builds need it
+
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        for file in metadata.files(name) or []:
+            if file.name == name and (found := shutil.which(str(file.locate()))):
+                return found
+    return find_tool(name)
 
 
 def install_hint(name: str) -> str:

@@ -14,7 +14,7 @@ from tensorkiln.project.application import Application, read_sources
 from tensorkiln.project.project import Project
 from tensorkiln.project.stack import CallGraph
 from tensorkiln.templating import render
-from tensorkiln.tools import find_tool, install_hint, run_tool
+from tensorkiln.tools import find_dependency, find_tool, install_hint, run_tool
 
 
 def build_bare_metal(application: Application, target: BareMetal) -> Project:
@@ -78,7 +78,7 @@ def _scaffolding(
 
 
 def _compile(folder: Path, target: BareMetal) -> None:
-    compiler, ninja = find_tool(target.compiler), find_tool("ninja")
+    compiler, ninja = find_tool(target.compiler), find_dependency("ninja")
     settings = [f"-DCMAKE_C_COMPILER={compiler}", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
     _cmake(folder, "-B", "build", "-G", "Ninja", *settings)
     _cmake(folder, "--build", "build")
@@ -87,7 +87,7 @@ def _compile(folder: Path, target: BareMetal) -> None:
 def _cmake(folder: Path, *arguments: str) -> None:
     # Flags that are exported for the host's compiler are not meant for this one.
     clean = dict.fromkeys(["CFLAGS", "LDFLAGS", "CMAKE_BUILD_TYPE", "CMAKE_TOOLCHAIN_FILE"], "")
-    run_tool(["cmake", *arguments], BuildError, folder=folder, environment=clean)
+    run_tool([find_dependency("cmake"), *arguments], BuildError, folder=folder, environment=clean)
 
 
 def _stack(folder: Path, application: Application, target: BareMetal) -> fit.Stack:
