@@ -11,6 +11,7 @@ from pathlib import Path
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
@@ -81,6 +82,8 @@ def main():
     (HERE / "digits.tflite").write_bytes(builder.Output())
     images = test_x.reshape(-1, 8, 8, 1).astype(np.float32)
     np.save(HERE / "seven.npy", images[test_y == 7][:1])
+    seven = images[test_y == 7][0, ..., 0]
+    Image.fromarray(np.rint(255 * seven).astype(np.uint8)).save(HERE / "seven.png")
     np.savez_compressed(HERE / "held_out.npz", images=images, labels=test_y)
     print(f"float accuracy on the held-out images: {network.score(test_x, test_y):.1%}")
 

@@ -55,7 +55,8 @@ def compile(
 
         write_folder(folder, compile_model(file, options))
 
-    bundle = Bundle.open(cached("bundles", digest(options.bundle_id(file), options.hardware), make))
+    key = digest(options.bundle_id(file), options.hardware)
+    bundle = Bundle.open(cached("bundles", key, make, f"Compiling {options.name} for {cpu}"))
     if output is not None and is_archive:
         from tensorkiln.microtvm import save_archive
 

@@ -3,15 +3,20 @@
 Libraries are imported late, as the client needs only `digest` and has to start at once.
 """
 
+import contextlib
 import functools
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from tensorkiln import resources
 from tensorkiln.errors import OutputError
+from tensorkiln.progress import working
+
+_KINDS = ("bundles", "libraries", "meter", "projects", "surveys")
 
 
 def digest(*parts: object) -> str:
@@ -25,7 +30,7 @@ def digest(*parts: object) -> str:
 
 @functools.cache
 def product_digest() -> str:
-    """Changes whenever Tensorkiln or TVM does, so that no stale result is reused."""
+    """Changes with Tensorkiln and the libraries of its compiler, so nothing stale is reused."""
     from importlib import metadata
 
     files = [
@@ -35,7 +40,8 @@ def product_digest() -> str:
         resources.ROOT / "CMakeLists.txt",
         resources.CMAKE_MODULE,
     ]
-    return digest(metadata.version("apache-tvm"), *(path.read_bytes() for path in files))
+    versions = [metadata.version(name) for name in ("apache-tvm", "numpy", "onnx", "tflite")]
+    return digest(versions, *(path.read_bytes() for path in files))
 
 
 def cache_root() -> Path:
@@ -45,14 +51,15 @@ def cache_root() -> Path:
     return Path(chosen).resolve() if chosen else platformdirs.user_cache_path("tensorkiln")
 
 
-def cached(kind: str, key: str, make: Callable[[Path], object]) -> Path:
-    """The folder that `make` filled for this key, calling it now if none has.
+def cached(kind: str, key: str, make: Callable[[Path], object], title: str = "") -> Path:
+    """The folder that `make` filled for this key, calling it now, under `title`, if none has.
 
     Entries are made in place, because CMake's build folders cannot move. A marker tells a
     finished entry from one whose maker was killed.
     """
     from filelock import FileLock
 
+    assert kind in _KINDS
     entry = cache_root() / kind / key
     finished = entry.with_suffix(".done")
     try:
@@ -69,9 +76,30 @@ def cached(kind: str, key: str, make: Callable[[Path], object]) -> Path:
             shutil.rmtree(entry, ignore_errors=True)
             entry.mkdir()
             try:
-                make(entry)
+                with working(title) if title else contextlib.nullcontext():
+                    make(entry)
             except BaseException:
                 shutil.rmtree(entry, ignore_errors=True)
                 raise
             finished.touch()
     return entry
+
+
+def size() -> int:
+    files = (path for kind in _KINDS for path in (cache_root() / kind).rglob("*"))
+    return sum(path.stat().st_size for path in files if path.is_file())
+
+
+def clear() -> None:
+    """Waits for entries that are being made, and touches nothing else in the folder."""
+    from filelock import FileLock
+
+    for kind in _KINDS:
+        for entry in (cache_root() / kind).glob("*/"):
+            if re.fullmatch(r"[0-9a-f]{16}|\.zephyr", entry.name):
+                try:
+                    with FileLock(entry.with_suffix(".lock")):
+                        entry.with_suffix(".done").unlink(missing_ok=True)
+                        shutil.rmtree(entry)
+                except OSError as error:
+                    raise OutputError(f"cannot delete {entry}: {error.strerror}") from None

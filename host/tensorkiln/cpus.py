@@ -9,7 +9,7 @@ from tensorkiln.hardware import Hardware
 @dataclass(frozen=True)
 class Cpu:
     name: str
-    family: str  # whose kernels it runs; see kernels.FAMILIES
+    family: str  # whose kernels it runs: a folder of kernels/, and a Family in that
     hardware: Hardware  # with flash that never makes it wait, and no limits
 
     @property
@@ -26,14 +26,14 @@ def _cpu(
 CPUS = {
     cpu.name: cpu
     for cpu in (
-        _cpu("cortex-m0plus", "thumb1"),
-        _cpu("cortex-m3", "thumb2"),
-        _cpu("cortex-m4", "dsp", simd_bytes=4, fpu=True),
-        _cpu("cortex-m7", "dsp", simd_bytes=4, fpu=True),
-        _cpu("cortex-m33", "dsp", simd_bytes=4, fpu=True),
-        _cpu("cortex-m55", "helium", simd_bytes=16, fpu=True),
-        _cpu("rv32imc", "rv32", registers=28),
-        _cpu("generic", "portable", fpu=True),
+        _cpu("cortex-m0plus", "scalar:THUMB1"),
+        _cpu("cortex-m3", "scalar:THUMB2"),
+        _cpu("cortex-m4", "dsp:DSP", simd_bytes=4, fpu=True),
+        _cpu("cortex-m7", "dsp:DSP", simd_bytes=4, fpu=True),
+        _cpu("cortex-m33", "dsp:DSP", simd_bytes=4, fpu=True),
+        _cpu("cortex-m55", "helium:HELIUM", simd_bytes=16, fpu=True),
+        _cpu("rv32imc", "scalar:RV32", registers=28),
+        _cpu("generic", "portable:PORTABLE", fpu=True),
     )
 }
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tensorkiln.errors import KilnError, MissingToolError
 
-_INSTALL = {
+INSTALL = {
     "arm-none-eabi-gcc": "apt install gcc-arm-none-eabi libnewlib-arm-none-eabi",
     "cc": "apt install gcc libc6-dev",
     "cmake": "pip install cmake",
@@ -59,7 +59,7 @@ def find_dependency(name: str) -> str:
 
 
 def install_hint(name: str) -> str:
-    return f"install it with `{_INSTALL[name]}`" if name in _INSTALL else "put it on PATH"
+    return f"install it with `{INSTALL[name]}`" if name in INSTALL else "put it on PATH"
 
 
 def run_tool(

@@ -6,6 +6,8 @@ import pytest
 import tensorkiln as tk
 from tensorkiln import trials
 from tensorkiln.errors import InputError
+from tensorkiln.folders import write_folder
+from tensorkiln.kernels import catalog_for
 from tensorkiln.meter import measure
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
@@ -87,7 +89,7 @@ def test_a_wrong_kernel_is_thrown_out(model, tmp_path, monkeypatch):
         tasks = trials.find_tasks(*arguments)
         for task in tasks:
             layer = replace(task.step.layer, bias=task.step.layer.bias + 500)
-            space = trials.catalog_for(arguments[1]).search_space(layer)
+            space = catalog_for(arguments[1]).search_space(layer)
             task.candidates |= {c.schedule: c for c in space if c.schedule != task.default}
         return tasks
 
@@ -138,9 +140,7 @@ def test_every_candidate_gives_the_same_output(tmp_path, cpu):
     options = Options.resolve(file, cpu, hardware={"flash_wait_states": 3, "cache_bytes": 4096})
     for task in trials.find_tasks(file, options):
         schedules = [s for s in task.candidates if "0.5 times" not in s and "2 times" not in s]
-        search.write_folder(
-            tmp_path / "b", trials.trial_files([(task, s) for s in schedules], options)
-        )
+        write_folder(tmp_path / "b", trials.trial_files([(task, s) for s in schedules], options))
         sums = measure(tk.Bundle.open(tmp_path / "b")).outputs[0][0, :, 0]
         assert len(sums) > 2
         assert {s for s, total in zip(schedules, sums, strict=True) if total != sums[0]} == set()

@@ -6,9 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from tensorkiln import api
+from tensorkiln import api, cache
 from tensorkiln.batches import Batch
-from tensorkiln.cli.arrays import check_output, read_array, write_outputs
 from tensorkiln.cli.devices import (
     build_keywords,
     compile_keywords,
@@ -16,13 +15,14 @@ from tensorkiln.cli.devices import (
     deploy_keywords,
     open_device,
 )
+from tensorkiln.cli.outputs import check_labels, check_output, top_classes, write_outputs
 from tensorkiln.cli.report import Report, note
+from tensorkiln.datafiles import Conversion, InputFiles, read_labels
 from tensorkiln.errors import InputError
 from tensorkiln.model_file import ModelFile
 from tensorkiln.resources import CMAKE_MODULE
-from tensorkiln.rpc.device import Device
 from tensorkiln.samples import seeded_inputs
-from tensorkiln.tensors import Array, order_inputs
+from tensorkiln.tensors import TensorSpec
 
 
 def compile_command(options: Namespace, report: Report) -> None:
@@ -73,26 +73,35 @@ def flash_command(options: Namespace, report: Report) -> None:
 
 def run_command(options: Namespace, report: Report) -> None:
     """Run inputs through a model on a board, and print the outputs."""
-    data = [read_array(path) for path in options.input]
+    files, labels = _input_files(options), options.labels and read_labels(options.labels)
     if options.output:
         check_output(options.output)
     with open_device(options) as device:
-        outputs = device.run_batch(_batch(device, data, options, seeded=None))
+        if options.labels:
+            check_labels(options.labels, labels, device.outputs)
+        outputs = device.run_batch(_batch(device.inputs, files, options, seeded=None))
     if options.output:
         write_outputs(options.output, device.outputs, outputs)
     lines, fields = [], []
     for spec, array in zip(device.outputs, outputs, strict=True):
         shown = spec.dequantize(array) if options.dequantize else array
         lines.append(f"{spec.name} {shown.dtype}{list(shown.shape)}")
-        lines.append(np.array2string(shown, max_line_width=100))
         described = {"dtype": shown.dtype.name, "shape": shown.shape, "values": shown.tolist()}
+        if len(labels) == spec.count if labels else options.top and spec.count:
+            described["top"] = top = top_classes(spec, array, labels, options.top or 3)
+            for name, best in zip(files.sample_names or range(len(top)), top, strict=True):
+                classes = ", ".join("{label} {score:.4g}".format(**each) for each in best)
+                lines.append(f"{name}: " * (len(top) > 1) + classes)
+        else:
+            lines.append(np.array2string(shown, max_line_width=100))
         fields.append(spec.to_json() | described)
     assert device.timing
     report.result(
         "\n".join([*lines, f"One inference: {device.timing}"]),
         outputs=fields,
         timing=device.timing.to_json(),
-        seeded=not data,
+        seeded=not options.input,
+        **{"samples": files.sample_names} if files.sample_names else {},
         board=device.info.board,
         build_id=device.info.build_id,
     )
@@ -102,9 +111,9 @@ def verify_command(options: Namespace, report: Report) -> int:
     """Compare a board's answers with the reference runtime's. Exits with 1 if they differ."""
     from tensorkiln.verify import first_departure, verify
 
-    model, data = ModelFile.read(options.model), [read_array(path) for path in options.input]
+    model, files = ModelFile.read(options.model), _input_files(options)
     with open_device(options) as device:
-        batch = _batch(device, data, options, seeded=options.samples)
+        batch = _batch(device.inputs, files, options, seeded=options.samples)
         verdict = verify(device, model, batch, options.weights)
     lines, departure = [str(verdict)], None
     if not verdict.agrees and options.board:
@@ -122,12 +131,12 @@ def profile_command(options: Namespace, report: Report) -> None:
     """Show where a model's time and memory go, layer by layer."""
     from tensorkiln.profiling import page, profile
 
-    data = [read_array(path) for path in options.input]
+    files = _input_files(options)
     if options.html:
         page.check_destination(options.html)
-    found = profile(
-        options.model, options.board, inputs=data, values=options.values, **deploy_keywords(options)
-    )
+    inputs = files.arrays if options.input else ()
+    keywords = deploy_keywords(options)
+    found = profile(options.model, options.board, inputs=inputs, values=options.values, **keywords)
     if options.html:
         page.save(found, options.html)
     report.result(found.table(options.mhz), **found.to_json(options.mhz))
@@ -168,18 +177,43 @@ def boards_command(options: Namespace, report: Report) -> None:
     )
 
 
+def doctor_command(options: Namespace, report: Report) -> None:
+    """Show which tools were found, which boards are usable, and how to fix each gap."""
+    from tensorkiln.cli.doctor import examine
+
+    text, fields = examine()
+    report.result(text, **fields)
+
+
+def cache_command(options: Namespace, report: Report) -> None:
+    """Show where bundles and builds are cached, or clear that."""
+    if options.clear:
+        cache.clear()
+    size = cache.size()
+    report.result(
+        f"{cache.cache_root()} holds {size / 1e6:,.1f} MB", path=cache.cache_root(), bytes=size
+    )
+
+
 def cmake_module_command(options: Namespace, report: Report) -> None:
     """Print the path of the CMake file that defines tensorkiln_add_model()."""
     report.result(CMAKE_MODULE.as_posix(), path=CMAKE_MODULE)
 
 
-def _batch(device: Device, data: list[Array], options: Namespace, seeded: int | None) -> Batch:
+def _input_files(options: Namespace) -> InputFiles:
+    conversion = Conversion(options.resize, options.scale, options.offset, options.bin_type)
+    return InputFiles(options.input, conversion)
+
+
+def _batch(
+    specs: list[TensorSpec], files: InputFiles, options: Namespace, seeded: int | None
+) -> Batch:
     """Without data, that many seeded samples; for None, a single one with no batch axis."""
-    if not data and device.inputs:
+    if not options.input and specs:
         note("No --input was given, so the input is seeded random data.")
-        data = seeded_inputs(device.inputs, seeded or 1)
-        return Batch(device.inputs, data if seeded else [array[0] for array in data])
-    batch = Batch(device.inputs, order_inputs(device.inputs, data, {}), options.values)
+        data = seeded_inputs(specs, seeded or 1)
+        return Batch(specs, data if seeded else [array[0] for array in data])
+    batch = Batch(specs, files.arrays(specs), options.values)
     if not len(batch):
         raise InputError(f"{options.input[0]} holds no samples")
     return batch

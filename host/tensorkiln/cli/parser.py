@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Callable
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,6 +12,8 @@ from tensorkiln.cpus import CPUS
 from tensorkiln.errors import InputError
 from tensorkiln.options import GOALS, WEIGHT_TYPES
 from tensorkiln.rpc.device import DEFAULT_TIMEOUT
+
+_BIN_TYPES = ("uint8", "int8", "uint16", "int16", "int32", "float32", "float64")
 
 
 class Parser(argparse.ArgumentParser):
@@ -59,6 +62,8 @@ def make_parser() -> Parser:
     _inputs(parser)
     parser.add_argument("-o", "--output", type=Path, metavar="FILE.npz", help="save the outputs")
     parser.add_argument("--dequantize", action="store_true", help="print real values, not codes")
+    parser.add_argument("--labels", type=Path, metavar="FILE", help="the classes, one on each line")
+    parser.add_argument("--top", type=_positive(int), metavar="K", help="print the K best classes")
 
     parser = command(commands.verify_command, "kws.tflite --board qemu-m4")
     _model(parser, "a .tflite or .onnx file")
@@ -97,6 +102,9 @@ def make_parser() -> Parser:
     )
 
     command(commands.boards_command, "--json")
+    command(commands.doctor_command, "")
+    parser = command(commands.cache_command, "--clear")
+    parser.add_argument("--clear", action="store_true", help="delete all that is cached")
     command(commands.cmake_module_command, "")
     return root
 
@@ -164,10 +172,14 @@ def _inputs(parser: Parser) -> None:
         action="append",
         default=[],
         type=Path,
-        metavar="FILE.npy",
-        help="once for each input, in the model's order; a leading axis makes a batch",
+        metavar="FILE",
+        help=".npy, .npz, .bin, .csv, .png, .jpg or a folder of them; one for each input, in order",
     )
     add("--values", choices=["raw", "real"], help="what the numbers for a quantized input are")
+    add("--resize", action="store_true", help="stretch images to the input's size")
+    add("--scale", type=_ratio, metavar="X", help="multiply the data by this, such as 1/255")
+    add("--offset", type=_ratio, metavar="X", help="and then add this")
+    add("--bin-type", choices=_BIN_TYPES, metavar="TYPE", help="of .bin files, if not the input's")
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -181,6 +193,16 @@ def _size(text: str) -> int:
     if not (found := re.fullmatch(r"([1-9]\d*)([KM]?)", text.upper().replace("_", ""))):
         raise argparse.ArgumentTypeError(f"expected bytes such as 20000 or 24K, not {text!r}")
     return int(found[1]) << {"": 0, "K": 10, "M": 20}[found[2]]
+
+
+def _ratio(text: str) -> float:
+    numerator, _, denominator = text.partition("/")
+    try:
+        return float(Fraction(numerator) / Fraction(denominator or 1))
+    except (ValueError, ArithmeticError):
+        raise argparse.ArgumentTypeError(
+            f"expected a number such as 0.5 or 1/255, not {text!r}"
+        ) from None
 
 
 def _settings(text: str) -> list[tuple[str, int]]:

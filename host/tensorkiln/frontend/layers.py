@@ -350,45 +350,6 @@ class Concat(Layer):
 
 
 @dataclass(frozen=True)
-class Copy(Layer):
-    """Copies runs of elements to places that are `pitch` apart."""
-
-    kind = "copy"
-    dtype: str
-    length: int
-    runs: int = 1
-    pitch: int = 0
-    start: int = 0  # where its output begins in its buffer, which tells how it is aligned
-
-
-@dataclass(frozen=True)
-class Lift(Layer):
-    """Copies bytes from the last block down, so the output may lie over the input, a block up."""
-
-    kind = "lift"
-    BLOCK: ClassVar[int] = 32
-    nbytes: int
-
-
-@dataclass(frozen=True)
-class Fill(Layer):
-    kind = "fill"
-    dtype: str
-    count: int
-    value: int
-
-
-@dataclass(frozen=True)
-class Slide(Layer):
-    """Moves each row of a line buffer into the one above."""
-
-    kind = "slide"
-    dtype: str
-    rows: int
-    length: int
-
-
-@dataclass(frozen=True)
 class View(Layer):
     """The same bytes under another shape. It needs no kernel."""
 

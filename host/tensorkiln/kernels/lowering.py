@@ -10,11 +10,11 @@ from tvm import relax
 
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.graph import Expr, Graph, Loop, Node, callee, static_type
-from tensorkiln.frontend.layers import Concat, Copy, FloatConv, Layer, View
+from tensorkiln.frontend.layers import Concat, FloatConv, Layer, View
 from tensorkiln.kernels.catalog import Catalog
 from tensorkiln.kernels.compact import WeightStorage
 from tensorkiln.kernels.general import general_kernel
-from tensorkiln.kernels.moves import counter_kernel, stack_kernel
+from tensorkiln.kernels.moves import Copy, counter_kernel, stack_kernel
 from tensorkiln.kernels.program import (
     Buffer,
     Candidate,

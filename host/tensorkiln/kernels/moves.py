@@ -2,14 +2,54 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
-from tensorkiln.frontend.layers import Copy, Fill, Layer, Lift, Pad, Slide
+from tensorkiln.frontend.layers import Layer, Pad
 from tensorkiln.kernels.builder import KernelBuilder, Place
 from tensorkiln.kernels.movers import Mover
 from tensorkiln.kernels.program import Kernel
+
+
+@dataclass(frozen=True)
+class Copy(Layer):
+    """Copies runs of elements to places that are `pitch` apart."""
+
+    kind = "copy"
+    dtype: str
+    length: int
+    runs: int = 1
+    pitch: int = 0
+    start: int = 0  # where its output begins in its buffer, which tells how it is aligned
+
+
+@dataclass(frozen=True)
+class Lift(Layer):
+    """Copies bytes from the last block down, so the output may lie over the input, a block up."""
+
+    kind = "lift"
+    BLOCK: ClassVar[int] = 32
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Fill(Layer):
+    kind = "fill"
+    dtype: str
+    count: int
+    value: int
+
+
+@dataclass(frozen=True)
+class Slide(Layer):
+    """Moves each row of a line buffer into the one above."""
+
+    kind = "slide"
+    dtype: str
+    rows: int
+    length: int
 
 
 def _aligned(mover: Mover, dtype: str, *counts: int) -> Mover:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tensorkiln.errors import PlanError
-from tensorkiln.frontend.layers import Lift
+from tensorkiln.kernels.moves import Lift
 from tensorkiln.kernels.program import Buffer, Parameter, Part, Program, Step, Unit, in_arena
 from tensorkiln.memory.overlap import step_trace
 

@@ -3,8 +3,9 @@
 from collections import Counter
 from dataclasses import replace
 
-from tensorkiln.frontend.layers import Copy, Weighted, Windowed
+from tensorkiln.frontend.layers import Weighted, Windowed
 from tensorkiln.kernels.catalog import Catalog
+from tensorkiln.kernels.moves import Copy
 from tensorkiln.kernels.program import (
     Buffer,
     Operand,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorkiln.frontend.layers import Lift
+from tensorkiln.kernels.moves import Lift
 from tensorkiln.kernels.program import (
     Buffer,
     Candidate,

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorkiln.frontend.layers import Lift
+from tensorkiln.kernels.moves import Lift
 from tensorkiln.kernels.program import Buffer
 from tensorkiln.memory.timeline import Timeline
 

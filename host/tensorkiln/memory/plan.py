@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tensorkiln.errors import ArenaError
-from tensorkiln.frontend.layers import Lift
 from tensorkiln.kernels.catalog import Catalog
+from tensorkiln.kernels.moves import Lift
 from tensorkiln.kernels.program import (
     Buffer,
     Part,

@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tensorkiln.frontend.graph import Node
-from tensorkiln.frontend.layers import Copy, Fill, Layer, Slide
+from tensorkiln.frontend.layers import Layer
 from tensorkiln.kernels.catalog import Catalog
+from tensorkiln.kernels.moves import Copy, Fill, Slide
 from tensorkiln.kernels.program import (
     Buffer,
     Candidate,

@@ -1,6 +1,6 @@
 """Where a model's time and memory go."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorkiln.batches import Batch
@@ -10,7 +10,7 @@ from tensorkiln.model_file import PathLike
 from tensorkiln.profiling.report import Profile, flash_by_part
 from tensorkiln.profiling.timers import Stopwatch
 from tensorkiln.samples import seeded_inputs
-from tensorkiln.tensors import Values, order_inputs
+from tensorkiln.tensors import TensorSpec, Values, order_inputs
 
 __all__ = ["Profile", "profile"]
 
@@ -19,16 +19,21 @@ def profile(
     model: PathLike | Bundle,
     board: PathLike,
     *,
-    inputs: Sequence[Any] = (),
+    inputs: Sequence[Any] | Callable[[list[TensorSpec]], Sequence[Any]] = (),
     values: Values | None = None,
     **keywords: Any,
 ) -> Profile:
-    """One inference, on the first of `inputs` or on seeded ones. Keywords are as for `deploy`."""
+    """One inference, on the first sample of `inputs` or on a seeded one.
+
+    `inputs` has an array for each of the model's, or makes those from their descriptions. Other
+    keywords are as for `deploy`.
+    """
     stopwatch = Stopwatch(board, keywords)
     project = stopwatch.build(model)
     bundle = project.bundle
     if "buffers" not in bundle.manifest:
         raise InputError(f"{model} is from a release with no profiling; compile the model again")
+    inputs = inputs(bundle.inputs) if callable(inputs) else inputs
     given = order_inputs(bundle.inputs, list(inputs), {}) if inputs else None
     batch = Batch(bundle.inputs, given or seeded_inputs(bundle.inputs, 1), values)
     if not len(batch):

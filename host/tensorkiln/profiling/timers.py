@@ -13,6 +13,7 @@ from tensorkiln.bundle import Bundle
 from tensorkiln.errors import BoardError
 from tensorkiln.meter.rig import RIGS, Rig
 from tensorkiln.model_file import PathLike
+from tensorkiln.progress import working
 from tensorkiln.project.project import Project
 from tensorkiln.rpc.device import Device
 from tensorkiln.tensors import Array
@@ -51,7 +52,8 @@ class Stopwatch:
             with api.deploy(project, **self._connection) as device:
                 return _on_device(device, sample, len(project.bundle.manifest["layers"]))
         inputs = [array[None] for array in sample]
-        found = meter.measure(project.bundle, project.board.cpu, inputs, self._rig)
+        with working(f"Measuring {project.bundle.name}"):
+            found = meter.measure(project.bundle, project.board.cpu, inputs, self._rig)
         outputs = [array[0] for array in found.outputs]
         if found.unit == "instructions":
             unit = "instructions, counted in emulation"
@@ -65,10 +67,11 @@ def _rig(name: PathLike) -> Rig | None:
         board: Board = find_board(name)
     except BoardError:  # only Zephyr knows it, or building will say what is wrong
         return None
-    if not (board.emulator and board.bare_metal and RIGS[str(board.cpu)].qemu):
+    rig = RIGS.get(str(board.cpu))
+    if not (board.emulator and board.bare_metal and rig and rig.qemu):
         return None
     flags = [flag for flag in board.bare_metal.flags if flag != "--specs=nano.specs"]
-    rig = replace(RIGS[str(board.cpu)], toolchain=board.bare_metal.toolchain, flags=flags)
+    rig = replace(rig, toolchain=board.bare_metal.toolchain, flags=flags)
     if obstacle := meter.obstacle(rig):
         warnings.warn(f"{obstacle}, so the figures are instructions, not cycles", stacklevel=2)
         return None

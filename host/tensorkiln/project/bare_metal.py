@@ -46,7 +46,7 @@ def build_bare_metal(application: Application, target: BareMetal) -> Project:
         )
         Project(folder, build_id, board, usage, sorted([*files, *images])).record()
 
-    return Project.open(cached("projects", build_id, make))
+    return Project.open(cached("projects", build_id, make, f"Building for {board.name}"))
 
 
 def _is_shipped(name: str) -> bool:

@@ -41,7 +41,7 @@ def survey_cpu(board: Board) -> str:
         shutil.rmtree(folder / "build")
 
     key = digest(product_digest(), board.zephyr, workspace.identity)
-    return (cached("surveys", key, make) / "cpu").read_text()
+    return (cached("surveys", key, make, f"Asking Zephyr about {board.name}") / "cpu").read_text()
 
 
 def build_zephyr(application: Application, target: Zephyr) -> Project:
@@ -97,7 +97,8 @@ def build_zephyr(application: Application, target: Zephyr) -> Project:
             folder, build_id, board, usage, sorted([*files, *images]), workspace.release
         ).record()
 
-    return Project.open(cached("projects", digest(build_id, workspace.identity), make))
+    key = digest(build_id, workspace.identity)
+    return Project.open(cached("projects", key, make, f"Building Zephyr for {board.name}"))
 
 
 def build_folder(project: Project) -> Path:

@@ -11,6 +11,7 @@ from serial.urlhandler import protocol_socket
 from tensorkiln.errors import PortBusyError, PortDeniedError, PortError, PortNotFoundError
 
 DEFAULT_BAUD = 115200
+PERMISSION_FIX = "`sudo usermod -aG dialout $USER` and log in again"
 QUIET_SECONDS = 0.01  # a read that brings nothing for this long means that the line is quiet
 _WRITE_SECONDS = 3.0
 
@@ -61,8 +62,7 @@ def _explain(name: str, error: Exception) -> PortError:
         return PortBusyError(f"{name} is in use by another program, such as a serial monitor")
     if code in (errno.EACCES, errno.EPERM):
         return PortDeniedError(
-            f"you are not permitted to open {name}. On Debian and Ubuntu, run "
-            "`sudo usermod -aG dialout $USER` and log in again."
+            f"you are not permitted to open {name}. On Debian and Ubuntu, run {PERMISSION_FIX}."
         )
     return PortError(f"cannot open {name} as a serial port: {error}")
 

@@ -1,26 +1,18 @@
-"""The files that --input names, and the one that --output does."""
+"""A run's results: the file that --output names, and the best classes."""
 
 import io
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from tensorkiln.errors import InputError, summary
+from tensorkiln.errors import InputError
 from tensorkiln.folders import check_file, write_file
 from tensorkiln.tensors import Array, TensorSpec, unique_names
 
 _SIGNATURE = b"Written by Tensorkiln"
-
-
-def read_array(path: Path) -> Array:
-    try:
-        return np.lib.format.read_array(io.BytesIO(path.read_bytes()), allow_pickle=False)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, MemoryError) as error:
-        raise InputError(f"{path} is not a .npy file of numbers: {summary(error)}") from None
 
 
 def check_output(path: Path) -> None:
@@ -37,6 +29,28 @@ def write_outputs(path: Path, specs: Sequence[TensorSpec], arrays: Sequence[Arra
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array)
     write_file(path, buffer.getvalue(), _is_ours)
+
+
+def top_classes(
+    spec: TensorSpec, array: Array, labels: Sequence[str] | None, count: int
+) -> list[list[dict[str, Any]]]:
+    """For each sample, the best classes with their real scores."""
+    return [
+        [
+            {"index": i, "label": labels[i] if labels else str(i), "score": float(scores[i])}
+            for i in np.argsort(-scores, kind="stable")[:count].tolist()
+        ]
+        for scores in spec.dequantize(array).astype(np.float64).reshape(-1, spec.count)
+    ]
+
+
+def check_labels(path: Path, labels: Sequence[str], specs: Sequence[TensorSpec]) -> None:
+    if all(spec.count != len(labels) for spec in specs):
+        sizes = ", ".join(f"{spec.name} has {spec.count:,}" for spec in specs)
+        raise InputError(
+            f"{path} has {len(labels):,} labels, but no output has as many values: {sizes}. "
+            "It needs one label on each line, and no header."
+        )
 
 
 def _is_ours(path: Path) -> bool:

@@ -1,0 +1,93 @@
+"""Rows of numbers and lists of labels, as editors and spreadsheets save them."""
+
+import csv
+import io
+import re
+from pathlib import Path
+
+import numpy as np
+
+from tensorkiln.errors import InputError
+from tensorkiln.tensors import Array
+
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.I | re.A)
+_MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+Rows = list[tuple[int, list[str]]]  # with their line numbers
+
+
+def read_numbers(path: Path, data: bytes) -> Array:
+    """[row, column], as integers if all are whole. Titles and headers above them are skipped."""
+    text = _text(data).replace("\N{MINUS SIGN}", "-")
+    rows = _rows(path, text, _delimiter(text))
+    while rows and not any(map(_NUMBER.fullmatch, rows[0][1])):
+        del rows[0]
+    if not rows:
+        raise InputError(f"{path} holds no rows of numbers with commas, semicolons or tabs between")
+    first, width = rows[0][0], len(rows[0][1])
+    for line, cells in rows:
+        if len(cells) != width:
+            raise InputError(
+                f"{path}: line {line} has {len(cells)} values, but line {first} {width}"
+            )
+        for cell in cells:
+            if not _NUMBER.fullmatch(cell):
+                raise InputError(f"{path}: line {line} has {cell!r}, which is not a number")
+    _check_decimal_commas(path, rows)
+    values = np.array([[cell.replace(",", ".") for cell in cells] for _, cells in rows], float)
+    counts = (np.array_equal(values[0], np.arange(width) + start) for start in (0, 1))
+    if width > 3 and len(rows) > 1 and any(counts):
+        raise InputError(f"{path}: line {first} looks like column numbers, not a sample; remove it")
+    is_whole = np.all(np.abs(values) < 2**53) and np.array_equal(values, np.trunc(values))
+    return values.astype(np.int64) if is_whole else values
+
+
+def read_labels(path: Path) -> list[str]:
+    """One on each line. Only a .csv file's commas and semicolons divide columns."""
+    try:
+        text = _text(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    rows = _rows(path, text, _delimiter(text) if path.suffix.lower() == ".csv" else "\t")
+    for line, cells in rows:
+        if len(cells) > 1:
+            raise InputError(f"{path}: line {line} has {len(cells)} columns; keep only the names")
+    return [label for _, (label,) in rows]
+
+
+def _text(data: bytes) -> str:
+    from bs4.dammit import UnicodeDammit  # slow to import
+
+    return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+
+
+def _delimiter(text: str) -> str:
+    """A comma may be a decimal sign, so the others come first."""
+    last = text.strip().rpartition("\n")[2]
+    return next((mark for mark in ";\t" if mark in last), ",")
+
+
+def _rows(path: Path, text: str, delimiter: str) -> Rows:
+    """Without empty rows, the empty cells at a row's end, or Excel's hint at the delimiter."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    rows = []
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells and not (reader.line_num == 1 and cells[0].startswith("sep=")):
+                rows.append((reader.line_num, cells))
+    except csv.Error as error:
+        raise InputError(f"{path}: line {reader.line_num} cannot be read: {error}") from None
+    return rows
+
+
+def _check_decimal_commas(path: Path, rows: Rows) -> None:
+    commas = [(line, cell) for line, cells in rows for cell in cells if "," in cell]
+    has_points = any("." in cell for _, cells in rows for cell in cells)
+    if commas and (has_points or all(_MAY_BE_THOUSANDS.fullmatch(cell) for _, cell in commas)):
+        line, cell = commas[0]
+        raise InputError(
+            f"{path}: line {line} has {cell!r}, whose comma could mark decimals or thousands; "
+            "save the numbers with decimal points and no grouping"
+        )

@@ -1,0 +1,166 @@
+"""Each kind of file gives the array that NumPy's own gives, or an error that names the cause."""
+
+import pickle
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tensorkiln.batches import Batch
+from tensorkiln.datafiles import Conversion, InputFiles, read_labels
+from tensorkiln.errors import InputError
+from tensorkiln.tensors import TensorSpec
+
+REAL = TensorSpec("x", "float32", (1, 3))
+CODED = TensorSpec("x", "int8", (1, 3), 0.5, 2)
+ROWS = np.float32([[0.5, -1.25, 3], [1e-3, 20, -0.75]])
+PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
+
+
+def read(path, spec, values=None, **conversion):
+    arrays = InputFiles([path], Conversion(**conversion)).arrays([spec])
+    return np.concatenate([sample for (sample,) in Batch([spec], arrays, values)])
+
+
+def written(path, data):
+    path.write_bytes(data.encode() if isinstance(data, str) else data)
+    return path
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "0.5,-1.25,3\n0.001,20,-0.75\n",
+        "\ufeff0.5,-1.25,3\r\n1E-03,20,-.75",
+        "0.5, -1.25, 3\r0.001, +20, \N{MINUS SIGN}0.75\r",
+        "sep=;\nRun 7;;\n\na;b;c\n0,5;-1,25;3;\n;;\n0,001;20;-0,75;\n;;;\n",
+        '"0,5","-1,25",3\n"0,001",20,"-0,75"\n',
+        "°C,µs,é\r\n0.5,-1.25,3\r\n0.001,20,-0.75\r\n".encode("cp1252"),
+        "a\tb\tc\r\n0.5\t-1.25\t3\r\n0.001\t20\t-0.75\r\n".encode("utf-16"),
+    ],
+)
+def test_tables_as_they_are_saved(tmp_path, data):
+    np.testing.assert_array_equal(read(written(tmp_path / "x.CSV", data), REAL), ROWS)
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [
+        ("1;2,500;3\n", "line 1 has '2,500', whose comma could mark decimals or thousands"),
+        ("1.5;2,5;3\n", "could mark decimals or thousands"),
+        ("1,2,3\n4,,6\n", "line 2 has '', which is not a number"),
+        ("1,2,3\n4,5\n", "line 2 has 2 values, but line 1 3"),
+        ("1,2,3,cat\n", "line 1 has 'cat'"),
+        ("0,1,2,3\n5,5,5,5\n", "column numbers"),
+        ("1,2\n", "2 value.s. on each row, but a sample of input x .* has 3"),
+        ("a,b,c\n", "no rows of numbers"),
+        ("1,2,3\n", "--values raw|real"),
+        ("1.0,2.0,3e0\n", "--values raw|real"),
+        ("nan,2,3\n", "cannot hold NaN"),
+    ],
+)
+def test_tables_that_could_mean_two_things_or_none(tmp_path, text, phrase):
+    with pytest.raises(InputError, match=phrase):
+        read(written(tmp_path / "x.csv", text), CODED)
+
+
+def test_whole_numbers_once_their_meaning_is_given(tmp_path):
+    path = written(tmp_path / "x.csv", "1,2,-3\n")
+    assert read(path, CODED, "raw").tolist() == [[1, 2, -3]]
+    assert read(path, CODED, "real").tolist() == [[4, 6, -4]]
+    with pytest.warns(UserWarning, match="1 of 3 values .* clipped"):
+        assert read(path, CODED, scale=30).tolist() == [[62, 122, -128]]
+
+
+@pytest.mark.parametrize("dtype", ["<f4", ">f4", "<f8", ">f8"])
+def test_numpy_files_of_any_float_and_byte_order(tmp_path, dtype):
+    np.save(tmp_path / "x.npy", np.asfortranarray(ROWS.astype(dtype)))
+    np.savez(tmp_path / "x.npz", ROWS.astype(dtype))
+    for name in ("x.npy", "x.npz"):
+        np.testing.assert_array_equal(read(tmp_path / name, REAL), ROWS)
+
+
+def test_an_archive_by_input_name(tmp_path):
+    specs = [REAL, TensorSpec("y", "float32", (1, 3))]
+    np.savez(tmp_path / "x.npz", labels=[1, 2], y=-ROWS, x=ROWS)
+    np.testing.assert_array_equal(
+        InputFiles([tmp_path / "x.npz"], Conversion()).arrays(specs), [ROWS, -ROWS]
+    )
+    np.savez(tmp_path / "x.npz", x=ROWS)
+    with pytest.raises(InputError, match="no array named 'y', only x"):
+        InputFiles([tmp_path / "x.npz"], Conversion()).arrays(specs)
+
+
+def test_pickles_never(tmp_path):
+    np.save(tmp_path / "a.npy", np.array([{}], object))
+    np.savez(tmp_path / "b.npz", x=np.array([{}], object))
+    for name in ("c.npy", "d.npz", "e.pkl"):
+        written(tmp_path / name, pickle.dumps(ROWS))
+    for path in tmp_path.iterdir():
+        with pytest.raises(InputError, match="file of numbers"):
+            read(path, REAL)
+
+
+def test_raw_files(tmp_path):
+    path = written(tmp_path / "x.bin", bytes([0, 127, 255, 1, 2, 128]))
+    assert read(path, CODED).tolist() == [[0, 127, -1], [1, 2, -128]]
+    shifted = read(path, CODED, "raw", bin_type="uint8", offset=-128)
+    assert shifted.tolist() == [[-128, -1, 127], [-127, -126, 0]]
+    with pytest.raises(InputError, match=r"has 6 bytes, but a sample .* has 12"):
+        read(path, REAL)
+
+
+def test_images_in_either_layout(tmp_path):
+    Image.fromarray(PIXELS).save(path := tmp_path / "x.png")
+    last, first = (TensorSpec("x", "float32", shape) for shape in ((1, 4, 6, 3), (1, 3, 4, 6)))
+    np.testing.assert_array_equal(read(path, last)[0], PIXELS)
+    scaled = read(path, first, scale=1 / 127.5, offset=-1)[0]
+    np.testing.assert_allclose(scaled, PIXELS.transpose(2, 0, 1) / 127.5 - 1, atol=1e-6)
+    with pytest.raises(InputError, match="--values raw"):
+        read(path, TensorSpec("x", "uint8", (1, 4, 6, 3), 0.1))
+    with pytest.raises(InputError, match="has not the shape of one"):
+        read(path, REAL)
+
+
+def test_a_photograph_is_turned_and_resized_only_on_request(tmp_path):
+    sideways, exif = np.zeros((32, 16), np.uint8), Image.Exif()
+    sideways[:16], exif[0x112] = 200, 6  # its top is at the left
+    Image.fromarray(sideways).save(path := tmp_path / "x.jpg", exif=exif)
+    spec = TensorSpec("x", "float32", (1, 4, 8, 1))
+    with pytest.raises(InputError, match=r"is 32x16, but .* takes 8x4; --resize"):
+        read(path, spec)
+    np.testing.assert_allclose(read(path, spec, resize=True)[0, 0, [0, -1], 0], [0, 200], atol=3)
+
+
+def test_sixteen_bits_are_kept(tmp_path):
+    Image.fromarray(depths := PIXELS[..., 0].astype(np.uint16) * 200).save(tmp_path / "x.png")
+    assert (read(tmp_path / "x.png", TensorSpec("x", "float32", (4, 6))) == depths).all()
+
+
+def test_a_folder_with_its_labels_beside_the_samples(tmp_path):
+    for name, row in (("b.bin", ROWS[1]), ("a.bin", ROWS[0]), ("._a.bin", ROWS[0, :1])):
+        row.tofile(tmp_path / name)
+    written(tmp_path / "y_labels.csv", "a.bin,12,3\n")
+    with pytest.warns(UserWarning, match="left out, such as y_labels.csv"):
+        files = InputFiles([tmp_path], Conversion())
+    np.testing.assert_array_equal(files.arrays([REAL]), [ROWS])
+    assert files.sample_names == ["a.bin", "b.bin"]
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("l.txt", "tench, Tinca\ncafé\n7\n"),
+        ("l.txt", "\ufefftench, Tinca \r\ncafé\r\n7\r\n\r\n"),
+        ("l.txt", '"tench, Tinca"\r\ncafé\r\n7\r\n'.encode("utf-16")),
+        ("l.csv", '"tench, Tinca"\r\ncafé\r\n7\r\n'.encode("cp1252")),
+        ("l.csv", "tench, Tinca;\ncafé;\n7;\n;\n"),
+    ],
+)
+def test_labels_as_they_are_saved(tmp_path, name, data):
+    assert read_labels(written(tmp_path / name, data)) == ["tench, Tinca", "café", "7"]
+
+
+def test_labels_with_another_column(tmp_path):
+    with pytest.raises(InputError, match="line 1 has 2 columns"):
+        read_labels(written(tmp_path / "l.csv", "0,cat\n1,dog\n"))
