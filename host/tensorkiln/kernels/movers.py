@@ -64,11 +64,10 @@ class BlockMover(Mover):
         if to.itemsize > 4:
             super().fill(k, to, value, count)
             return
-        word = (value % 256**to.itemsize).to_bytes(to.itemsize, "little") * (4 // to.itemsize)
         step = self._step(to, count)
-        helper = self._helper("fill", step * to.itemsize)
+        helper = self._helper("fill", step * to.itemsize, to.itemsize)
         for start in _blocks(k, count, step):
-            k.call(helper, (to + start).pointer(step), int.from_bytes(word, "little", signed=True))
+            k.call(helper, (to + start).pointer(step), value - 2**32 * (value >= 2**31))
 
     def for_multiples(self, nbytes: int) -> Mover:
         return BlockMover((1,)) if self.needs_alignment and nbytes % 4 else self
@@ -77,14 +76,16 @@ class BlockMover(Mover):
         size = max(size for size in self.sizes if size <= count * to.itemsize)
         return max(size // to.itemsize, 1)
 
-    def _helper(self, action: str, size: int) -> Helper:
+    def _helper(self, action: str, size: int, itemsize: int = 1) -> Helper:
         is_vector = size > 4
         element = "int8_t" if is_vector and action == "copy" else f"int{8 * min(size, 4)}_t"
         alignment = size if self.needs_alignment else 1
         attributes = f"vector_size({size}), " * is_vector + f"aligned({alignment}), may_alias"
         parameter, value = "const void *from", "*(const block *)from"
         if action == "fill":
-            parameter, value = "int32_t word", "(block){0} + word" if is_vector else "(block)word"
+            ones = {1: "0x01010101u", 2: "0x00010001u", 4: "1u"}[itemsize]
+            word = f"(int32_t)((uint{8 * itemsize}_t)value * {ones})"
+            parameter, value = "int32_t value", f"(block){'{0} + ' * is_vector}{word}"
         return Helper(
             f"{action}{size}",
             f"""\

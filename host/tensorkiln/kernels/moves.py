@@ -63,7 +63,7 @@ def _copy(layer: Copy, mover: Mover) -> Kernel:
     mover = _aligned(mover, layer.dtype, length, layer.pitch, layer.start)
     with k.loop("run", layer.runs) as run:
         mover.copy(k, result + run * layer.pitch, source + run * length, length)
-    return k.finish("copy", "moves")
+    return k.finish("copy", "copies its input")
 
 
 def _lift(layer: Lift, mover: Mover) -> Kernel:
@@ -75,14 +75,14 @@ def _lift(layer: Lift, mover: Mover) -> Kernel:
     with k.loop("block", blocks) as block:
         start = k.let("start", (blocks - 1 - block) * Lift.BLOCK)
         mover.copy(k, result + start, source + start, Lift.BLOCK)
-    return k.finish("lift", "moves")
+    return k.finish("lift", "copies its input back up, to make room")
 
 
 def _fill(layer: Fill, mover: Mover) -> Kernel:
     k = KernelBuilder()
     result = Place(k.tensor("output", layer.dtype, layer.count))
     _aligned(mover, layer.dtype, layer.count).fill(k, result, layer.value, layer.count)
-    return k.finish("fill", "moves")
+    return k.finish("fill", "fills its buffer")
 
 
 def _slide(layer: Slide, mover: Mover) -> Kernel:
@@ -91,7 +91,7 @@ def _slide(layer: Slide, mover: Mover) -> Kernel:
     with k.loop("row", layer.rows - 1) as row:
         line = lines + row * length
         _aligned(mover, layer.dtype, length).copy(k, line, line + length, length)
-    return k.finish("slide", "moves")
+    return k.finish("slide", "slides its line buffer up")
 
 
 def _pad(layer: Pad, mover: Mover) -> Kernel:
@@ -117,7 +117,7 @@ def _pad(layer: Pad, mover: Mover) -> Kernel:
 
     source = Place(k.tensor("input", layer.dtype, math.prod(shape)))
     emit(0, source, Place(k.tensor("output", layer.dtype, math.prod(padded))))
-    return k.finish("pad", "moves")
+    return k.finish("pad", "fills and copies")
 
 
 MOVES: dict[type[Layer], Callable[[Any, Mover], Kernel]] = {
