@@ -1,8 +1,10 @@
 """The docs' snippets run, and their links lead somewhere."""
 
+import os
 import re
 import shutil
 import sys
+import sysconfig
 
 import pytest
 
@@ -10,19 +12,34 @@ from tests.support import ROOT, STRICT, kiln, run
 from tests.support.pages import blocks
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RUNNABLE = [page for page in PAGES[1:] if blocks(page, "sh") or blocks(page, "python")]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/reference.md"])
-def test_python_snippets(page):
-    (snippet,) = blocks(page, "python")
-    run(sys.executable, "-c", snippet, cwd=ROOT)
-
-
-def test_c_snippets(tmp_path):
+@pytest.fixture
+def checkout(tmp_path):
     shutil.copytree(ROOT / "examples/digits", tmp_path / "examples/digits")
-    run("sh", "-c", *blocks("docs/bundle.md", "sh"), cwd=tmp_path)
+    return tmp_path
+
+
+def shell(script, folder):
+    path = f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}"
+    return run("sh", "-ec", script, cwd=folder, env=os.environ | {"PATH": path}).decode()
+
+
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+def test_python_snippets_and_commands(page, checkout):
+    """A snippet is also a test file, for the page whose command is pytest."""
+    for snippet in blocks(page, "python"):
+        (checkout / "test_snippet.py").write_text(snippet)
+        run(sys.executable, "test_snippet.py", cwd=checkout)
+    for commands in blocks(page, "sh"):
+        assert shell(commands, checkout)
+
+
+def test_c_snippets(checkout):
+    shell(*blocks("docs/bundle.md", "sh"), checkout)
     for snippet in blocks("docs/bundle.md", "c") + blocks("docs/reference.md", "c"):
-        includes = [f"-I{tmp_path}/digits", f"-I{ROOT}/firmware/rpc"]
+        includes = [f"-I{checkout}/digits", f"-I{ROOT}/firmware/rpc"]
         run("gcc", *STRICT, *includes, "-fsyntax-only", "-xc", "-", input=snippet.encode())
 
 

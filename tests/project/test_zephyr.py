@@ -116,3 +116,13 @@ def test_the_example_application(tmp_path):
         lines = [board.stdout.readline() for _ in "ab"]
         board.kill()
     assert lines[1].strip() == b"That is a 1."
+
+
+def test_the_stack_is_bounded_and_layers_are_timed():
+    project = tk.build(DIGITS, "qemu-m4", zephyr=True, profiled=True)
+    with tk.deploy(project) as device:
+        device.call("profile_start")
+        device.run(np.load(DIGITS.with_name("seven.npy")))
+        assert device.call("profile_read", 0)[0] > device.call("profile_read", 1)[0] > 0
+        used, size = device.stack_usage()
+    assert 0 < project.usage.model_stack < used < size <= project.usage.stack
