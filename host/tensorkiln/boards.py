@@ -157,6 +157,10 @@ class Board(Table):
         return self.bare_metal is not None and self.bare_metal.startup == "native"
 
     @property
+    def is_riscv(self) -> bool:
+        return str(self.cpu).startswith("rv")
+
+    @property
     def is_emulated(self) -> bool:
         return self.is_native or self.emulator is not None
 

@@ -8,10 +8,11 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.errors import DoesNotFitError, InputError
 from tests.support import assert_refused, kiln
-from tests.support.harness import assert_bit_exact, assert_close, noise
+from tests.support import integer_layers as layers
+from tests.support.harness import assert_bit_exact, assert_close, codes, noise, run_bundle
 from tests.support.networks import NETWORKS, Network
 from tests.support.onnx_models import onnx_model
-from tests.support.tflite_models import NONE, VALID
+from tests.support.tflite_models import NONE, VALID, reference
 
 
 @pytest.fixture
@@ -129,3 +130,16 @@ def test_wrong_goals(residuals, keywords):
 def test_the_ram_of_a_board_is_the_default_limit(residuals):
     assert tk.compile(residuals, "cortex-m0plus").arena_bytes > 16384
     assert kiln("verify", residuals, "--board", "qemu-m0", "--samples", "2").returncode == 0
+
+
+def test_two_readers_see_one_line_buffer_under_different_shapes(path):
+    n = Network(1, 16, 4, 1)
+    wide = n.conv(n.input, 24)
+    views = [
+        layers.reshape(n.model, wide, (1, 16, 96 // channels, channels)) for channels in (3, 8)
+    ]
+    n.model.save(path, n.conv(views[0], 1, 3, (1, 4)), n.conv(views[1], 1, 3))
+    bundle = tk.compile(path, "cortex-m0plus", name="m", optimize="ram")
+    assert all("streamed" in layer["kernel"] for layer in bundle.manifest["layers"])
+    inputs = codes(bundle.inputs)
+    np.testing.assert_equal(run_bundle(bundle, inputs), reference(path, inputs))

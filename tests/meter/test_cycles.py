@@ -1,5 +1,6 @@
 """The meter against the yardstick, which shares no code with it."""
 
+import contextlib
 import json
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.meter import measure
 from tensorkiln.samples import seeded_inputs
-from tests.support import run, shared
+from tests.support import DIGITS, run, shared
 from tests.support.networks import NETWORKS
 
 CORES = ("cortex-m0plus", "cortex-m3", "cortex-m4", "cortex-m55", "rv32imc")
@@ -35,3 +36,13 @@ def test_an_integer_network(tmp_path, cpu):
 @pytest.mark.parametrize("model", ["converted/cnn_float.onnx", "converted/gru_float.tflite"])
 def test_a_float_network(tmp_path, model):
     assert_agrees(shared(f"models/{model}"), "cortex-m4", tmp_path)
+
+
+@pytest.mark.parametrize(("cpu", "is_trapped"), [("cortex-m0plus", True), ("cortex-m3", False)])
+def test_the_rig_traps_unaligned_access_where_the_core_does(tmp_path, cpu, is_trapped):
+    bundle = tk.compile(DIGITS, cpu, output=tmp_path)
+    source, start = bundle.sources[0], "uint8_t *const memory = arena->bytes;"
+    load = '__asm__ volatile("ldr r3, [%0]" : : "l"(memory + 1) : "r3");'
+    source.write_text(source.read_text().replace(start, start + load))
+    with pytest.raises(tk.DeviceError) if is_trapped else contextlib.nullcontext():
+        assert measure(bundle).cycles > 0

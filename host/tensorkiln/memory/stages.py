@@ -25,6 +25,7 @@ class Reading:
 
     rows: Axis
     dtype: str
+    channels: int = 1
     left: int = 0  # elements of padding beside each row
     right: int = 0
     fill: int | None = None  # what padding holds, if the layer reads any
@@ -38,7 +39,7 @@ class Stage:
     row_step: int  # elements from one row of its output to the next
     row_span: int  # from the first that it writes of a row to the last
 
-    def for_row(self, length: int) -> Layer | None:
+    def for_row(self, length: int) -> Layer:
         """The layer for one row, given the elements from one input row to the next."""
         raise NotImplementedError
 
@@ -79,6 +80,7 @@ class _WindowStage(Stage):
         self.reading = Reading(
             window.rows,
             source,
+            window.channels,
             columns.padding * window.channels,
             max(self._width - columns.padding - columns.size, 0) * window.channels,
             fill if window.is_padded else None,
@@ -86,10 +88,8 @@ class _WindowStage(Stage):
         self.row_step = columns.outputs * layer.output_step
         self.row_span = self.row_step - layer.output_step + layer.filters
 
-    def for_row(self, length: int) -> Layer | None:
+    def for_row(self, length: int) -> Layer:
         window, rows = self._layer.window, self._layer.window.rows
-        if length % window.channels:
-            return None
         width = length // window.channels if rows.span > 1 else self._width
         return replace(
             self._layer,

@@ -6,6 +6,7 @@ the padding too, so a stage is an ordinary kernel for a layer that is one row hi
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -19,12 +20,12 @@ from tensorkiln.kernels.program import (
     Buffer,
     Candidate,
     Operand,
-    Parameter,
     Part,
     Repeat,
     Step,
     Unit,
 )
+from tensorkiln.memory.placement import round_up
 from tensorkiln.memory.stages import Reading, Stage, SumStage, stage_of
 
 
@@ -61,8 +62,11 @@ class _Lines:
         self.tensor, self.dtype, self.nodes = tensor, readings[0].dtype, readers[0][2]
         self.fills = {reading.fill for reading in readings} - {None}
         self.itemsize = np.dtype(self.dtype).itemsize
-        self.left, self.count = max(r.left for r in readings), tensor.row_bytes // self.itemsize
-        self.length = self.left + self.count + max(r.right for r in readings)
+        # Readers may see the rows under different shapes, and margins are whole pixels to all.
+        pixel = math.lcm(*(r.channels for r in readings))
+        self.count = tensor.row_bytes // self.itemsize
+        self.left = round_up(max(r.left for r in readings), pixel)
+        self.length = self.left + self.count + round_up(max(r.right for r in readings), pixel)
         self.height = max(tensor.newest(start) + r.rows.padding + 1 for r, start, _ in readers)
         self.arrivals = max(
             tensor.rows,
@@ -120,8 +124,7 @@ class Streamer:
             return None
         writer = _Writer(self.candidates, tensors, lines)
         for step, stage, turns in timed:
-            if not writer.add(step, stage, turns, self._row):
-                return None
+            writer.add(step, stage, turns, self._row)
         return writer.finish()
 
     def _time(
@@ -135,7 +138,7 @@ class Streamer:
         known = [tensors[source] for source in sources if source in tensors]
         stage = self._stage(step, known[0].rows if known else None)
         written = {Part.of(each.outputs[0]).buffer for each, _, _ in earlier}
-        if not stage or not sources or written & set(sources) - tensors.keys():
+        if not stage or len(sources) < len(step.inputs) or written & set(sources) - tensors.keys():
             return None
         rows, period = stage.reading.rows, known[0].period if known else 1
         inputs = [tensors.setdefault(b, _Tensor(b, rows.size, 0, period, True)) for b in sources]
@@ -164,12 +167,10 @@ class _Writer:
         self._fed: set[Buffer] = set()
 
     def add(
-        self, step: Step, stage: Stage, turns: range, row: Callable[[Stage, int], Layer | None]
-    ) -> bool:
+        self, step: Step, stage: Stage, turns: range, row: Callable[[Stage, int], Layer]
+    ) -> None:
         views = [self._view(source, stage.reading, turns.start) for source in step.inputs]
         layer = row(stage, views[0][1])
-        if layer is None or any(isinstance(view, Parameter) for view, _ in views):
-            return False
         (output,), itemsize = step.outputs, np.dtype(stage.dtype).itemsize
         whole = Part.of(output)
         place = Part(
@@ -185,7 +186,6 @@ class _Writer:
         inputs = tuple(view for view, _ in views)
         candidate = self._candidates(layer)[0]
         self._body.append(Step(candidate, step.nodes, inputs, (place,), layer=layer, turns=turns))
-        return True
 
     def finish(self) -> Stream:
         turns = max(step.turns[-1] + 1 for step in self._body if step.turns)
@@ -193,8 +193,7 @@ class _Writer:
 
     def _view(self, source: Operand, reading: Reading, start: int) -> tuple[Operand, int]:
         """What a stage reads, and the elements from one of its rows to the next."""
-        if not isinstance(source, Buffer):
-            return source, 0
+        assert isinstance(source, Buffer)
         tensor, rows = self._tensors[source], reading.rows
         size = tensor.row_bytes
         if tensor.is_whole and reading.fill is None:

@@ -46,7 +46,7 @@ def survey_cpu(board: Board) -> str:
 
 def build_zephyr(application: Application, target: Zephyr) -> Project:
     workspace, board, bundle = Workspace.find(), application.board, application.bundle
-    toolchain = Toolchain.find(board.cpu == "rv32imc")
+    toolchain = Toolchain.find(board.is_riscv)
     build_id = application.build_id(workspace.version, toolchain.version, toolchain.definitions)
     uses_float = bundle.manifest["uses_float"] or any(
         re.search(rb"\b(float|double)\b", source) for source in application.functions.values()
@@ -70,7 +70,7 @@ def build_zephyr(application: Application, target: Zephyr) -> Project:
         files |= {n: render(f"zephyr/{n}", stack_bytes=stack_bytes, **context) for n in names}
         write_folder(folder, files)
         try:
-            _west_build(workspace, board, folder, is_riscv=board.cpu == "rv32imc")
+            _west_build(workspace, board, folder, is_riscv=board.is_riscv)
         except BuildError as error:
             raise fit.explain(error, bundle, board) from None
         cache = (folder / "build/CMakeCache.txt").read_text()
@@ -107,7 +107,7 @@ def build_folder(project: Project) -> Path:
 
     def make(folder: Path) -> None:
         write_folder(folder, read_files(project.path, project.files))
-        _west_build(workspace, project.board, folder, is_riscv=project.board.cpu == "rv32imc")
+        _west_build(workspace, project.board, folder, is_riscv=project.board.is_riscv)
         project.save(folder)
 
     return cached("projects", digest(project.build_id, workspace.identity), make) / "build"

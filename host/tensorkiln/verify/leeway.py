@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tensorkiln.model_file import ModelFile
+from tensorkiln.verify.survey import Survey
 
 
 @dataclass(frozen=True)
@@ -22,42 +23,16 @@ _ROUNDING = ("QLinear", "QGemm", "QuantizeLinear")  # how such ONNX operators' n
 
 def leeways(model: ModelFile, weights: str | None = None) -> Iterable[Leeway]:
     """One for each output, if not more."""
-    if model.format == "onnx" and (steps := _one_step_for_each_operator(model)):
+    survey = Survey.of(model) if model.format == "tflite" else None
+    if not survey and (steps := _one_step_for_each_operator(model)):
         return steps
-    if model.format == "tflite" and (steps := _steps_from_litert(model)):
-        return steps
+    # LiteRT's integer kernels round otherwise than TensorFlow Lite Micro's.
+    if survey and survey.computes_codes and survey.is_beyond_micro:
+        return _leeways_of(survey.output_steps, survey.rounding_operators)
     if weights:
         return itertools.repeat(Leeway(f"within {weights}'s rounding", relative=0.05))
-    return itertools.repeat(_DYNAMIC_RANGE if _is_dynamic_range(model) else EXACT)
-
-
-def _is_dynamic_range(model: ModelFile) -> bool:
-    from tensorkiln.verify.runtimes import quantized_tensors
-
-    return model.format == "tflite" and quantized_tensors(model) == {"constant"}
-
-
-def _steps_from_litert(model: ModelFile) -> list[Leeway]:
-    """Its integer kernels round otherwise than TensorFlow Lite Micro's."""
-    import tflite
-
-    from tensorkiln.verify.runtimes import is_beyond_micro, quantized_tensors
-
-    if "computed" not in quantized_tensors(model) or not is_beyond_micro(model):
-        return []
-    graph = tflite.Model.GetRootAs(model.data).Subgraphs(0)
-    operators = [graph.Operators(index) for index in range(graph.OperatorsLength())]
-
-    def scale(index: int) -> float:
-        quantization = graph.Tensors(index).Quantization()
-        return float(quantization.Scale(0)) if quantization and quantization.ScaleLength() else 0
-
-    count = sum(bool(op.OutputsLength() and scale(op.Outputs(0))) for op in operators)
-    sources = {
-        op.Outputs(0): op.Inputs(0) for op in operators if op.OutputsLength() and op.InputsLength()
-    }
-    steps = [1 if scale(i) else scale(sources.get(i, i)) for i in graph.OutputsAsNumpy().tolist()]
-    return _leeways_of(steps, count)
+    is_dynamic_range = survey and survey.has_quantized_weights and not survey.computes_codes
+    return itertools.repeat(_DYNAMIC_RANGE if is_dynamic_range else EXACT)
 
 
 def _leeways_of(steps: list[float], operators: int) -> list[Leeway]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorkiln.model_file import ModelFile
 from tensorkiln.tensors import Array
+from tensorkiln.verify.survey import Survey
 
 Inference = Callable[[list[Array]], list[Array]]
 
@@ -78,44 +79,9 @@ RUNTIMES = {
 def reference_for(model: ModelFile) -> str:
     if model.format == "onnx":
         return "ONNX Runtime"
-    is_for_micro = "computed" in quantized_tensors(model) and not is_beyond_micro(model)
+    survey = Survey.of(model)
+    is_for_micro = survey.computes_codes and not survey.is_beyond_micro
     return "TensorFlow Lite Micro" if is_for_micro else "LiteRT"
-
-
-def is_beyond_micro(model: ModelFile) -> bool:
-    """TensorFlow Lite Micro never resizes a tensor, and lacks some integer operators."""
-    import tflite
-
-    root, kinds = tflite.Model.GetRootAs(model.data), tflite.BuiltinOperator
-    graph = root.Subgraphs(0)
-    for op in map(graph.Operators, range(graph.OperatorsLength())):
-        code = root.OperatorCodes(op.OpcodeIndex())
-        kind = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
-        if kind in (kinds.EXP, kinds.GELU, kinds.LOG, kinds.REDUCE_PROD):
-            if graph.Tensors(op.Outputs(0)).Type() != tflite.TensorType.FLOAT32:
-                return True
-        elif kind in (kinds.REDUCE_MAX, kinds.REDUCE_MIN):
-            if graph.Tensors(op.Outputs(0)).Type() == tflite.TensorType.INT16:
-                return True
-        elif kind in (kinds.FILL, kinds.SPACE_TO_BATCH_ND):
-            result = graph.Tensors(op.Outputs(0))
-            if result.ShapeSignatureLength() and result.ShapeSignatureAsNumpy().min() < 0:
-                return True
-    return False
-
-
-def quantized_tensors(model: ModelFile) -> set[str]:
-    """Which kinds a TFLite model has: "computed", "constant", both or none."""
-    import tflite
-
-    root = tflite.Model.GetRootAs(model.data)
-    graph = root.Subgraphs(0)
-    return {
-        "constant" if root.Buffers(tensor.Buffer()).DataLength() else "computed"
-        for tensor in map(graph.Tensors, range(graph.TensorsLength()))
-        if tensor.Quantization() and tensor.Quantization().ScaleLength()
-        if tensor.Type() != tflite.TensorType.FLOAT32
-    }
 
 
 def _main(name: str, model: str, folder: str, count: str) -> None:
