@@ -34,6 +34,7 @@ from tensorkiln.memory.tradeoffs import Tradeoffs
 from tensorkiln.options import Options
 
 _RAM_WEIGHT = 0.05  # by default, halving the arena is worth 3.5% more time
+_RAM_FLOOR = 256  # bytes that any firmware needs besides
 _ATTEMPTS = 6
 
 
@@ -122,7 +123,8 @@ def _descending(tradeoffs: Tradeoffs, limit: float) -> Iterator[tuple[Program, i
 def _balanced(tradeoffs: Tradeoffs) -> Plan:
     choices = _descending(tradeoffs, math.inf)
     return Plan.of(
-        min(choices, key=lambda choice: choice[2] * choice[1] ** _RAM_WEIGHT)[0], tradeoffs.catalog
+        min(choices, key=lambda choice: choice[2] * (choice[1] + _RAM_FLOOR) ** _RAM_WEIGHT)[0],
+        tradeoffs.catalog,
     )
 
 

@@ -37,7 +37,7 @@ class CallGraph:
             if code and not _leaves(code[-1]):
                 function.callees.add(following)
         for path in usage_files:
-            for name, size in re.findall(r":([\w.]+)\t(\d+)\t", path.read_text()):
+            for name, size in re.findall(r":([\w.]+)\t(\d+)\t", path.read_text(errors="replace")):
                 if function := self._functions.get(name, _Function()):
                     function.frame = max(function.frame, int(size))
         self._depths: dict[str, int] = {}
