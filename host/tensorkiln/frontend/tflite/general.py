@@ -49,7 +49,8 @@ def convert_with_tvm(scope: Scope, op: Operator) -> list[Expr]:
     is_sized_late = kind == "SLICE" and op.inputs[2].data is None
     require(not is_sized_late, "the shape of its result depends on the data")
     values |= _corrected_input(scope, op)
-    known.exprs = {str(index): value for index, value in values.items()}
+    known.exprs = _Values(scope, tensors)
+    known.exprs.update({str(index): value for index, value in values.items()})
 
     result = emit(converters[kind](op=op.table))
     if isinstance(result.ty, relax.TupleType):
@@ -67,6 +68,16 @@ def _corrected_input(scope: Scope, op: Operator) -> dict[int, Expr]:
         source = op.inputs[0]
         return {source.index: scope.emit(scope[source] * relax.const(beta, source.dtype))}
     return {}
+
+
+class _Values(dict[str, Expr]):
+    """Many of TVM's converters take for granted that an input is computed, not a constant."""
+
+    def __init__(self, scope: Scope, tensors: dict[int, Tensor]) -> None:
+        self._scope, self._tensors = scope, tensors
+
+    def __missing__(self, name: str) -> Expr:
+        return self._scope[self._tensors[int(name)]]
 
 
 class _Proxy:

@@ -18,6 +18,7 @@ from tensorkiln.frontend.tflite import (
     resampling,
     stateful,
     tensor_lists,
+    unquantized,
     weighted,
 )
 from tensorkiln.frontend.tflite.general import convert_with_tvm
@@ -87,7 +88,7 @@ def _converter(op: Operator) -> Converter:
     if kind == "DEQUANTIZE" and op.inputs[0].data is not None:
         return _widen_weights
     if kind in movement.ON_RAW_CODES or not any(t.is_quantized and t.data is None for t in tensors):
-        return resampling.FLOAT_CONVERTERS.get(kind, convert_with_tvm)
+        return UNQUANTIZED.get(kind, convert_with_tvm)
     require(kind in INTEGER, "it is not supported on quantized tensors; leave it in float")
     require(all(0 not in tensor.shape for tensor in tensors), "empty tensors are not supported")
     return INTEGER[kind]
@@ -134,5 +135,6 @@ def _while(scope: Scope, op: Operator) -> list[Expr]:
 
 
 ANY_TYPE = movement.CONVERTERS | resampling.CONVERTERS | stateful.CONVERTERS | {"WHILE": _while}
+UNQUANTIZED = unquantized.CONVERTERS | resampling.FLOAT_CONVERTERS
 INTEGER = weighted.CONVERTERS | elementwise.CONVERTERS | normalizing.CONVERTERS
 INTEGER["RESIZE_BILINEAR"] = resampling.resize_bilinear_codes

@@ -44,9 +44,11 @@ class Scope:
         if not tensor.is_quantized:
             return self[tensor]
         data, scales = known(tensor), tensor.scales
-        require(not tensor.zero_points.any(), "the weights' zero point must be 0")
-        self.emit.outermost.graph.weight_scales.append(scales)
         axes = [-1 if axis == tensor.quantized_axis else 1 for axis in range(data.ndim)]
+        if tensor.zero_points.any():
+            data = data - tensor.zero_points.reshape(axes)
+        else:
+            self.emit.outermost.graph.weight_scales.append(scales)
         return constant(data.astype(np.float32) * scales.reshape(axes))
 
     def state(self, key: Any, like: Tensor) -> Expr:
