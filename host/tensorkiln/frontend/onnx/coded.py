@@ -1,5 +1,6 @@
 """A quantized ONNX tensor as the kernels hold it: int8 codes, in whatever order suits them."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -38,7 +39,10 @@ class Coded:
 
     def transposed(self, emit: Emitter, order: Sequence[int]) -> Self:
         ordered = emit(relax.op.permute_dims(self.ordered, order))
-        return replace(self, places=self.places.transpose(order), ordered=ordered)
+        places = self.places.transpose(order)
+        if not _is_transposition(places.ravel()):  # a reshape has cut across the stored axes
+            return replace(self, stored=ordered, places=_counting(places.shape), ordered=ordered)
+        return replace(self, places=places, ordered=ordered)
 
     def reshaped(self, emit: Emitter, shape: Shape) -> Self:
         return replace(
@@ -76,6 +80,15 @@ class Pending:
 
 def _counting(shape: Shape) -> Array:
     return np.arange(np.prod(shape, dtype=int), dtype=np.int32).reshape(shape)
+
+
+def _is_transposition(places: Array) -> bool:
+    sizes, strides = _axes(places)
+    if math.prod(sizes) != len(places):
+        return False
+    order = np.argsort(strides)[::-1]
+    stored = _counting(tuple(sizes[axis] for axis in order))
+    return np.array_equal(stored.transpose(np.argsort(order)).ravel(), places)
 
 
 def _axes(places: Array) -> tuple[list[int], list[int]]:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tensorkiln.frontend.emitter import require
+from tensorkiln.frontend.emitter import dtype_of, require
+from tensorkiln.frontend.graph import Expr
 
 
 class Speller:
@@ -142,8 +143,31 @@ EXPANSIONS: dict[str, Callable[[Speller], str]] = {
 }
 
 
-def expand(node: onnx.NodeProto, rank_of: Callable[[str], int]) -> Sequence[onnx.NodeProto]:
+def _old_slice(s: Speller) -> str:
+    names = [name for name in ("starts", "ends", "axes") if name in s.attributes]
+    return s("Slice", s.inputs[0], *(s.constant(s.attributes[name], np.int64) for name in names))
+
+
+def _mixed_power(s: Speller) -> str:
+    return s("Pow", s.inputs[0], s("CastLike", s.inputs[1], s.inputs[0]))
+
+
+def respelling(
+    node: onnx.NodeProto, inputs: Sequence[Expr], opset: int
+) -> Callable[[Speller], str] | None:
+    """For the forms of an operator that TVM does not know."""
+    if node.op_type == "Slice" and opset < 10:
+        return _old_slice
+    if node.op_type == "Pow":
+        base, exponent = map(dtype_of, inputs)
+        return _mixed_power if "float" in base and base != exponent else None
+    return None
+
+
+def expand(
+    node: onnx.NodeProto, spell: Callable[[Speller], str], rank_of: Callable[[str], int]
+) -> Sequence[onnx.NodeProto]:
     speller = Speller(node, rank_of)
-    EXPANSIONS[node.op_type](speller)
+    spell(speller)
     speller.nodes[-1].output[0] = node.output[0]
     return speller.nodes

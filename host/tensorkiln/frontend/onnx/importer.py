@@ -14,10 +14,11 @@ from tensorkiln.errors import InputError, ModelError, UnsupportedError, summary
 from tensorkiln.frontend.emitter import Emitter, dtype_of, reason_for, require, shape_of
 from tensorkiln.frontend.graph import Expr, Graph, Node, constant, static_type, value_of
 from tensorkiln.frontend.onnx import limits
-from tensorkiln.frontend.onnx.expansions import EXPANSIONS, attributes_of, expand
+from tensorkiln.frontend.onnx.expansions import EXPANSIONS, attributes_of, expand, respelling
 from tensorkiln.frontend.onnx.folding import folded
 from tensorkiln.frontend.onnx.quantized import IntegerPath
 from tensorkiln.frontend.onnx.recurrent import CELLS, convert_recurrent
+from tensorkiln.frontend.onnx.resizing import RESIZES, resized
 from tensorkiln.model_file import MAX_NESTING, MAX_NODES, ModelFile
 from tensorkiln.tensors import Shape, TensorSpec
 
@@ -161,14 +162,16 @@ class _Importer:
         for name in filter(None, node.input):
             require(name in self._values, f"its input {name!r} is computed by no earlier node")
         inputs, kind = [self._values.get(name) for name in node.input], node.op_type
-        if kind in EXPANSIONS:
-            for part in expand(node, lambda name: len(shape_of(self._values[name]))):
+        if spell := EXPANSIONS.get(kind) or respelling(node, inputs, opset):
+            for part in expand(node, spell, lambda name: len(shape_of(self._values[name]))):
                 self._convert(part, _EXPANSION_OPSET, depth)
             return
         if kind == "If":
             self._bind(node.output, self._take_branch(node, inputs[0], depth))
         elif kind in CELLS:
             self._bind(node.output, convert_recurrent(self._emit, node, inputs))
+        elif kind in RESIZES and (value := resized(self._emit, node, inputs, opset)) is not None:
+            self._bind(node.output, [value])
         elif (arrays := folded(node, inputs, opset)) is not None:
             self._bind(list(filter(None, node.output)), list(map(constant, arrays)))
         else:

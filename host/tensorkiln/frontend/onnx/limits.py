@@ -42,6 +42,16 @@ _MISREAD: dict[str, tuple[str, Callable[[Attributes, list[Expr]], Any]]] = {
             and _may_be(inputs[1], lambda pads: np.any(pads < 0))
         ),
     ),
+    **dict.fromkeys(
+        ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSumSquare"),
+        (
+            "noop_with_empty_axes without axes",
+            lambda attributes, inputs: (
+                attributes.get("noop_with_empty_axes")
+                and (len(inputs) < 2 or inputs[1] is None or 0 in shape_of(inputs[1]))
+            ),
+        ),
+    ),
     "RoiAlign": ("mode=max", lambda attributes, _: attributes.get("mode") == b"max"),
 }
 
