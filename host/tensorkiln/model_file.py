@@ -1,8 +1,9 @@
 """A model file as the user gave it: its format and its identity, known without TVM."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -61,10 +62,33 @@ class ModelFile:
 
     def load_onnx(self) -> "onnx.ModelProto":
         import onnx
+        import onnx.inliner
 
         try:
             model = onnx.load_model_from_string(self.data)
             onnx.load_external_data_for_model(model, str(self.path.resolve().parent))
+            if model.functions:
+                if _inlined_size(model) > MAX_NODES:
+                    raise ValueError(f"its functions come to over {MAX_NODES:,} nodes")
+                model = onnx.inliner.inline_local_functions(model)
         except Exception as error:  # protobuf, the checker and the file system each have their own
             raise ModelError(f"{self.path} is not a valid ONNX model: {summary(error)}") from None
         return model
+
+
+def _inlined_size(model: "onnx.ModelProto") -> int:
+    """Functions that call each other can make a small file into any number of nodes."""
+    bodies = {(each.domain, each.name, each.overload): each.node for each in model.functions}
+
+    @cache
+    def called(key: tuple[str, str, str]) -> int:
+        return size(bodies[key]) if key in bodies else 1
+
+    def size(nodes: Iterable["onnx.NodeProto"]) -> int:
+        return sum(
+            max(called((node.domain, node.op_type, node.overload)), 1)
+            + sum(size(attribute.g.node) for attribute in node.attribute)
+            for node in nodes
+        )
+
+    return size(model.graph.node)

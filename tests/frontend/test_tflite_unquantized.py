@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tests.support.harness import assert_close, noise
+from tests.support.harness import assert_close, noise, run_bundle
 from tests.support.tflite_models import RELU6, SAME, TfliteModel
 
 X, IMAGE = (2, 3, 4), (2, 5, 6, 2)
@@ -49,6 +49,8 @@ CASES = [
         "DepthwiseConv2DOptions",
         SLIDING | {"depthMultiplier": 0},
     ),
+    ("CUMSUM", [X, np.int32(-2)], X, "CumsumOptions", {"reverse": True}),
+    ("CUMSUM", [X, np.int32(2)], X, "CumsumOptions", {"exclusive": True}),
     ("EMBEDDING_LOOKUP", [ints(1, 0, 1), (2, 3)], (3, 3), None, {}),
     ("GATHER_ND", [X, ints([1, 2], [0, 1])], (2, 4), None, {}),
     ("GELU", [X], X, "GeluOptions", {"approximate": True}),
@@ -92,3 +94,12 @@ def test_constants_may_have_a_zero_point_and_go_into_any_operator(tmp_path):
     whole = m.operator("ROUND", [m.constant(noise(3) * 5)], m.tensor((3,), "float32"))
     m.operator("ADD_N", [m.input((3,), "float32"), real, whole], m.tensor((3,), "float32"))
     assert_close(m.save(tmp_path / "m.tflite"))
+
+
+def test_the_top_codes_come_in_order_and_the_earlier_of_equals_first(tmp_path):
+    m = TfliteModel()
+    results = [m.tensor((1, 3), "int8", 0.1), m.tensor((1, 3), "int32")]
+    m.operator("TOPK_V2", [m.input((1, 5), "int8", 0.1), m.constant(np.int32(3))], results)
+    bundle = tk.compile(m.save(tmp_path / "m.tflite"), name="m")
+    values, places = run_bundle(bundle, [np.int8([[[-128, 7, 127, 7, 0]]])])
+    assert (values.ravel().tolist(), places.ravel().tolist()) == ([127, 7, 7], [2, 1, 3])

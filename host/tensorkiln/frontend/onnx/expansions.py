@@ -1,13 +1,15 @@
 """ONNX operators that are spelled out as simpler ones before they are imported."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
 
-from tensorkiln.frontend.emitter import dtype_of, require
+from tensorkiln.frontend.emitter import dtype_of, require, shape_of
 from tensorkiln.frontend.graph import Expr
+from tensorkiln.tensors import Shape
 
 
 class Speller:
@@ -35,6 +37,8 @@ class Speller:
         if not self.inputs[index]:
             return []
         scale = self("Mul", self.inputs[1], self.inputs[4])
+        if self.rank_of(self.inputs[index]) != 1:  # QGemm's, which broadcasts against the result
+            return [self("Mul", self("Cast", self.inputs[index], to=onnx.TensorProto.FLOAT), scale)]
         return [self("DequantizeLinear", self.inputs[index], scale, axis=0)]
 
     def quantized(self, value: str, scale_at: int) -> str:
@@ -55,8 +59,14 @@ def _unary(operator: str) -> Callable[[Speller], str]:
     return spell
 
 
-def _binary(operator: str, weights_axis: int = 1) -> Callable[[Speller], str]:
-    return lambda s: s.quantized(s(operator, s.real(0), s.real(3, weights_axis)), 6)
+def _binary(operator: str) -> Callable[[Speller], str]:
+    return lambda s: s.quantized(s(operator, s.real(0), s.real(3)), 6)
+
+
+def _matmul(s: Speller) -> str:
+    """Scales go by the rows of the first factor, and by the columns of the second."""
+    rows = max(s.rank_of(s.inputs[0]) - 2, 0)
+    return s.quantized(s("MatMul", s.real(0, rows), s.real(3, -1)), 6)
 
 
 def _conv(s: Speller) -> str:
@@ -119,7 +129,8 @@ def _linear_regressor(s: Speller) -> str:
         s.attributes.get("post_transform", b"NONE") == b"NONE", "post_transform is not supported"
     )
     weights = np.reshape(s.attributes["coefficients"], (s.attributes.get("targets", 1), -1))
-    product = s("MatMul", _floats(s), s.constant(weights.T))
+    rows = s("Reshape", _floats(s), s.constant([-1, weights.shape[1]], np.int64))
+    product = s("MatMul", rows, s.constant(weights.T))
     return s("Add", product, s.constant(s.attributes.get("intercepts", 0)))
 
 
@@ -134,7 +145,7 @@ EXPANSIONS: dict[str, Callable[[Speller], str]] = {
     "QLinearAdd": _binary("Add"),
     "QLinearConcat": _concat,
     "QLinearConv": _conv,
-    "QLinearMatMul": _binary("MatMul", weights_axis=-1),
+    "QLinearMatMul": _matmul,
     "QLinearMul": _binary("Mul"),
     **{
         f"QLinear{operator}": _unary(operator)
@@ -148,6 +159,25 @@ def _old_slice(s: Speller) -> str:
     return s("Slice", s.inputs[0], *(s.constant(s.attributes[name], np.int64) for name in names))
 
 
+def _old_squeeze(operator: str, s: Speller) -> str:
+    return s(operator, s.inputs[0], s.constant(s.attributes["axes"], np.int64))
+
+
+def _same_max_pool(image: Shape, s: Speller) -> str:
+    """With the odd one of the padding in front."""
+    attributes, ones = s.attributes, [1] * len(image)
+    steps = (attributes.get(name, ones) for name in ("kernel_shape", "strides", "dilations"))
+    totals = [
+        max((size - 1) // stride * stride + (taps - 1) * dilation + 1 - size, 0)
+        for size, taps, stride, dilation in zip(image, *steps, strict=True)
+    ]
+    pads = [total - total // 2 for total in totals] + [total // 2 for total in totals]
+    kept = {
+        name: value for name, value in attributes.items() if name not in ("auto_pad", "ceil_mode")
+    }
+    return s("MaxPool", s.inputs[0], **kept | {"pads": pads})
+
+
 def _mixed_power(s: Speller) -> str:
     return s("Pow", s.inputs[0], s("CastLike", s.inputs[1], s.inputs[0]))
 
@@ -155,9 +185,13 @@ def _mixed_power(s: Speller) -> str:
 def respelling(
     node: onnx.NodeProto, inputs: Sequence[Expr], opset: int
 ) -> Callable[[Speller], str] | None:
-    """For the forms of an operator that TVM does not know."""
+    """For the forms of an operator that TVM or ONNX's evaluator does not know."""
     if node.op_type == "Slice" and opset < 10:
         return _old_slice
+    if node.op_type in ("Squeeze", "Unsqueeze") and "axes" in attributes_of(node):
+        return partial(_old_squeeze, node.op_type)
+    if node.op_type == "MaxPool" and attributes_of(node).get("auto_pad") == b"SAME_LOWER":
+        return partial(_same_max_pool, shape_of(inputs[0])[2:]) if len(node.output) == 1 else None
     if node.op_type == "Pow":
         base, exponent = map(dtype_of, inputs)
         return _mixed_power if "float" in base and base != exponent else None

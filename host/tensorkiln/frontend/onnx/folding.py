@@ -13,15 +13,15 @@ from tensorkiln.model_file import MAX_ELEMENTS
 from tensorkiln.tensors import Array
 
 _OF_SHAPES = ("Shape", "Size")
-# Before opset 13 these work on all axes from `axis` on, which ONNX's evaluator overlooks.
-_ONCE_FLATTENING = ("Hardmax", "LogSoftmax", "Softmax")
+# In older opsets, ONNX's evaluator trains the first, and applies the others along one axis only.
+_EVALUATED_SINCE = {"BatchNormalization": 14, "Hardmax": 13, "LogSoftmax": 13, "Softmax": 13}
 _NOT_CONSTANT = ("Bernoulli", "Dropout", "Loop", "Multinomial", "Random", "Scan", "Sequence")
 
 
 def folded(node: onnx.NodeProto, inputs: Sequence[Expr], opset: int) -> list[Array] | None:
     if node.domain not in ("", "ai.onnx") or node.op_type.startswith(_NOT_CONSTANT):
         return None
-    if node.op_type in _ONCE_FLATTENING and opset < 13:
+    if opset < _EVALUATED_SINCE.get(node.op_type, 0):
         return None
     arrays = [value_of(value) for value in inputs]
     if node.op_type in _OF_SHAPES:

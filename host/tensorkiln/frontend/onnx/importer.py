@@ -6,11 +6,13 @@ import warnings
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 
+import numpy as np
 import onnx
 from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 
 from tensorkiln.errors import InputError, ModelError, UnsupportedError, summary
+from tensorkiln.frontend import scans
 from tensorkiln.frontend.emitter import Emitter, dtype_of, reason_for, require, shape_of
 from tensorkiln.frontend.graph import Expr, Graph, Node, constant, static_type, value_of
 from tensorkiln.frontend.onnx import limits
@@ -174,9 +176,20 @@ class _Importer:
             self._bind(node.output, [value])
         elif (arrays := folded(node, inputs, opset)) is not None:
             self._bind(list(filter(None, node.output)), list(map(constant, arrays)))
+        elif kind in ("CumSum", "TopK"):
+            self._bind(node.output, self._scan(node, inputs))
         else:
             self._convert_with_tvm(node, inputs, opset)
         self._integers.follow(node)
+
+    def _scan(self, node: onnx.NodeProto, inputs: list[Expr]) -> list[Expr]:
+        emit, get = self._emit, attributes_of(node).get
+        given = value_of(inputs[1]) if len(inputs) > 1 else get("k")
+        require(given is not None, "its second input must be a constant")
+        number = int(np.ravel(given or 0)[0])
+        if node.op_type == "TopK":
+            return scans.top(emit, inputs[0], number, get("axis", -1), get("largest", 1))
+        return [scans.running_sum(emit, inputs[0], number, get("exclusive", 0), get("reverse", 0))]
 
     def _take_branch(self, node: onnx.NodeProto, condition: Expr, depth: int) -> list[Expr]:
         known = value_of(condition)

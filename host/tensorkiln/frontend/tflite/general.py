@@ -14,7 +14,8 @@ from tensorkiln.frontend.graph import Expr
 from tensorkiln.frontend.tflite.reader import Operator, Tensor
 from tensorkiln.frontend.tflite.scope import Scope
 
-# TVM converts these, but to control flow, to a constant where there is state, or to noise.
+# TVM converts these, but to control flow, to calls of its runtime, to a constant where there is
+# state, or to noise.
 REFUSED = {
     kind: reason
     for reason, kinds in {
@@ -26,8 +27,8 @@ REFUSED = {
         "the shape of its result depends on the data": "UNIQUE WHERE",
         "of the fused recurrent operators, only UNIDIRECTIONAL_SEQUENCE_LSTM is supported": """LSTM
             BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN UNIDIRECTIONAL_SEQUENCE_RNN""",
-        "the operator is not supported": """DELEGATE PLACEHOLDER_FOR_GREATER_OP_CODES
-            STABLEHLO_CUSTOM_CALL""",
+        "the operator is not supported": """BITCAST DELEGATE DENSIFY MATRIX_DIAG MATRIX_SET_DIAG
+            PLACEHOLDER_FOR_GREATER_OP_CODES SPARSE_TO_DENSE STABLEHLO_CUSTOM_CALL""",
     }.items()
     for kind in kinds.split()
 }

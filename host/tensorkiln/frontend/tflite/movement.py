@@ -22,7 +22,8 @@ from tensorkiln.tensors import Array
 # These only choose among codes, so TVM's conversion for plain integers is exact.
 ON_RAW_CODES = frozenset(
     """ARG_MAX ARG_MIN BROADCAST_TO DEPTH_TO_SPACE GATHER GATHER_ND MAXIMUM MINIMUM PACK
-    REDUCE_MAX REDUCE_MIN REVERSE_V2 SELECT SELECT_V2 SLICE SPACE_TO_DEPTH TILE TRANSPOSE
+    REDUCE_MAX REDUCE_MIN REVERSE_V2 SELECT SELECT_V2 SLICE SPACE_TO_DEPTH TILE TOPK_V2
+    TRANSPOSE
     """.split()
 )
 

@@ -6,6 +6,7 @@ import numpy as np
 import tflite
 from tvm import relax
 
+from tensorkiln.frontend import scans
 from tensorkiln.frontend.emitter import require
 from tensorkiln.frontend.graph import Expr, constant
 from tensorkiln.frontend.layers import Axis
@@ -72,6 +73,12 @@ def _bucketize(scope: Scope, op: Operator) -> Expr:
     return scope.emit(relax.op.sum(relax.op.astype(reached, "int32"), -1))
 
 
+def _cumsum(scope: Scope, op: Operator) -> Expr:
+    (source, axis), options = op.inputs, op.options("CumsumOptions")
+    exclusive, reverse = (options.Exclusive(), options.Reverse()) if options else (False, False)
+    return scans.running_sum(scope.emit, scope[source], known(axis).item(), exclusive, reverse)
+
+
 def _embedding_lookup(scope: Scope, op: Operator) -> Expr:
     rows, table = op.inputs
     return scope.emit(relax.op.take(scope.real(table), scope[rows], 0))
@@ -117,10 +124,16 @@ def _select(scope: Scope, op: Operator) -> Expr:
     return scope.emit(relax.op.where(truths, scope[chosen], scope[other]))
 
 
+def _top(scope: Scope, op: Operator) -> list[Expr]:
+    source, count = op.inputs
+    return scans.top(scope.emit, scope[source], known(count).item(), axis=-1, largest=True)
+
+
 CONVERTERS: dict[str, Converter] = {
     "BATCH_MATMUL": _batch_matmul,
     "BUCKETIZE": _bucketize,
     "CONV_2D": lambda scope, op: _convolution(scope, op, is_depthwise=False),
+    "CUMSUM": _cumsum,
     "DEPTHWISE_CONV_2D": lambda scope, op: _convolution(scope, op, is_depthwise=True),
     "EMBEDDING_LOOKUP": _embedding_lookup,
     "GATHER_ND": _gather_nd,
@@ -129,4 +142,5 @@ CONVERTERS: dict[str, Converter] = {
     "REVERSE_V2": _reverse,
     "SCATTER_ND": _scatter_nd,
     "SELECT": _select,
+    "TOPK_V2": _top,
 }
