@@ -1,5 +1,7 @@
 """Networks quantized by ONNX Runtime's own tool, against ONNX Runtime."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -78,8 +80,8 @@ def test_it_is_within_a_step_an_operator_and_has_no_float_inside(tmp_path, name,
     step = np.diff(np.unique(expected)).min()
     assert np.abs(f(x) - expected).max() <= 2.01 * step
     assert np.abs(f(x) - expected).mean() < 0.2 * step
-    kernels = f.bundle.sources[0].read_text().partition("---- Layers")[2].split("_LAYER")
-    assert sum("float *" in kernel for kernel in kernels) == 2, "only the two ends"
+    kernels = f.bundle.sources[0].read_text().partition("---- Layers")[2]
+    assert len(re.findall(r"float \*\w", kernels)) == 2, "only the two ends"
 
 
 @pytest.mark.parametrize("name", ["micro_kws_m_qdq", "micro_kws_m_qoperator"])
