@@ -59,6 +59,11 @@ def test_an_old_softmax_of_a_constant_spans_the_later_axes(tmp_path, kind):
         ),
         (14, "k = Constant<value_int=-2>() y = CumSum<exclusive=1, reverse=1>(x, k)"),
         (14, "k = Constant<value_int=0>() y = CumSum(x, k)"),
+        (
+            13,
+            "i = ArgMax<axis=3>(x) n = Constant<value_int=6>() "
+            "v = Constant<value_floats=[0.1,5.0]>() y = OneHot(i, n, v)",
+        ),
         (9, "y, i = TopK<k=2>(x)"),
         (13, "r = Round(x) k = Constant<value_ints=[4]>() v, y = TopK<axis=2, largest=0>(r, k)"),
     ],

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 
 import tensorkiln as tk
+from tensorkiln.errors import UnsupportedError
 from tests.support.harness import assert_close, noise, run_bundle
 from tests.support.tflite_models import RELU6, SAME, TfliteModel
 
@@ -52,6 +54,8 @@ CASES = [
     ("CUMSUM", [X, np.int32(-2)], X, "CumsumOptions", {"reverse": True}),
     ("CUMSUM", [X, np.int32(2)], X, "CumsumOptions", {"exclusive": True}),
     ("EMBEDDING_LOOKUP", [ints(1, 0, 1), (2, 3)], (3, 3), None, {}),
+    ("GATHER", [X, ints([0, 2], [1, 1])], (2, 2, 4), "GatherOptions", {"axis": 1, "batchDims": 1}),
+    ("GATHER", [X, ints(3, 1)], (2, 3), "GatherOptions", {"axis": -1, "batchDims": 1}),
     ("GATHER_ND", [X, ints([1, 2], [0, 1])], (2, 4), None, {}),
     ("GELU", [X], X, "GeluOptions", {"approximate": True}),
     ("GELU", [X], X, None, {}),
@@ -103,3 +107,15 @@ def test_the_top_codes_come_in_order_and_the_earlier_of_equals_first(tmp_path):
     bundle = tk.compile(m.save(tmp_path / "m.tflite"), name="m")
     values, places = run_bundle(bundle, [np.int8([[[-128, 7, 127, 7, 0]]])])
     assert (values.ravel().tolist(), places.ravel().tolist()) == ([127, 7, 7], [2, 1, 3])
+
+
+def test_codes_with_their_scales_elsewhere_are_not_taken_for_numbers(tmp_path):
+    m = TfliteModel()
+    codes = m.constant(np.int8([1, 2]))
+    m.graph.tensors[codes].quantization = schema.QuantizationParametersT(
+        detailsType=schema.QuantizationDetails.BlockwiseQuantization,
+        details=schema.BlockwiseQuantizationT(),
+    )
+    m.operator("DEQUANTIZE", [codes], m.tensor((2,), "float32"))
+    with pytest.raises(UnsupportedError, match="blockwise"):
+        tk.compile(m.save(tmp_path / "m.tflite"))

@@ -216,6 +216,9 @@ class _Importer:
         if on_truths:
             self._values[node.input[0]] = inputs[0]
             self._values[node.output[0]] = relax.op.astype(self._values[node.output[0]], "bool")
+        if node.op_type == "OneHot":  # TVM widens its values to 64 bits
+            hot = self._values[node.output[0]]
+            self._values[node.output[0]] = relax.op.astype(hot, dtype_of(inputs[2]))
         names = [name for name in node.output if name in self._values]
         self._bind(names, [self._values[name] for name in names])
 

@@ -152,6 +152,8 @@ def _tensor(file: ModelFile, model: Any, graph: Any, index: int) -> Tensor:
         obstacle = f"{dtype} tensors are not supported"
     elif table.Sparsity():
         obstacle = "sparse tensors are not supported"
+    elif quantization and quantization.DetailsType():
+        obstacle = "blockwise and custom quantization are not supported"
     elif (len(content) or 0 in shape) and dtype != "resource" and not table.IsVariable():
         data = np.frombuffer(content, np.dtype(dtype).newbyteorder("<")).reshape(shape)
     axis = quantization.QuantizedDimension() if quantization else 0

@@ -1,5 +1,6 @@
 """Operators on plain numbers that TVM's importer misreads, or refuses in ordinary forms."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from tensorkiln.frontend import scans
 from tensorkiln.frontend.emitter import require
 from tensorkiln.frontend.graph import Expr, constant
 from tensorkiln.frontend.layers import Axis
+from tensorkiln.frontend.tflite.general import convert_with_tvm
 from tensorkiln.frontend.tflite.reader import Operator
 from tensorkiln.frontend.tflite.scope import (
     Converter,
@@ -84,6 +86,24 @@ def _embedding_lookup(scope: Scope, op: Operator) -> Expr:
     return scope.emit(relax.op.take(scope.real(table), scope[rows], 0))
 
 
+def _gather(scope: Scope, op: Operator) -> Expr:
+    """Each item of the batch axes has indices of its own."""
+    (source, places), options, emit = op.inputs, op.options("GatherOptions"), scope.emit
+    axis, shared = (options.Axis(), options.BatchDims()) if options else (0, 0)
+    if not shared:
+        return convert_with_tvm(scope, op)
+    axis += len(source.shape) * (axis < 0)
+    shared += len(places.shape) * (shared < 0)
+    fits = 0 <= shared <= axis and source.shape[:shared] == places.shape[:shared]
+    require(fits, "batch_dims does not match the shapes")
+    before, own, after = source.shape[:axis], places.shape[shared:], source.shape[axis + 1 :]
+    count = math.prod(own)
+    thin = (*before[:shared], *[1] * (axis - shared), count, *[1] * len(after))
+    spread = relax.op.broadcast_to(emit.reshape(scope[places], thin), (*before, count, *after))
+    picked = emit(relax.op.gather_elements(scope[source], spread, axis))
+    return emit.reshape(picked, (*before, *own, *after))
+
+
 def _gather_nd(scope: Scope, op: Operator) -> Expr:
     source, places = op.inputs
     return scope.emit(relax.op.gather_nd(scope[source], relax.op.astype(scope[places], "int64")))
@@ -136,6 +156,7 @@ CONVERTERS: dict[str, Converter] = {
     "CUMSUM": _cumsum,
     "DEPTHWISE_CONV_2D": lambda scope, op: _convolution(scope, op, is_depthwise=True),
     "EMBEDDING_LOOKUP": _embedding_lookup,
+    "GATHER": _gather,
     "GATHER_ND": _gather_nd,
     "GELU": _gelu,
     "L2_NORMALIZATION": _l2_normalization,
