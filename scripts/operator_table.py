@@ -26,7 +26,7 @@ def tflite_rows() -> dict[str, Iterable[str]]:
     refused = set(general.REFUSED)
     return {
         "Quantized and float": on_codes,
-        "Unquantized, by TVM's importer": builtin - on_codes - refused,
+        "Unquantized only": builtin - on_codes - refused,
     }
 
 

@@ -63,12 +63,14 @@ def test_average_of_a_large_window(tmp_path):
     assert_bit_exact(model.save(tmp_path / "m.tflite"))
 
 
-def test_adding_a_constant_and_a_tensor_to_itself(tmp_path):
+@pytest.mark.parametrize(("shape", "count"), [((2, 8), 8), ((300,), 300)])
+def test_adding_a_constant_and_a_tensor_to_itself(tmp_path, shape, count):
     model = TfliteModel()
-    source = model.input((2, 8), np.int8, 0.1, 7)
-    offset = model.constant(np.arange(-4, 4, dtype=np.int8) * 30, 0.03, zero_point=-9)
-    doubled = layers.add(model, source, source, 0.2)
-    assert_bit_exact(model.save(tmp_path / "m.tflite", layers.add(model, offset, doubled, 0.25)))
+    source = model.input(shape, np.int8, 0.1, 7)
+    offset = model.constant((np.arange(count) * 37).astype(np.int8), 0.03, zero_point=-9)
+    total = layers.add(model, offset, layers.add(model, source, source, 0.2), 0.25)
+    path = model.save(tmp_path / "m.tflite", layers.add(model, total, offset, 0.3))
+    assert_bit_exact(path, cpus=("generic", "cortex-m4", "cortex-m55"))
 
 
 def test_softmax_over_more_classes_than_the_reference_takes(tmp_path):

@@ -42,10 +42,10 @@ def _routine(layer: TabledAdd) -> Helper:
     asm(f"letp lr, {top}")
     in_c = f"""\
 for (int32_t i = 0; i < count; i++) {{
-    const int32_t code = (a[i] * {layer.slope} + table[b[i]]) >> {layer.shift};
+    const int32_t code = (a[i] * {layer.slope} + table[(uint8_t)b[i]]) >> {layer.shift};
     output[i] = (int8_t)(code < {low} ? {low} : code > {high} ? {high} : code);
 }}"""
-    parameters = "const int8_t *a, const uint8_t *b, int8_t *output, const int32_t *table"
+    parameters = "const int8_t *a, const int8_t *b, int8_t *output, const int32_t *table"
     return asm.routine(
         "add", "Adds codes.", [*parameters.split(", "), "int32_t count"], Twin(HAS_HELIUM, in_c)
     )

@@ -8,8 +8,7 @@ from tensorkiln.kernels.program import Kernel
 
 def add_tensors(k: KernelBuilder, layer: TabledAdd) -> list[Place]:
     """The operands, the result and the table."""
-    types = {"input": "int8", "other": "uint8", "output": "int8"}
-    tensors = [k.tensor(name, dtype, layer.count) for name, dtype in types.items()]
+    tensors = [k.tensor(name, "int8", layer.count) for name in ("input", "other", "output")]
     return list(map(Place, [*tensors, k.constant("table", layer.table)]))
 
 
@@ -17,6 +16,6 @@ def add(layer: TabledAdd) -> Kernel:
     k = KernelBuilder()
     a, b, result, table = add_tensors(k, layer)
     for i in k.unrolled("i", layer.count, by=4):
-        total = wide(a[i]) * layer.slope + table[wide(b[i])]
+        total = wide(a[i]) * layer.slope + table[wide(b[i].astype("uint8"))]
         k.put(result + i, limited(k, total >> layer.shift, layer.output))
     return k.finish("add", "a product and a table")
