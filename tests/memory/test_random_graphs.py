@@ -4,7 +4,8 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import tensorkiln as tk
 from tensorkiln.codegen import emit_bundle
@@ -17,7 +18,7 @@ from tensorkiln.memory.timeline import timeline
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
 from tensorkiln.passes import optimize
-from tests.support.choices import pick, seeds
+from tests.support.choices import pick
 from tests.support.graphs import random_graph
 from tests.support.harness import FAMILIES, codes, run_bundle
 from tests.support.tflite_models import reference
@@ -37,10 +38,13 @@ def unshared(path, folder):
 
 @pytest.mark.parametrize("cpu", FAMILIES)
 @settings(max_examples=settings().max_examples // 2)
-@given(random=seeds)
-def test_every_plan_gives_the_same_bytes(tmp_path_factory, cpu, random):
+@example(seed=942)  # on Helium, the lowest peak does not give the smallest arena
+@given(seed=st.integers(0, 2**32 - 1))
+def test_every_plan_gives_the_same_bytes(tmp_path_factory, cpu, seed):
     folder = tmp_path_factory.mktemp("graph")
-    random = np.random.default_rng([FAMILIES.index(cpu), random.integers(2**32)])
+    random = np.random.default_rng(
+        [FAMILIES.index(cpu), np.random.default_rng(seed).integers(2**32)]
+    )
     path = random_graph(random, folder / "m.tflite")
     fast, small = (tk.compile(path, cpu, name="m", optimize=goal) for goal in ("speed", "ram"))
     assert small.manifest["arena_lower_bound"] <= small.arena_bytes <= fast.arena_bytes

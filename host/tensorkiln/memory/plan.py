@@ -1,5 +1,6 @@
 """Chooses a program and its offsets, for a goal and a limit."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -98,15 +99,13 @@ def _reading(unit: Unit, old: Buffer, new: Buffer) -> Unit:
 def plan_memory(program: Program, catalog: Catalog, options: Options) -> Plan:
     program = reorder(join_in_place(program, catalog))
     limit = min(filter(None, [options.ram_limit, options.hardware.ram_bytes, 2**62]))
-    if options.optimize == "ram":
-        plan = _smallest(Tradeoffs(program, catalog, may_stream=True))
-    else:
-        if options.ram_limit or options.schedules:
-            plan = Plan.of(program, catalog)
-        else:
-            plan = _balanced(Tradeoffs(program, catalog, may_stream=False))
-        if plan.arena_bytes > limit:
-            plan = _fastest(Tradeoffs(program, catalog, may_stream=True), limit)
+    balanced = functools.cache(lambda: _balanced(Tradeoffs(program, catalog, may_stream=False)))
+    wants_least, wants_fastest = options.optimize == "ram", options.ram_limit or options.schedules
+    plan = Plan.of(program, catalog) if wants_fastest and not wants_least else balanced()
+    if wants_least or plan.arena_bytes > limit:
+        tradeoffs = Tradeoffs(program, catalog, may_stream=True)
+        fitting = None if wants_least else _fastest(tradeoffs, limit)
+        plan = fitting or min(balanced(), _smallest(tradeoffs), key=lambda p: p.arena_bytes)
     if plan.arena_bytes > limit:
         raise _too_large(plan, options.name, limit)
     check_plan(plan.program, plan.offsets, plan.arena_bytes)
@@ -141,7 +140,7 @@ def _smallest(tradeoffs: Tradeoffs) -> Plan:
     return best
 
 
-def _fastest(tradeoffs: Tradeoffs, limit: int) -> Plan:
+def _fastest(tradeoffs: Tradeoffs, limit: int) -> Plan | None:
     peak = limit
     for attempt in range(2 * _ATTEMPTS):
         if not (found := tradeoffs.fastest(peak)):
@@ -149,7 +148,7 @@ def _fastest(tradeoffs: Tradeoffs, limit: int) -> Plan:
         if (plan := Plan.of(found[0], tradeoffs.catalog)).arena_bytes <= limit:
             return plan
         peak = found[1] - max((plan.arena_bytes - limit) * attempt // _ATTEMPTS, 1)
-    return _smallest(tradeoffs)
+    return None
 
 
 def _too_large(plan: Plan, name: str, limit: int) -> ArenaError:
