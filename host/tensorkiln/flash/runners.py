@@ -62,7 +62,8 @@ def _gdb(job: Job) -> None:
     # The first is OpenOCD's and pyOCD's word for it, the second QEMU's. Each ignores the other.
     reset = ["monitor reset halt", "monitor system_reset"]
     steps = ["set tcp auto-retry off", f"target remote {job.probe}", reset[0], "load"]
-    steps += ["compare-sections", *reset, "maintenance flush register-cache", "detach"]
+    steps += ["compare-sections", *reset, "maintenance flush register-cache"]
+    steps += ["monitor resume", "detach"]  # OpenOCD alone leaves the core halted on a detach
     gdb = find_tool("gdb-multiarch", "arm-none-eabi-gdb", "arm-zephyr-eabi-gdb")
     command = [gdb, "-batch", "-nx", *(word for step in steps for word in ("-ex", step))]
     try:
