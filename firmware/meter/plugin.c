@@ -12,14 +12,19 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Distributions ship no header. These functions are alike in every version of the interface. */
+/* Distributions ship no header. Of these functions, only one differs between versions. */
 typedef struct qemu_plugin_tb tb_t;
 typedef struct qemu_plugin_insn insn_t;
 size_t qemu_plugin_tb_n_insns(const tb_t *tb);
 insn_t *qemu_plugin_tb_get_insn(const tb_t *tb, size_t index);
 uint64_t qemu_plugin_insn_vaddr(const insn_t *insn);
 size_t qemu_plugin_insn_size(const insn_t *insn);
+#if INTERFACE_VERSION >= 7
+void qemu_plugin_register_vcpu_tb_trans_cb(uint64_t id, void (*callback)(tb_t *, void *),
+                                           void *data);
+#else
 void qemu_plugin_register_vcpu_tb_trans_cb(uint64_t id, void (*callback)(uint64_t, tb_t *));
+#endif
 void qemu_plugin_register_vcpu_tb_exec_cb(tb_t *tb, void (*callback)(unsigned, void *), int flags,
                                           void *data);
 
@@ -73,9 +78,13 @@ static int by_address(const void *address, const void *entry) {
     return (a > b) - (a < b);
 }
 
-static void appraise(uint64_t id, tb_t *tb) {
+#if INTERFACE_VERSION >= 7
+static void appraise(tb_t *tb, void *unused) {
+#else
+static void appraise(uint64_t unused, tb_t *tb) {
+#endif
     block_t *block = calloc(1, sizeof *block);
-    (void)id;
+    (void)unused;
     block->opens = -1;
     block->cost.instructions = qemu_plugin_tb_n_insns(tb);
     for (size_t i = 0; i < block->cost.instructions; i++) {
@@ -111,6 +120,10 @@ int qemu_plugin_install(uint64_t id, const void *info, int argc, char **argv) {
     }
     if (!prices || !bill) return 1;
     read_prices(prices);
+#if INTERFACE_VERSION >= 7
+    qemu_plugin_register_vcpu_tb_trans_cb(id, appraise, NULL);
+#else
     qemu_plugin_register_vcpu_tb_trans_cb(id, appraise);
+#endif
     return 0;
 }

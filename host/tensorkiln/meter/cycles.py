@@ -98,10 +98,16 @@ def _accounts(image: Image) -> dict[int, int]:
     return accounts
 
 
+def plugin_interface(banner: str) -> int:
+    """The version that this QEMU accepts. Both 9.0 and 11.1 refuse all that came before them."""
+    found = re.search(r"version (\d+)\.(\d+)", banner)
+    release = tuple(map(int, found.groups())) if found else ()
+    return 7 if release >= (11, 1) else 2 if release >= (9, 0) else 1
+
+
 def _plugin(qemu: str) -> Path:
     source = resources.FIRMWARE / "meter/plugin.c"
-    release = re.search(r"version (\d+)", run_tool([qemu, "--version"], DeviceError))
-    interface = 2 if release and int(release[1]) >= 9 else 1  # each refuses the other's
+    interface = plugin_interface(run_tool([qemu, "--version"], DeviceError))
 
     def make(folder: Path) -> None:
         flags = ["-O2", "-shared", "-fPIC", f"-DINTERFACE_VERSION={interface}"]
