@@ -93,6 +93,10 @@ static void appraise(uint64_t unused, tb_t *tb) {
         const entry_t *entry = bsearch(&address, entries, entry_count, sizeof *entry, by_address);
         if (i == 0) block->first = address;
         block->next = address + qemu_plugin_insn_size(insn);
+        /* At a page's end, QEMU 7.2 adds its peek at the next Thumb instruction to the size. */
+        if (entry && entry + 1 < entries + entry_count && entry[1].address < block->next) {
+            block->next = entry[1].address;
+        }
         block->cost.price += entry ? entry->price : 1;
         if (entry && entry->opens >= 0) block->opens = entry->opens;
     }
