@@ -81,7 +81,8 @@ class _Deployment:
         limit = (
             attachment.flash_timeout or _TOOL_SECONDS + project.usage.flash / _TOOL_BYTES_PER_SECOND
         )
-        program(Job(project, self._runner, self._probe, round(limit, 1)))
+        is_guessed = not attachment.probe
+        program(Job(project, self._runner, self._probe, round(limit, 1), is_guessed))
         device = self._await_boot()
         device.was_flashed = True
         return device

@@ -5,11 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorkiln.errors import BoardError, FlashError, InputError, MissingToolError
+from tensorkiln.flash import usb
 from tensorkiln.flash.drives import copy_to_drive
 from tensorkiln.project.project import Project
 from tensorkiln.project.workspace import Workspace
 from tensorkiln.project.zephyr import build_folder
 from tensorkiln.tools import find_tool, install_hint, last_lines, run_tool
+
+# West's runners that can pick a probe by its serial number, and those that want its port instead.
+_BY_SERIAL = (
+    *("ezflashcli", "jlink", "linkserver", "nrfjprog", "nrfutil", "openocd", "probe-rs", "pyocd"),
+    *("silabs_commander", "stm32cubeprogrammer"),
+)
+_BY_PORT = {"blackmagicprobe": "--gdb-serial", "bossac": "--bossac-port", "esp32": "--esp-device"}
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,7 @@ class Job:
     runner: str | None  # None leaves the choice to Zephyr
     probe: str | None
     timeout: float
+    is_probe_guessed: bool = False  # the only one attached, which the user did not name
 
 
 def program(job: Job) -> None:
@@ -51,7 +60,7 @@ def _pyocd(job: Job) -> None:
     target = job.project.board.programming.pyocd
     if not target:
         raise BoardError(f"the board file of {job.project.board.name} has no programming.pyocd")
-    choice = ["--uid", job.probe] if job.probe else []
+    choice = ["--uid", _pyocd_id(job.probe)] if job.probe else []
     command = ["pyocd", "load", "--no-wait", "--target", target, *choice]
     run_tool([*command, job.project.image("hex")], FlashError, timeout=job.timeout)
 
@@ -87,10 +96,10 @@ def _west(job: Job) -> None:
     if runner is None:
         raise BoardError(f"Zephyr has no way to flash {job.project.board.name}")
     arguments = ["flash", "--build-dir", str(folder), "--runner", runner]
+    # The others refuse --dev-id, or take it for something else, as dfu-util does.
+    probe = None if job.is_probe_guessed and runner not in _BY_SERIAL else job.probe
     try:
-        Workspace.find().west(
-            [*arguments, *west_flags(runner, job.probe)], FlashError, {}, job.timeout
-        )
+        Workspace.find().west([*arguments, *west_flags(runner, probe)], FlashError, {}, job.timeout)
     except FlashError as error:
         if missing := re.search(r"required program (\S+) not found", error.log):
             hint = f"{install_hint(missing[1])}, or choose another --runner"
@@ -102,12 +111,26 @@ def west_flags(runner: str, probe: str | None) -> list[str]:
     flags = ["--tool-opt=--no-wait"] if runner == "pyocd" else []  # or it waits for ever
     if not probe or runner == "uf2":
         return flags
+    devices = [device for device in usb.attached() if device.has_serial(probe)]
+    if runner in _BY_PORT and devices and devices[0].port:
+        return [_BY_PORT[runner], devices[0].port]
     match runner:
         case "openocd":  # its --serial works only where the board's own script reads it
             return ["--cmd-pre-init", _adapter_serial(probe)]
         case "stm32cubeprogrammer":
             return ["--conn-modifiers", f"sn={probe}"]
+        case "linkserver":  # it accepts --dev-id, and then takes the first probe
+            return ["--probe", probe]
+        case "probe-rs" if devices:
+            probe = f"{devices[0].ids}:{devices[0].serial}"
+        case "pyocd":
+            probe = _pyocd_id(probe)
     return [*flags, "--dev-id", probe]
+
+
+def _pyocd_id(probe: str) -> str:
+    """USB pads a J-Link's number to twelve digits, and pyOCD does not."""
+    return str(int(probe)) if re.fullmatch(r"[0-9]{12}", probe) else probe
 
 
 def _adapter_serial(probe: str) -> str:

@@ -1,0 +1,70 @@
+"""Our arguments, as real west and the runners of the Zephyr in ZEPHYR_BASE take them."""
+
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import tensorkiln as tk
+from tensorkiln import errors
+from tensorkiln.flash import usb
+from tensorkiln.flash.runners import west_flags
+from tests.support import DIGITS, run
+
+needs_zephyr = pytest.mark.skipif(not os.environ.get("ZEPHYR_BASE"), reason="set ZEPHYR_BASE")
+JLINK = usb.UsbDevice("1366:1051", "001050012345", "J-Link", "/no/such/port")
+
+_SHOW_RUNNER = """
+import argparse, sys
+folder, name, *flags = sys.argv[1:]
+sys.path.insert(0, folder)
+from runners import get_runner_cls
+from runners.core import RunnerConfig
+runner, parser = get_runner_cls(name), argparse.ArgumentParser(allow_abbrev=False)
+runner.add_parser(parser)
+config = RunnerConfig(**dict.fromkeys(RunnerConfig._fields, "."))
+print(vars(runner.create(config, parser.parse_args(flags))))
+"""
+
+
+@needs_zephyr
+@pytest.mark.parametrize(
+    ("runner", "boards_flags", "expected"),
+    [
+        ("blackmagicprobe", [], "'gdb_serial': '/no/such/port'"),
+        ("bossac", [], "'port': '/no/such/port'"),
+        ("esp32", ["--esp-idf-path=.", "--esp-tool=."], "'device': '/no/such/port'"),
+        ("linkserver", ["--device=x"], "'probe': '001050012345'"),
+        ("probe-rs", ["--chip=x"], "'--probe', '1366:1051:001050012345'"),
+        ("pyocd", ["--target=x", "--dt-flash=n"], "'-u', '1050012345'"),
+    ],
+)
+def test_the_runner_learns_which_probe(runner, boards_flags, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(usb, "attached", lambda: [JLINK])
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "zephyr").mkdir()
+    (tmp_path / "zephyr/.config").touch()
+    folder = Path(os.environ["ZEPHYR_BASE"], "scripts/west_commands")
+    flags = [*boards_flags, *west_flags(runner, JLINK.serial)]
+    assert expected in run(sys.executable, "-c", _SHOW_RUNNER, folder, runner, *flags).decode()
+
+
+@needs_zephyr
+def test_an_attached_probe_does_not_stop_a_runner_that_takes_none(monkeypatch):
+    monkeypatch.setattr(usb, "attached", lambda: [usb.UsbDevice("2e8a:000c", "E661", "Probe")])
+    monkeypatch.setenv("BMP_GDB_SERIAL", "/no/such/port")
+    with pytest.raises((errors.FlashError, errors.MissingToolError)) as failure:
+        tk.deploy(DIGITS, "rpi_pico", runner="blackmagicprobe", flash_timeout=60)
+    assert "--dev-id" not in str(failure.value)
+
+
+def test_pyocd_finds_a_jlink_by_the_number_that_usb_reports(monkeypatch):
+    from pyocd.probe.jlink_probe import JLinkProbe
+
+    driver = SimpleNamespace(connected_emulators=lambda: [SimpleNamespace(SerialNumber=1050012345)])
+    monkeypatch.setattr(JLinkProbe, "_get_jlink", lambda: driver)
+    monkeypatch.setattr(JLinkProbe, "__init__", lambda *_: None)
+    assert not JLinkProbe.get_probe_with_id(JLINK.serial)
+    assert JLinkProbe.get_probe_with_id(west_flags("pyocd", JLINK.serial)[-1])
