@@ -32,3 +32,20 @@ def test_a_probe_without_a_serial_port_is_seen(tmp_path, monkeypatch):
         (tmp_path / "1-2" / name).write_text(f"{text}\n")
     monkeypatch.setattr(usb, "SYSFS", tmp_path)
     assert usb.UsbDevice("0483:3748", "ABC", "") in usb.attached()
+
+
+@pytest.mark.parametrize(
+    ("reported", "known_as"),
+    [
+        ("W\xffr\x06reWWB\x13 g", "57FF72067265575742132067"),
+        (" \xffr\x06reWWB\x13\r\n", "20FF72067265575742130D0A"),
+        ("57FF72067265575742132067", "57FF72067265575742132067"),
+        ("W\xff", ""),
+    ],
+)
+def test_an_stlink_v2_goes_by_the_number_that_tools_know(reported, known_as, tmp_path, monkeypatch):
+    (tmp_path / "1-2").mkdir()
+    for name, text in {"idVendor": "0483", "idProduct": "3748", "serial": reported}.items():
+        (tmp_path / "1-2" / name).write_bytes(f"{text}\n".encode())
+    monkeypatch.setattr(usb, "SYSFS", tmp_path)
+    assert usb.choose_probe(usb.attached(), ["0483:3748"]) == known_as

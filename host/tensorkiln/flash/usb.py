@@ -11,6 +11,7 @@ from serial.tools.list_ports import comports
 from tensorkiln.errors import ProbeError
 
 SYSFS = Path("/sys/bus/usb/devices")
+_STLINK_V2 = "0483:3748"
 
 # For a board without a file: J-Link, ST-Link, DAPLink, Raspberry Pi's, NXP's, Atmel's, Infineon's,
 # Black Magic and Espressif's.
@@ -47,10 +48,8 @@ def attached() -> list[UsbDevice]:
     ]
     with_ports = {(device.ids, device.serial) for device in devices}
     for folder in sorted(path.parent for path in SYSFS.glob("*/idVendor")):
-        ids, serial = (
-            f"{_read(folder, 'idVendor')}:{_read(folder, 'idProduct')}",
-            _read(folder, "serial"),
-        )
+        ids = f"{_read(folder, 'idVendor')}:{_read(folder, 'idProduct')}"
+        serial = _stlink_v2_serial(folder) if ids == _STLINK_V2 else _read(folder, "serial")
         if (ids, serial) not in with_ports:
             devices.append(UsbDevice(ids, serial, _read(folder, "product")))
     return devices
@@ -80,6 +79,17 @@ def ports_of(
 
 def listing(devices: Iterable[object]) -> str:
     return "".join(f"\n  {device}" for device in devices)
+
+
+def _stlink_v2_serial(folder: Path) -> str:
+    """Many report twelve raw bytes, which OpenOCD and pyOCD know in hex."""
+    with contextlib.suppress(OSError, UnicodeError):
+        serial = (folder / "serial").read_bytes().decode().removesuffix("\n")
+        if len(serial) == 12:
+            return serial.encode("utf-16-le")[::2].hex().upper()
+        if serial.isascii() and serial.isalnum():  # else Linux has cut it short at a zero byte
+            return serial
+    return ""
 
 
 def _read(folder: Path, attribute: str) -> str:
