@@ -1,5 +1,6 @@
 """The user's Zephyr tree and toolchain, and west as run in them."""
 
+import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from tensorkiln.errors import BuildError, KilnError, MissingToolError
 from tensorkiln.tools import find_tool, locate, run_tool
 
 OLDEST = (3, 7)
-_SDK_HOMES = ("~", "~/.local", "~/.local/opt", "~/bin", "/opt", "/usr/local")
+_SDK_HOMES = ("~", "~/.local", "~/.local/opt", "~/bin", "/opt", "/usr", "/usr/local")
 
 
 @dataclass(frozen=True)
@@ -112,15 +113,19 @@ class Workspace:
 def _zephyr_base() -> Path | None:
     if base := os.environ.get("ZEPHYR_BASE"):
         return Path(base)
-    is_inside = any((folder / ".west").is_dir() for folder in (Path.cwd(), *Path.cwd().parents))
-    if is_inside and locate("west"):
-        listing = run_tool(["west", "list", "zephyr", "--format", "{abspath}"], MissingToolError)
-        return Path(listing.splitlines()[-1])
+    top = next((up for up in (Path.cwd(), *Path.cwd().parents) if (up / ".west").is_dir()), None)
+    if top and locate("west"):
+        # Where Zephyr holds the manifest, "zephyr" is no project's name, but a relative path.
+        command = ["west", "list", "zephyr", "--format", "{abspath}"]
+        return Path(run_tool(command, MissingToolError, folder=top).splitlines()[-1])
     return None
 
 
 def _has_sdk() -> bool:
-    """In any of the places where Zephyr's build looks."""
-    is_registered = Path("~/.cmake/packages/Zephyr-sdk").expanduser().is_dir()
-    is_unpacked = any(any(Path(home).expanduser().glob("zephyr-sdk*")) for home in _SDK_HOMES)
-    return "ZEPHYR_SDK_INSTALL_DIR" in os.environ or is_registered or is_unpacked
+    """In any of the places where Zephyr's build looks. Its archive, or a deleted one, is none."""
+    folders = [f for home in _SDK_HOMES for f in Path(home).expanduser().glob("zephyr-sdk*/cmake")]
+    for entry in Path("~/.cmake/packages/Zephyr-sdk").expanduser().glob("*"):
+        with contextlib.suppress(OSError, UnicodeError):
+            folders.append(Path(entry.read_text().strip()))
+    is_found = any(os.access(folder / "Zephyr-sdkConfig.cmake", os.R_OK) for folder in folders)
+    return "ZEPHYR_SDK_INSTALL_DIR" in os.environ or is_found
