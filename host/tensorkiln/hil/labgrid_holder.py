@@ -95,13 +95,18 @@ async def _describe(session: Any, name: str) -> dict[str, Any]:
             if kind == "NetworkSerialPort" and label != "gdb" and params.get("port")
         ]
         if serial and gdb:
-            scheme = "socket" if serial[0].get("protocol") == "raw" else "rfc2217"
-            port = f"{scheme}://{_address(serial[0])}"
-            return {"name": name, "port": port, "gdb": _address(gdb)}
+            return {"name": name, "port": serial_url(serial[0]), "gdb": _address(gdb)}
         if time.monotonic() > deadline:
             lacking = "GDB server (a resource named gdb)" if serial else "serial port"
             raise RigError(f"the place {name} exports no {lacking}")
         await asyncio.sleep(_POLL_SECONDS)
+
+
+def serial_url(params: dict[str, Any]) -> str:
+    if params.get("protocol") == "raw":
+        return f"socket://{_address(params)}"
+    # As labgrid's own driver does: ser2net does not acknowledge every change of a control line.
+    return f"rfc2217://{_address(params)}?ign_set_control"
 
 
 def _address(params: dict[str, Any]) -> str:
