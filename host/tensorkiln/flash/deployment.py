@@ -18,6 +18,7 @@ from tensorkiln.flash import usb
 from tensorkiln.flash.drives import find_drives
 from tensorkiln.flash.emulator import Emulator
 from tensorkiln.flash.runners import WITHOUT_USB_PROBE, Job, program
+from tensorkiln.progress import working
 from tensorkiln.project.project import Project
 from tensorkiln.project.zephyr import USB_PRODUCT, USB_VENDOR
 from tensorkiln.rpc.device import DEFAULT_TIMEOUT, Device
@@ -77,12 +78,12 @@ class _Deployment:
             device.close()
 
         self._check_reachable()
-        log.info("Flashing %s", project.board.name)
         limit = (
             attachment.flash_timeout or _TOOL_SECONDS + project.usage.flash / _TOOL_BYTES_PER_SECOND
         )
         is_guessed = not attachment.probe
-        program(Job(project, self._runner, self._probe, round(limit, 1), is_guessed))
+        with working(f"Flashing {project.board.name}"):
+            program(Job(project, self._runner, self._probe, round(limit, 1), is_guessed))
         device = self._await_boot()
         device.was_flashed = True
         return device
