@@ -81,6 +81,14 @@ def test_on_a_board_it_is_timed_by_the_device(model):
     assert min(layer["cycles"] for layer in found.layers) > 0
 
 
+def test_risc_v_reads_its_cycle_counter(model):
+    with tk.deploy(model, "qemu-rv32", profiled=True) as device:
+        tick_hz, counter_hz = device.call("profile_start")
+        device.run(np.zeros(device.inputs[0].shape, np.int8))
+        ticks, _, cycles = device.call("profile_read", 0)
+    assert cycles / counter_hz == pytest.approx(ticks / tick_hz, rel=0.01)
+
+
 def test_on_the_host(model):
     assert "nanoseconds, measured on the host" in kiln("profile", model, "--board", "host").stdout
 

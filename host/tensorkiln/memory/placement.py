@@ -21,8 +21,7 @@ _LEAST_GAIN = 0.02  # that lifting must bring
 @dataclass(frozen=True)
 class Placement:
     offsets: Offsets
-    # Outputs that trail their inputs drift down. An input may be lifted before its last reader.
-    lifts: Offsets = field(default_factory=dict)
+    lifts: Offsets = field(default_factory=dict)  # where some go before their last reader
 
     @property
     def size(self) -> int:

@@ -2,25 +2,17 @@
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tensorkiln.errors import ArenaError
 from tensorkiln.kernels.catalog import Catalog
-from tensorkiln.kernels.moves import Lift
 from tensorkiln.kernels.program import (
-    Buffer,
-    Part,
     Program,
-    Repeat,
-    Step,
-    Unit,
-    buffers_read,
-    each_step,
 )
 from tensorkiln.memory.checker import check_plan
 from tensorkiln.memory.joins import join_in_place
+from tensorkiln.memory.lifts import liftable, with_lifts
 from tensorkiln.memory.order import reorder
 from tensorkiln.memory.placement import (
     ARENA_ALIGNMENT,
@@ -48,28 +40,10 @@ class Plan:
     @classmethod
     def of(cls, program: Program, catalog: Catalog) -> "Plan":
         times = timeline(program)
-        last_readers = {buffer: unit for unit in program.units for buffer in buffers_read(unit)}
-        liftable = {
-            buffer
-            for buffer, unit in last_readers.items()
-            if (isinstance(unit, Step) or unit.is_stream) and buffer.nbytes >= Lift.BLOCK
-        }
-        found = place(times, [buffer for _, buffer in program.states], liftable)
+        found = place(times, [buffer for _, buffer in program.states], liftable(program))
         if not found.lifts:
             return cls(program, times, found.offsets)
-        units, offsets = list(program.units), found.offsets
-        places = {buffer: units.index(last_readers[buffer]) for buffer in found.lifts}
-        steps: dict[int, list[Unit]] = defaultdict(list)
-        for old, offset in found.lifts.items():
-            new, layer, index = Buffer(old.nbytes, old.alignment), Lift(old.nbytes), places[old]
-            units[index], offsets[new] = _reading(units[index], old, new), offset
-            nodes, candidate = (
-                next(each_step([units[index]]))[0].nodes,
-                catalog.candidates(layer)[0],
-            )
-            steps[index].insert(0, Step(candidate, nodes, (old,), (new,), (), layer, is_chore=True))
-        lifted = [each for index, unit in enumerate(units) for each in (*steps[index], unit)]
-        program = replace(program, units=lifted)
+        program, offsets = with_lifts(program, found, catalog)
         return cls(program, timeline(program), offsets)
 
     @property
@@ -84,16 +58,6 @@ class Plan:
     def lower_bound(self) -> int:
         """No offsets for these steps could give a smaller arena."""
         return round_up(max(*self.timeline.loads, 1), ARENA_ALIGNMENT)
-
-
-def _reading(unit: Unit, old: Buffer, new: Buffer) -> Unit:
-    if isinstance(unit, Repeat):
-        return replace(unit, body=[_reading(each, old, new) for each in unit.body])
-    inputs = [new if operand is old else operand for operand in unit.inputs]
-    moved = [
-        replace(p, buffer=new) if isinstance(p, Part) and p.buffer is old else p for p in inputs
-    ]
-    return replace(unit, inputs=tuple(moved))
 
 
 def plan_memory(program: Program, catalog: Catalog, options: Options) -> Plan:
