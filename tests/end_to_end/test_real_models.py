@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
@@ -12,6 +14,14 @@ from tests.support.harness import assert_bit_exact
 from tests.support.tflite_models import TfliteModel
 
 INT8 = [f"mlperf-tiny/{name}_int8.tflite" for name in ("kws", "resnet", "vww", "ad01")]
+STREAMING = [
+    *INT8[:3],
+    "converted/cnn_qdq.onnx",
+    "converted/mobilenet_v3_block_int8.tflite",
+    "converted/unet_int8.tflite",
+    "converted/unet_float.tflite",
+    "public/okay_nabu_v2.tflite",
+]
 EVERY_MODEL = [
     f"{path.parent.name}/{path.name}"
     for path in sorted(ROOT.parent.glob("shared/models/*/*"))
@@ -48,8 +58,8 @@ def test_every_model_on_the_cortex_m4(name):
     assert verdict.outputs[0].distinct_answers > 1 or is_saturated
 
 
-@pytest.mark.parametrize("name", EVERY_MODEL or ["(none)"])
-def test_every_model_in_the_least_ram(name):
+@pytest.mark.parametrize("name", EVERY_MODEL if os.environ.get("KILN_SWEEP") else STREAMING)
+def test_models_in_the_least_ram(name):
     path = shared(f"models/{name}")
     fast, small = tk.load(path), tk.load(path, optimize="ram")
     assert small.bundle.arena_bytes <= fast.bundle.arena_bytes

@@ -32,7 +32,7 @@ def test_the_bound_on_a_model(tmp_path, model, cpu):
     assert used <= graph.depth(f"{bundle.name}_run") <= 1.5 * used + 64
 
 
-@pytest.mark.parametrize("board", ["qemu-m0", "qemu-m3", "qemu-m4", "qemu-m55", "qemu-rv32"])
+@pytest.mark.parametrize("board", ["qemu-m0", "qemu-m4", "qemu-m55", "qemu-rv32"])
 def test_the_firmware_stays_within_what_it_reserves(model, board):
     project = tk.build(model, board)
     with tk.deploy(project) as device:

@@ -118,6 +118,7 @@ def test_the_example_application(tmp_path):
     assert lines[1].strip() == b"That is a 1."
 
 
+@needs_zephyr
 def test_the_stack_is_bounded_and_layers_are_timed():
     project = tk.build(DIGITS, "qemu-m4", zephyr=True, profiled=True)
     with tk.deploy(project) as device:
