@@ -17,6 +17,7 @@ def rival_bundle(model: Path, folder: Path) -> tk.Bundle:
     (given,), (result,) = ours["inputs"], ours["outputs"]
     size = given["bytes"] + result["bytes"]
     (folder / "m.h").write_text(
+        "#define STACK_WORDS 524288 /* for the meter's harness */\n"
         f"typedef union {{ unsigned char bytes[{size}]; float aligned; }} m_arena_t;\n"
         "void m_init(m_arena_t *arena);\nint m_run(m_arena_t *arena);\n"
     )

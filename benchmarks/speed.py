@@ -44,7 +44,7 @@ def main() -> None:
         if case.is_available
         and options.cpu in (None, case.cpu)
         and (not options.models or case.model in options.models)
-        and (case.options != RIVAL or (locate(RIVAL) and not options.check))
+        and (case.options != RIVAL or (locate(RIVAL) and not (options.check or options.yardstick)))
     ]
     if not SHARED.is_dir():
         print(f"Skipping the models in {SHARED}, which is absent.", file=sys.stderr)

@@ -10,7 +10,11 @@
 #include "layout.h"
 
 enum { SHORT_INPUT = 2, MODEL_ERROR, GUARD_BROKEN, CPU_FAULT };
-enum { GARBAGE = 0x5A, PAINT = 0x6B696C6E, STACK_WORDS = 65536 };
+enum { GARBAGE = 0x5A, PAINT = 0x6B696C6E };
+
+#ifndef STACK_WORDS /* how many are watched */
+#define STACK_WORDS 4096
+#endif
 
 #if defined(__thumb__)
 #define READ_STACK_POINTER(to) __asm__ volatile("mov %0, sp" : "=r"(to))
