@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tensorkiln as tk
 from tensorkiln.errors import BuildError
-from tensorkiln.tools import run_tool
+from tensorkiln.support.tools import run_tool
 
 
 def rival_bundle(model: Path, folder: Path) -> tk.Bundle:

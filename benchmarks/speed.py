@@ -18,7 +18,7 @@ import tensorkiln as tk
 from tensorkiln import meter
 from tensorkiln.errors import BuildError
 from tensorkiln.meter.rig import RIGS
-from tensorkiln.tools import locate, run_tool
+from tensorkiln.support.tools import locate, run_tool
 
 Figures = dict[str, int]
 COMMITTED, TOLERANCE = HERE / "figures.json", 0.01

@@ -9,10 +9,10 @@ from cases import MLPERF_TINY, Case
 
 import tensorkiln as tk
 from tensorkiln.boards import find_board
+from tensorkiln.compiler.trials import find_tasks
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
 from tensorkiln.records import Records, TaskRecord
-from tensorkiln.trials import find_tasks
 
 MODELS = (*MLPERF_TINY, "inverted_residuals", "odd_channels", "one_dimension")
 TRIALS = 64

@@ -11,9 +11,9 @@ import tflite
 from tvm import relax
 from tvm.relax.frontend.tflite.tflite_frontend import ExprTable, OperatorConverter
 
-from tensorkiln.frontend.onnx import integer_operators, limits, quantized
-from tensorkiln.frontend.onnx.importer import OUR_OWN
-from tensorkiln.frontend.tflite import general, importer, movement
+from tensorkiln.compiler.importers.onnx import integer_operators, limits, quantized
+from tensorkiln.compiler.importers.onnx.importer import OUR_OWN
+from tensorkiln.compiler.importers.tflite import general, importer, movement
 
 ANY_MODEL = Path(__file__).resolve().parents[1] / "examples/digits/digits.tflite"
 

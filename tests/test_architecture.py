@@ -7,26 +7,14 @@ import pytest
 from tests.support import ROOT
 
 PACKAGE = ROOT / "host/tensorkiln"
-COMPILER = ["frontend", "passes", "kernels", "memory", "codegen", "compiler", "trials"]
-AFTER_THE_COMPILER = [
-    "meter",
-    "project",
-    "rpc",
-    "flash",
-    "verify",
-    "api",
-    "profiling",
-    "tuning",
-    "hil",
-    "cli",
-    "__init__",
-    "__main__",
-]
-ORDER = COMPILER + AFTER_THE_COMPILER  # any other module is shared ground, beneath them all
+STAGES = ["ir", "importers", "passes", "kernels", "memory", "codegen", "pipeline", "trials"]
+# Any other part is shared ground, beneath them all.
+PARTS = "compiler meter project rpc flash verify api profiling tuning hil cli __init__ __main__"
+WAYS_INTO_THE_COMPILER = {("api", "pipeline"), ("tuning", "trials")}
 
 
-def rank(part):
-    return ORDER.index(part) if part in ORDER else -1
+def rank(order, name):
+    return order.index(name) if name in order else -1
 
 
 def imports(path):
@@ -37,19 +25,29 @@ def imports(path):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-@pytest.mark.parametrize(
-    "part",
-    sorted(
-        path.stem
-        for path in PACKAGE.glob("*")
-        if path.suffix == ".py" or (path / "__init__.py").exists()
-    ),
-)
+def sources(folder, name):
+    return [*folder.glob(f"{name}.py"), *folder.glob(f"{name}/**/*.py")]
+
+
+def members(folder):
+    return sorted({path.stem for path in folder.iterdir() if sources(folder, path.stem)})
+
+
+@pytest.mark.parametrize("part", members(PACKAGE))
 def test_imports_go_one_way(part):
-    for path in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]:
+    order = PARTS.split()
+    for path in sources(PACKAGE, part):
         for top, *rest in imports(path):
-            assert top not in ("tvm", "tvm_ffi") or part in COMPILER, path
+            assert top not in ("tvm", "tvm_ffi") or part == "compiler", path
             if top == "tensorkiln":
-                assert rank(rest[0]) <= rank(part), f"{path} imports {rest[0]}"
-                if part not in COMPILER and rest[0] in COMPILER:
-                    assert (part, rest[0]) in (("api", "compiler"), ("tuning", "trials")), path
+                assert rank(order, rest[0]) <= rank(order, part), f"{path} imports {rest[0]}"
+                if rest[0] == "compiler" != part:
+                    assert (part, rest[1]) in WAYS_INTO_THE_COMPILER, path
+
+
+@pytest.mark.parametrize("stage", members(PACKAGE / "compiler"))
+def test_a_stage_of_the_compiler_imports_only_earlier_ones(stage):
+    for path in sources(PACKAGE / "compiler", stage):
+        for names in imports(path):
+            if names[:2] == ["tensorkiln", "compiler"]:
+                assert STAGES.index(names[2]) <= STAGES.index(stage), f"{path} imports {names[2]}"

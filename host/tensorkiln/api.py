@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from tensorkiln.bundle import MANIFEST, Bundle
-from tensorkiln.cache import cached, digest
 from tensorkiln.cpus import can_run
 from tensorkiln.errors import BoardError, InputError
-from tensorkiln.folders import write_folder
 from tensorkiln.model_file import ModelFile, PathLike
 from tensorkiln.options import CompileKeywords, Options
 from tensorkiln.rpc.device import DEFAULT_TIMEOUT, Device
 from tensorkiln.rpc.ports import DEFAULT_BAUD
+from tensorkiln.support.cache import cached, digest
+from tensorkiln.support.folders import write_folder
 
 if TYPE_CHECKING:
     from tensorkiln.boards import Board
@@ -51,7 +51,7 @@ def compile(
     options = Options.resolve(file, cpu, **keywords)
 
     def make(folder: Path) -> None:
-        from tensorkiln.compiler import compile_model
+        from tensorkiln.compiler.pipeline import compile_model
 
         write_folder(folder, compile_model(file, options))
 

@@ -12,7 +12,7 @@ from tensorkiln.cpus import CPUS
 from tensorkiln.errors import BoardError, KilnError
 from tensorkiln.hardware import Hardware
 from tensorkiln.model_file import PathLike
-from tensorkiln.resources import BOARDS
+from tensorkiln.support.resources import BOARDS
 
 # An instruction takes 2**5 ns in QEMU, whose timers therefore count instructions. At the 31 MHz
 # that this makes, heartbeats keep pace with the wall clock even on a busy machine.

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from tensorkiln.errors import InputError
-from tensorkiln.folders import read_files, write_folder
 from tensorkiln.model_file import PathLike
+from tensorkiln.support.folders import read_files, write_folder
 from tensorkiln.tensors import TensorSpec
 
 FORMAT = 1

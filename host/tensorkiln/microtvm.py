@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.bundle import MANIFEST, Bundle
-from tensorkiln.folders import write_file
-from tensorkiln.templating import C_KEYWORDS, render
+from tensorkiln.support.folders import write_file
+from tensorkiln.support.templating import C_KEYWORDS, render
 
 _CPP_KEYWORDS = frozenset(
     """and catch class delete explicit export friend namespace new not operator or private protected

@@ -7,8 +7,8 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
-from tensorkiln.cache import digest
 from tensorkiln.errors import ModelError, summary
+from tensorkiln.support.cache import digest
 
 if TYPE_CHECKING:
     import onnx

@@ -9,10 +9,10 @@ import numpy as np
 
 from tensorkiln.batches import Batch, as_result
 from tensorkiln.bundle import Bundle, run_error
-from tensorkiln.cache import cached, digest
 from tensorkiln.errors import BuildError, CallError, InputError
+from tensorkiln.support.cache import cached, digest
+from tensorkiln.support.tools import run_tool
 from tensorkiln.tensors import Array, Values, order_inputs
-from tensorkiln.tools import run_tool
 
 
 class LoadedModel:

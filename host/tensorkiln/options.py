@@ -9,11 +9,11 @@ from numbers import Integral
 from pathlib import Path
 from typing import Self, TypedDict, Unpack
 
-from tensorkiln.cache import digest, product_digest
 from tensorkiln.cpus import Cpu, find_cpu
 from tensorkiln.errors import InputError
 from tensorkiln.hardware import Hardware
 from tensorkiln.model_file import ModelFile, PathLike
+from tensorkiln.support.cache import digest, product_digest
 from tensorkiln.tensors import Shape
 
 GOALS = ("speed", "ram")

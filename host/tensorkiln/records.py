@@ -8,7 +8,7 @@ import pydantic
 
 from tensorkiln.bundle import read_versioned
 from tensorkiln.errors import InputError, KilnError
-from tensorkiln.folders import check_file, write_file
+from tensorkiln.support.folders import check_file, write_file
 
 FORMAT = 1
 

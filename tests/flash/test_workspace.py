@@ -2,7 +2,7 @@ import pytest
 
 from tensorkiln.project import workspace
 from tensorkiln.project.workspace import Toolchain, Workspace
-from tensorkiln.tools import locate
+from tensorkiln.support.tools import locate
 
 
 @pytest.mark.skipif(not locate("west"), reason="needs west")

@@ -9,7 +9,7 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.flash.emulator import Emulator
 from tensorkiln.hil.labgrid_holder import serial_url
-from tensorkiln.tools import locate
+from tensorkiln.support.tools import locate
 from tests.support import DIGITS
 from tests.support.relay import Relay
 

@@ -5,13 +5,13 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln import trials
+from tensorkiln.compiler.kernels import catalog_for
 from tensorkiln.errors import InputError
-from tensorkiln.folders import write_folder
-from tensorkiln.kernels import catalog_for
 from tensorkiln.meter import measure
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
 from tensorkiln.records import Records, TaskRecord
+from tensorkiln.support.folders import write_folder
 from tensorkiln.tuning import search
 from tests.support import DIGITS, assert_refused, kiln
 from tests.support.networks import Network

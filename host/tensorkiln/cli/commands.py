@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from tensorkiln import api, cache
+from tensorkiln import api
 from tensorkiln.batches import Batch
 from tensorkiln.cli.devices import (
     build_keywords,
@@ -20,8 +20,9 @@ from tensorkiln.cli.report import Report, note
 from tensorkiln.datafiles import Conversion, InputFiles, read_labels
 from tensorkiln.errors import InputError
 from tensorkiln.model_file import ModelFile
-from tensorkiln.resources import CMAKE_MODULE
 from tensorkiln.samples import seeded_inputs
+from tensorkiln.support import cache
+from tensorkiln.support.resources import CMAKE_MODULE
 from tensorkiln.tensors import TensorSpec
 
 

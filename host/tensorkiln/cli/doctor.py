@@ -10,11 +10,11 @@ from typing import Any
 from serial.tools.list_ports import comports
 
 from tensorkiln.boards import Board, find_board, shipped_boards
-from tensorkiln.cache import cache_root
 from tensorkiln.errors import BuildError, KilnError
 from tensorkiln.project.workspace import Workspace
 from tensorkiln.rpc.ports import PERMISSION_FIX
-from tensorkiln.tools import INSTALL, locate, run_tool
+from tensorkiln.support.cache import cache_root
+from tensorkiln.support.tools import INSTALL, locate, run_tool
 
 _REFERENCES = ("tflite_micro", "ai_edge_litert", "onnxruntime")
 _ZEPHYR_FIX = "west init zephyrproject && cd zephyrproject && west update, then set ZEPHYR_BASE"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import InputError
-from tensorkiln.folders import check_file, write_file
+from tensorkiln.support.folders import check_file, write_file
 from tensorkiln.tensors import Array, TensorSpec, unique_names
 
 _SIGNATURE = b"Written by Tensorkiln"

@@ -18,11 +18,11 @@ from tensorkiln.flash import usb
 from tensorkiln.flash.drives import find_drives
 from tensorkiln.flash.emulator import Emulator
 from tensorkiln.flash.runners import WITHOUT_USB_PROBE, Job, program
-from tensorkiln.progress import working
 from tensorkiln.project.project import Project
 from tensorkiln.project.zephyr import USB_PRODUCT, USB_VENDOR
 from tensorkiln.rpc.device import DEFAULT_TIMEOUT, Device
 from tensorkiln.rpc.ports import describe_ports
+from tensorkiln.support.progress import working
 
 log = logging.getLogger("tensorkiln.flash")
 

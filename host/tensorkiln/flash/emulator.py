@@ -10,7 +10,7 @@ from typing import Self
 from tensorkiln.boards import ICOUNT_SHIFT, Board
 from tensorkiln.errors import DeviceError, PortError, PortLostError
 from tensorkiln.rpc.device import Device
-from tensorkiln.tools import find_tool, last_lines
+from tensorkiln.support.tools import find_tool, last_lines
 
 # Kills the process when the pipe from us closes, which it does even if we are killed.
 _GUARD = 'read _; kill -9 "$0"'

@@ -10,7 +10,7 @@ from tensorkiln.flash.drives import copy_to_drive
 from tensorkiln.project.project import Project
 from tensorkiln.project.workspace import Workspace
 from tensorkiln.project.zephyr import build_folder
-from tensorkiln.tools import find_tool, install_hint, last_lines, run_tool
+from tensorkiln.support.tools import find_tool, install_hint, last_lines, run_tool
 
 # West's runners that can pick a probe by its serial number, and those that want its port instead.
 _BY_SERIAL = (

@@ -8,9 +8,9 @@ import pydantic
 from filelock import FileLock
 
 from tensorkiln.bundle import read_versioned
-from tensorkiln.cache import cache_root, digest
 from tensorkiln.errors import InputError
-from tensorkiln.folders import write_file
+from tensorkiln.support.cache import cache_root, digest
+from tensorkiln.support.folders import write_file
 
 FORMAT = 1
 Entries = dict[str, dict[str, dict[str, int | float]]]  # figures by board, model and name

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from tensorkiln.cache import digest
 from tensorkiln.errors import RigError
 from tensorkiln.flash import usb
 from tensorkiln.flash.deployment import Attachment, deploy_project
@@ -16,6 +15,7 @@ from tensorkiln.flash.emulator import Emulator
 from tensorkiln.hil.hardware_map import Unit
 from tensorkiln.project.project import Project
 from tensorkiln.rpc.device import DEFAULT_TIMEOUT, Device
+from tensorkiln.support.cache import digest
 
 
 class Rig(abc.ABC):

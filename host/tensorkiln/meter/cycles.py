@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorkiln import resources
 from tensorkiln.bundle import Bundle
-from tensorkiln.cache import cached, digest
 from tensorkiln.errors import BuildError, DeviceError
 from tensorkiln.meter.prices import COUNTED, TIMINGS, disassembled
 from tensorkiln.meter.rig import RIGS, Image, Rig
 from tensorkiln.samples import seeded_inputs
+from tensorkiln.support import resources
+from tensorkiln.support.cache import cached, digest
+from tensorkiln.support.tools import find_tool, locate, run_tool
 from tensorkiln.tensors import Array
-from tensorkiln.tools import find_tool, locate, run_tool
 
 # It costs nothing, and tells the plugin where a layer begins.
 _LABEL = '__asm__ volatile("kiln_layer_" #n "_%=:" : : : "memory")'

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorkiln import resources
 from tensorkiln.bundle import Bundle
 from tensorkiln.errors import BuildError, DeviceError
+from tensorkiln.support import resources
+from tensorkiln.support.tools import run_tool
 from tensorkiln.tensors import Array
-from tensorkiln.tools import run_tool
 
 _SECTIONS = ["-ffunction-sections", "-fdata-sections"]
 

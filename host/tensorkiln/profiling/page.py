@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from tensorkiln.folders import check_file, write_file
 from tensorkiln.profiling.report import Profile
-from tensorkiln.templating import render
+from tensorkiln.support.folders import check_file, write_file
+from tensorkiln.support.templating import render
 
 _SIGNATURE = b"<!-- Written by Tensorkiln -->"
 

@@ -13,9 +13,9 @@ from tensorkiln.bundle import Bundle
 from tensorkiln.errors import BoardError
 from tensorkiln.meter.rig import RIGS, Rig
 from tensorkiln.model_file import PathLike
-from tensorkiln.progress import working
 from tensorkiln.project.project import Project
 from tensorkiln.rpc.device import Device
+from tensorkiln.support.progress import working
 from tensorkiln.tensors import Array
 
 _CONNECTION = ("port", "baud", "probe", "runner", "force", "timeout", "flash_timeout")

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorkiln import resources
 from tensorkiln.boards import ICOUNT_SHIFT, Board
 from tensorkiln.bundle import Bundle
-from tensorkiln.cache import digest, product_digest
 from tensorkiln.errors import InputError
-from tensorkiln.folders import Files, nested
 from tensorkiln.model_file import PathLike
 from tensorkiln.project.calls import find_calls
-from tensorkiln.templating import render
+from tensorkiln.support import resources
+from tensorkiln.support.cache import digest, product_digest
+from tensorkiln.support.folders import Files, nested
+from tensorkiln.support.templating import render
 
 
 @dataclass(frozen=True)

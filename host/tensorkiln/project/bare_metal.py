@@ -4,17 +4,17 @@ import shutil
 from functools import partial
 from pathlib import Path
 
-from tensorkiln import resources
 from tensorkiln.boards import BareMetal
-from tensorkiln.cache import cached
 from tensorkiln.errors import BuildError, MissingToolError
-from tensorkiln.folders import Files, nested, write_folder
 from tensorkiln.project import fit
 from tensorkiln.project.application import Application, read_sources
 from tensorkiln.project.project import Project
 from tensorkiln.project.stack import CallGraph
-from tensorkiln.templating import render
-from tensorkiln.tools import find_dependency, find_tool, install_hint, run_tool
+from tensorkiln.support import resources
+from tensorkiln.support.cache import cached
+from tensorkiln.support.folders import Files, nested, write_folder
+from tensorkiln.support.templating import render
+from tensorkiln.support.tools import find_dependency, find_tool, install_hint, run_tool
 
 
 def build_bare_metal(application: Application, target: BareMetal) -> Project:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tensorkiln.errors import InputError
-from tensorkiln.resources import FIRMWARE
+from tensorkiln.support.resources import FIRMWARE
 
 _BUILT_IN_PREFIX = "kiln_call_"
 _MAX_WORDS, _MAX_CALLS = 4, 256

@@ -13,7 +13,7 @@ from tensorkiln.bundle import Bundle
 from tensorkiln.errors import ArenaError, BuildError, DoesNotFitError, KilnError
 from tensorkiln.hardware import Hardware
 from tensorkiln.project.project import Project, Usage
-from tensorkiln.tools import last_lines
+from tensorkiln.support.tools import last_lines
 
 Stack = tuple[int, int]  # the bound for the model, and what the firmware reserves
 

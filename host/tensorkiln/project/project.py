@@ -10,8 +10,8 @@ import pydantic
 from tensorkiln.boards import Board
 from tensorkiln.bundle import Bundle, read_versioned
 from tensorkiln.errors import InputError
-from tensorkiln.folders import edited_files, read_files, write_folder
 from tensorkiln.model_file import PathLike
+from tensorkiln.support.folders import edited_files, read_files, write_folder
 
 FORMAT = 1
 RECORD = "project.json"

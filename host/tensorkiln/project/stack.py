@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tensorkiln.errors import BuildError
 from tensorkiln.meter.prices import Instruction, disassembled
-from tensorkiln.tools import run_tool
+from tensorkiln.support.tools import run_tool
 
 _EXCEPTION_FRAME = 108  # with the FPU's registers, and a word for alignment
 _SAVED_BY_MILLICODE = 64

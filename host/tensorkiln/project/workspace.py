@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from tensorkiln.errors import BuildError, KilnError, MissingToolError
-from tensorkiln.tools import find_tool, locate, run_tool
+from tensorkiln.support.tools import find_tool, locate, run_tool
 
 OLDEST = (3, 7)
 _SDK_HOMES = ("~", "~/.local", "~/.local/opt", "~/bin", "/opt", "/usr", "/usr/local")

@@ -4,18 +4,18 @@ import re
 import shutil
 from pathlib import Path
 
-from tensorkiln import resources
 from tensorkiln.boards import Board, Zephyr, shipped_boards
-from tensorkiln.cache import cached, digest, product_digest
 from tensorkiln.errors import BoardError, BuildError, KilnError, MissingToolError
-from tensorkiln.folders import Files, read_files, write_folder
 from tensorkiln.project import fit
 from tensorkiln.project.application import Application
 from tensorkiln.project.project import Project
 from tensorkiln.project.stack import CallGraph
 from tensorkiln.project.workspace import Toolchain, Workspace
-from tensorkiln.templating import render
-from tensorkiln.tools import locate
+from tensorkiln.support import resources
+from tensorkiln.support.cache import cached, digest, product_digest
+from tensorkiln.support.folders import Files, read_files, write_folder
+from tensorkiln.support.templating import render
+from tensorkiln.support.tools import locate
 
 USB_VENDOR, USB_PRODUCT = 0x2FE3, 0x0004  # Zephyr's ids for a serial port, for development only
 # Interrupts have a stack of their own, but save registers on the thread's.

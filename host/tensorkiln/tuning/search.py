@@ -7,15 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.bundle import Bundle
+from tensorkiln.compiler.trials import (
+    STEPS_A_TRIAL,
+    Task,
+    agree,
+    checksum_of,
+    find_tasks,
+    trial_files,
+)
 from tensorkiln.errors import CpuFaultError, DoesNotFitError, InputError
-from tensorkiln.folders import write_folder
 from tensorkiln.model_file import ModelFile, PathLike
 from tensorkiln.options import CompileKeywords, Options
 from tensorkiln.profiling.timers import Stopwatch
 from tensorkiln.project.project import Project
 from tensorkiln.records import Records, TaskRecord
 from tensorkiln.samples import seeded_inputs
-from tensorkiln.trials import STEPS_A_TRIAL, Task, agree, checksum_of, find_tasks, trial_files
+from tensorkiln.support.folders import write_folder
 from tensorkiln.tuning.callbacks import Progress, TaskProgress
 from tensorkiln.tuning.scheduler import Scheduler, best_cycles
 

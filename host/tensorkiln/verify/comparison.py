@@ -12,8 +12,8 @@ from tensorkiln.batches import Batch
 from tensorkiln.errors import MissingToolError, ModelError
 from tensorkiln.model_file import ModelFile
 from tensorkiln.rpc.device import Device
+from tensorkiln.support.tools import run_tool
 from tensorkiln.tensors import Array
-from tensorkiln.tools import run_tool
 from tensorkiln.verify.leeway import EXACT, Leeway, leeways
 
 # Float rounding: sums that cancel leave errors in proportion to their terms, not to their result,

@@ -1,5 +1,0 @@
-"""Stage 5: a plan becomes C99 kernels, linked parameters, a header and a manifest."""
-
-from tensorkiln.codegen.emit import emit_bundle
-
-__all__ = ["emit_bundle"]

@@ -1,0 +1,156 @@
+"""The calls that a run makes, and what the manifest says about them."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkiln.compiler.codegen.functions import Function, print_function
+from tensorkiln.compiler.codegen.symbols import HelperTable, ParameterTable
+from tensorkiln.compiler.kernels.program import Parameter, Part, Repeat, Step, Unit, each_step
+from tensorkiln.compiler.memory import Plan
+from tensorkiln.errors import UnsupportedError
+
+
+@dataclass
+class Definition:
+    symbol: str
+    function: Function
+    steps: list[Step]  # layers that differ only in their arguments share a function
+
+
+@dataclass(frozen=True)
+class Call:
+    layer: int  # its index in the manifest
+    step: Step
+    definition: Definition
+    arguments: list[str]
+    condition: str
+
+
+class Schedule:
+    def __init__(self, plan: Plan, name: str, helpers: HelperTable, parameters: ParameterTable):
+        self._plan, self._name, self._helpers, self._parameters = plan, name, helpers, parameters
+        self._definitions: dict[tuple[str, ...], Definition] = {}
+        steps = plan.program.steps
+        self._layers = {s: i for i, s in enumerate(step for step in steps if not step.is_chore)}
+        served = {step.nodes: index for step, index in self._layers.items()}
+        streams = [u for u in plan.program.units if isinstance(u, Repeat) and u.is_stream]
+        lengths = {step: stream.turns for stream in streams for step in stream.body}
+        self.calls: dict[Step, Call] = {}
+        problems = []
+        for step in steps:
+            try:
+                layer = served[step.nodes] if step.is_chore else self._layers[step]
+                self.calls[step] = self._call(
+                    step, layer, _condition(step.turns, lengths.get(step))
+                )
+            except UnsupportedError as error:
+                problems.append((step.label, str(error)))
+        if problems:
+            raise UnsupportedError.listing(problems)
+
+    def body(self, units: Sequence[Unit], depth: int = 1) -> list[Any]:
+        """The calls, with each loop as a dict that has its own such list."""
+        return [
+            self.calls[unit]
+            if isinstance(unit, Step)
+            else {
+                "counter": "turn" if unit.is_stream else f"turn{depth}",
+                "turns": unit.turns,
+                "remark": "These layers take one row at a time, through line buffers."
+                * unit.is_stream,
+                "body": self.body(unit.body, depth + 1),
+            }
+            for unit in units
+        ]
+
+    def layers(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": step.label,
+                "function": self.calls[step].definition.symbol,
+                "kernel": step.kernel.method + ", streamed" * bool(step.turns),
+                "multiply_adds": step.kernel.multiply_adds * times,
+                "parameter_bytes": sum(p.nbytes for p in step.operands if isinstance(p, Parameter)),
+                "live_bytes": load,
+            }
+            for (step, times), load in zip(
+                each_step(self._plan.program.units), self._plan.timeline.loads[1:], strict=False
+            )
+            if not step.is_chore
+        ]
+
+    def buffers(self) -> list[dict[str, Any]]:
+        program, calls = self._plan.program, list(self.calls.values())
+        names = {
+            buffer: f"scratch of {c.step.label}" for c in calls for buffer in c.step.kernel.own
+        }
+        for call in reversed(calls):
+            kind = "input of " if call.step.is_chore else ""
+            names |= {Part.of(each).buffer: kind + call.step.label for each in call.step.outputs}
+        names |= {buffer: "state" for _, buffer in program.states}
+        names |= {buffer: spec.name for spec, buffer in (*program.inputs, *program.outputs)}
+        # A chore counts as the layer that follows it.
+        layers = [-1, *itertools.accumulate((not c.step.is_chore for c in calls), initial=0)]
+        return [
+            {
+                "name": names[buffer],
+                "offset": self._plan.offsets[buffer],
+                "bytes": buffer.nbytes,
+                "layers": [layers[life[0]], layers[life[-1]]],
+            }
+            for buffer, life in self._plan.timeline.lives.items()
+            if buffer in names
+        ]
+
+    def _call(self, step: Step, layer: int, condition: str) -> Call:
+        function = print_function(step, self._helpers.link, self._overlapping(step))
+        symbol = f"{self._name}_layer{layer}_{re.sub(r'[^a-z0-9]+', '_', step.kernel.kind)}"
+        if step.is_chore:
+            symbol += f"_{len(self._definitions)}"
+        key = (function.body, *function.parameters)
+        definition = self._definitions.setdefault(key, Definition(symbol, function, []))
+        definition.steps.append(step)
+        arguments = [
+            self._parameters.link(operand, step.label)
+            if isinstance(operand, Parameter)
+            else f"({pointer})(memory + {self._offset(Part.of(operand), step.turns)})"
+            for operand, pointer in zip(step.operands, function.pointer_types, strict=True)
+        ]
+        return Call(layer, step, definition, arguments, condition)
+
+    def _overlapping(self, step: Step) -> set[int]:
+        """In a stream, what one call touches never overlaps."""
+        extents = {}
+        for index, operand in enumerate(step.inputs + step.outputs):
+            if not isinstance(operand, Parameter) and step.turns is None:
+                start = self._plan.offsets[(part := Part.of(operand)).buffer] + part.offset
+                extents[index] = start, start + part.nbytes
+        return {
+            index
+            for (a, (start, end)), (b, other) in itertools.combinations(extents.items(), 2)
+            if b >= len(step.inputs) and start < other[1] and other[0] < end
+            for index in (a, b)
+        }
+
+    def _offset(self, part: Part, turns: range | None) -> str:
+        start = self._plan.offsets[part.buffer] + part.offset
+        if not (part.stride and turns):
+            return str(start)
+        count = f"(turn - {turns.start})" if turns.start else "turn"
+        return f"{start} + {count}{f' / {turns.step}' * (turns.step > 1)} * {part.stride}"
+
+
+def _condition(turns: range | None, length: int | None) -> str:
+    if turns is None:
+        return ""
+    if len(turns) == 1:
+        return f"turn == {turns.start}"
+    tests = {
+        f"turn >= {turns.start}": turns.start >= turns.step,
+        f"turn <= {turns[-1]}": turns[-1] + turns.step < (length or 0),
+        f"turn % {turns.step} == {turns.start % turns.step}": turns.step > 1,
+    }
+    return " && ".join(test for test, is_needed in tests.items() if is_needed)

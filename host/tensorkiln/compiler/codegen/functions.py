@@ -1,0 +1,172 @@
+"""Prints a kernel's TIR function as a C function."""
+
+import math
+import re
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from tensorkiln.compiler.codegen.expressions import (
+    LIBM,
+    Binding,
+    ExpressionPrinter,
+    arithmetic_type,
+)
+from tensorkiln.compiler.codegen.literals import c_type
+from tensorkiln.compiler.importers.graph import Expr
+from tensorkiln.compiler.kernels.program import Helper, Parameter, Step
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.support.templating import C_KEYWORDS
+
+_RESERVED = C_KEYWORDS | LIBM | {"isnan", "status"}
+
+
+@dataclass(frozen=True)
+class Function:
+    parameters: list[str]
+    pointer_types: list[str]
+    body: str
+    can_fail: bool
+
+    @property
+    def uses_float(self) -> bool:
+        return bool(re.search(r"\b(float|double)\b", " ".join([*self.parameters, self.body])))
+
+
+def print_function(step: Step, link: Callable[[Helper], str], shared: Container[int]) -> Function:
+    """`shared` are the indices of the operands that overlap another."""
+    return _FunctionPrinter(step, link).function(shared)
+
+
+class _FunctionPrinter:
+    def __init__(self, step: Step, link: Callable[[Helper], str]) -> None:
+        self._step = step
+        self._print = ExpressionPrinter(link, {h.key: h for h in step.kernel.helpers})
+        self._in_scope: list[str] = []
+
+    def function(self, shared: Container[int]) -> Function:
+        step, function = self._step, self._step.kernel.function
+        names, types = [], []
+        for index, (buffer, operand) in enumerate(zip(function.params, step.operands, strict=True)):
+            is_read_only = index < len(step.inputs) or isinstance(operand, Parameter)
+            types.append(f"{'const ' * is_read_only}{c_type(str(buffer.dtype))} *")
+            names.append(self._declare(buffer, self._role(index) or buffer.name))
+        lines = self._block(function.body)
+        text = "\n".join(lines)
+        unused = [f"    (void){name};" for name in names if not re.search(rf"\b{name}\b", text)]
+        if self._print.can_fail:
+            lines = ["    int status = 0;", *lines, "    return status;"]
+        parameters = [
+            f"{kind}{'restrict ' * (index not in shared)}{name}"
+            for index, (kind, name) in enumerate(zip(types, names, strict=True))
+        ]
+        return Function(parameters, types, "\n".join(unused + lines), self._print.can_fail)
+
+    def _role(self, index: int) -> str | None:
+        """TOPI's names for arguments say nothing, so they are named for what they are."""
+        step = self._step
+        if step.kernel.method != "TOPI" or index >= len(step.inputs) + len(step.outputs):
+            return None
+        if index >= len(step.inputs):
+            return "output"
+        return "constant" if isinstance(step.inputs[index], Parameter) else "input"
+
+    def _declare(self, variable: Expr, hint: str) -> str:
+        stem = re.sub(r"[^a-z0-9]+", "_", hint.lower()).removeprefix("t_")
+        stem = stem.replace("_intermediate", "").lstrip("_0123456789").rstrip("_") or "v"
+        name, count = stem, 1
+        while name in self._in_scope or name in _RESERVED:
+            count += 1
+            name = f"{stem}_{count}"
+        self._in_scope.append(name)
+        self._print.names[variable] = name
+        return name
+
+    def _block(self, body: Any) -> list[str]:
+        depth = len(self._in_scope)
+        lines = [f"    {line}" for line in self._statement(body)]
+        del self._in_scope[depth:]
+        return _tidied(lines)
+
+    def _statement(self, node: Any) -> Iterator[str]:
+        c = self._print
+        match node:
+            case tirx.SeqStmt():
+                for child in node.seq:
+                    yield from self._statement(child)
+            case tirx.AttrStmt():
+                yield from self._statement(node.body)
+            case tirx.For():
+                yield from self._loop(node)
+            case tirx.While():
+                yield from [f"while ({c(node.condition)}) {{", *self._block(node.body), "}"]
+            case tirx.IfThenElse():
+                yield from [f"if ({c(node.condition)}) {{", *self._block(node.then_case)]
+                if node.else_case is not None:
+                    yield from ["} else {", *self._block(node.else_case)]
+                yield "}"
+            case tirx.BufferStore():
+                yield self._assignment(node)
+            case tirx.Bind():
+                value, name = c(node.value), self._declare(node.var, node.var.name)
+                yield f"const {c_type(arithmetic_type(node.var))} {name} = {value};"
+            case tirx.AllocBuffer():
+                yield self._local(node.buffer)
+            case tirx.DeclBuffer():
+                self._alias(node.buffer, node.data.args[0])
+            case tirx.Evaluate():
+                if isinstance(node.value, tvm.ir.Call):
+                    yield f"{c(node.value)};"
+            case _:
+                raise UnsupportedError(f"it needs {type(node).__name__} statements")
+
+    def _loop(self, node: Any) -> Iterator[str]:
+        c, depth = self._print, len(self._in_scope)
+        is_difference = isinstance(node.extent, tirx.Sub) and node.extent.b.same_as(node.min)
+        end = node.extent.a if is_difference else node.min + node.extent
+        start, stop = c(node.min), c(end, Binding.SUM)
+        index = self._declare(node.loop_var, node.loop_var.name)
+        step = f"{index}++" if node.step is None else f"{index} += {c(node.step)}"
+        counter = c_type(str(node.loop_var.ty))
+        yield f"for ({counter} {index} = {start}; {index} < {stop}; {step}) {{"
+        yield from [*self._block(node.body), "}"]
+        del self._in_scope[depth:]
+
+    def _assignment(self, node: Any) -> str:
+        target, value = self._print.element(node.buffer, node.indices), node.value
+        if isinstance(value, tirx.Add) and self._print(value.a) == target:
+            return f"{target} += {self._print(value.b)};"
+        return f"{target} = {self._print(value)};"
+
+    def _local(self, buffer: Expr) -> str:
+        count = math.prod(map(int, buffer.shape))
+        declaration = f"{c_type(str(buffer.dtype))} {self._declare(buffer, buffer.name)}"
+        if count > 1:
+            return f"{declaration}[{count}] = {{0}};"
+        self._print.scalars.add(buffer)
+        return f"{declaration} = 0;"
+
+    def _alias(self, view: Expr, buffer: Expr) -> None:
+        if view.dtype != buffer.dtype:
+            raise UnsupportedError(f"it reads {buffer.dtype} memory as {view.dtype}")
+        self._print.names[view] = self._print.names[buffer]
+        if buffer in self._print.scalars:
+            self._print.scalars.add(view)
+
+
+def _tidied(lines: list[str]) -> list[str]:
+    """Joins a variable with its first value, and drops constants that nothing reads."""
+    kept: list[str] = []
+    for index, line in enumerate(lines):
+        bound = re.match(r"    const \w+ (\w+) = ", line)
+        if bound and not any(re.search(rf"\b{bound[1]}\b", rest) for rest in lines[index + 1 :]):
+            continue
+        declared = re.fullmatch(r"(    \w+) (\w+) = 0;", kept[-1]) if kept else None
+        if declared and line.startswith(f"    {declared[2]} = "):
+            kept[-1] = f"{declared[1]} {line.lstrip()}"
+        else:
+            kept.append(line)
+    return kept

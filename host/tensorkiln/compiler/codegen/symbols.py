@@ -1,0 +1,65 @@
+"""The bundle's helpers and parameters, each stored once under a symbol that starts with NAME."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, field
+from string import Template
+
+from tensorkiln.compiler.codegen.literals import array_rows, c_type
+from tensorkiln.compiler.kernels.program import Helper, Parameter
+from tensorkiln.tensors import Array
+
+
+class HelperTable:
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._symbols: dict[Helper, str] = {}
+        self._variants: Counter[str] = Counter()
+        self.definitions: list[str] = []  # each after those it needs
+
+    def link(self, helper: Helper) -> str:
+        if helper not in self._symbols:
+            needs = {needed.name: self.link(needed) for needed in helper.needs}
+            self._variants[helper.name] += 1
+            variant = self._variants[helper.name]
+            symbol = f"{self._prefix}_{helper.name}{f'_{variant}' * (variant > 1)}"
+            upper = self._prefix.upper()
+            macros = {word: f"{upper}_{word.upper()}" for word in ("inline", "assembly", "unused")}
+            source = Template(helper.source).substitute(needs | macros, self=symbol, NAME=upper)
+            self._symbols[helper] = symbol
+            self.definitions.append(source)
+        return self._symbols[helper]
+
+
+@dataclass
+class LinkedArray:
+    id: int
+    symbol: str
+    data: Array
+    uses: list[str] = field(default_factory=list)
+
+    @property
+    def c_type(self) -> str:
+        return c_type(self.data.dtype.name)
+
+    @property
+    def rows(self) -> str:
+        return array_rows(self.data)
+
+
+class ParameterTable:
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._by_content: dict[tuple[str, bytes], LinkedArray] = {}
+
+    @property
+    def arrays(self) -> list[LinkedArray]:
+        return list(self._by_content.values())
+
+    def link(self, parameter: Parameter, user: str) -> str:
+        key = parameter.data.dtype.name, hashlib.sha256(parameter.data.tobytes()).digest()
+        number = len(self._by_content)
+        fresh = LinkedArray(number, f"{self._prefix}_p{number}_{parameter.role}", parameter.data)
+        array = self._by_content.setdefault(key, fresh)
+        array.uses.append(user)
+        return array.symbol

@@ -1,0 +1,207 @@
+"""ONNX operators that are spelled out as simpler ones before they are imported."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tensorkiln.compiler.importers.emitter import dtype_of, require, shape_of
+from tensorkiln.compiler.importers.graph import Expr
+from tensorkiln.tensors import Shape
+
+
+class Speller:
+    """Collects the nodes that stand for one node, under names of their own."""
+
+    def __init__(self, node: onnx.NodeProto, rank_of: Callable[[str], int]) -> None:
+        self.inputs = [*node.input, *[""] * 9]
+        self.attributes = attributes_of(node)
+        self.rank_of, self.nodes = rank_of, list[onnx.NodeProto]()
+        self._stem = node.output[0]
+
+    def __call__(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        result = f"{self._stem}\0{len(self.nodes)}"
+        self.nodes.append(onnx.helper.make_node(operator, inputs, [result], **attributes))
+        return result
+
+    def constant(self, value: Any, dtype: type = np.float32) -> str:
+        return self("Constant", value=onnx.numpy_helper.from_array(np.array(value, dtype)))
+
+    def real(self, first: int, axis: int = 1) -> str:
+        """The input at `first`, dequantized with the scale and the zero point that follow it."""
+        return self("DequantizeLinear", *self.inputs[first : first + 3], axis=axis)
+
+    def real_bias(self, index: int) -> list[str]:
+        if not self.inputs[index]:
+            return []
+        scale = self("Mul", self.inputs[1], self.inputs[4])
+        if self.rank_of(self.inputs[index]) != 1:  # QGemm's, which broadcasts against the result
+            return [self("Mul", self("Cast", self.inputs[index], to=onnx.TensorProto.FLOAT), scale)]
+        return [self("DequantizeLinear", self.inputs[index], scale, axis=0)]
+
+    def quantized(self, value: str, scale_at: int) -> str:
+        settings = self.inputs[scale_at : scale_at + 2]
+        return self("QuantizeLinear", value, *settings) if settings[0] else value
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+
+
+def _unary(operator: str) -> Callable[[Speller], str]:
+    def spell(s: Speller) -> str:
+        require(not s.attributes.pop("channels_last", 0), "channels_last is not supported")
+        require(s.attributes.pop("opset", 13) >= 13, "its opset is too old")
+        return s.quantized(s(operator, s.real(0), **s.attributes), 3)
+
+    return spell
+
+
+def _binary(operator: str) -> Callable[[Speller], str]:
+    return lambda s: s.quantized(s(operator, s.real(0), s.real(3)), 6)
+
+
+def _matmul(s: Speller) -> str:
+    """Scales go by the rows of the first factor, and by the columns of the second."""
+    rows = max(s.rank_of(s.inputs[0]) - 2, 0)
+    return s.quantized(s("MatMul", s.real(0, rows), s.real(3, -1)), 6)
+
+
+def _conv(s: Speller) -> str:
+    return s.quantized(s("Conv", s.real(0), s.real(3, 0), *s.real_bias(8), **s.attributes), 6)
+
+
+def _gemm(s: Speller) -> str:
+    weights = s.real(3, axis=0 if s.attributes.get("transB") else 1)
+    alpha = s.attributes.get("alpha", 1.0)  # it scales the bias too
+    return s.quantized(
+        s("Gemm", s.real(0), weights, *s.real_bias(6), beta=alpha, **s.attributes), 7
+    )
+
+
+def _concat(s: Speller) -> str:
+    parts = [s.real(first) for first in range(2, len(s.inputs), 3) if s.inputs[first]]
+    return s.quantized(s("Concat", *parts, **s.attributes), 0)
+
+
+def _floats(s: Speller) -> str:
+    return s("Cast", s.inputs[0], to=onnx.TensorProto.FLOAT)
+
+
+def _scaler(s: Speller) -> str:
+    centred = s("Sub", _floats(s), s.constant(s.attributes.get("offset", 0)))
+    return s("Mul", centred, s.constant(s.attributes.get("scale", 1)))
+
+
+def _normalizer(s: Speller) -> str:
+    x, axis = _floats(s), s.constant([-1], np.int64)
+    kind = s.attributes.get("norm", b"MAX")
+    require(kind in (b"L1", b"L2"), "only the norms L1 and L2 are supported")
+    total = s("ReduceSum", s("Abs", x) if kind == b"L1" else s("Mul", x, x), axis)
+    norm = total if kind == b"L1" else s("Sqrt", total)
+    return s("Div", x, s("Where", s("Greater", norm, s.constant(0)), norm, s.constant(1)))
+
+
+def _binarizer(s: Speller) -> str:
+    above = s("Greater", s.inputs[0], s.constant(s.attributes.get("threshold", 0)))
+    return s("Cast", above, to=onnx.TensorProto.FLOAT)
+
+
+def _imputer(s: Speller) -> str:
+    require("imputed_value_floats" in s.attributes, "only floats are supported")
+    x, missing = s.inputs[0], s.attributes.get("replaced_value_float", 0.0)
+    absent = s("IsNaN", x) if np.isnan(missing) else s("Equal", x, s.constant(missing))
+    return s("Where", absent, s.constant(s.attributes["imputed_value_floats"]), x)
+
+
+def _array_feature_extractor(s: Speller) -> str:
+    picked = s(
+        "Gather", s.inputs[0], s("Reshape", s.inputs[1], s.constant([-1], np.int64)), axis=-1
+    )
+    is_vector = s.rank_of(s.inputs[0]) == 1
+    return s("Reshape", picked, s.constant([1, -1], np.int64)) if is_vector else picked
+
+
+def _linear_regressor(s: Speller) -> str:
+    require(
+        s.attributes.get("post_transform", b"NONE") == b"NONE", "post_transform is not supported"
+    )
+    weights = np.reshape(s.attributes["coefficients"], (s.attributes.get("targets", 1), -1))
+    rows = s("Reshape", _floats(s), s.constant([-1, weights.shape[1]], np.int64))
+    product = s("MatMul", rows, s.constant(weights.T))
+    return s("Add", product, s.constant(s.attributes.get("intercepts", 0)))
+
+
+EXPANSIONS: dict[str, Callable[[Speller], str]] = {
+    "ArrayFeatureExtractor": _array_feature_extractor,
+    "Binarizer": _binarizer,
+    "Imputer": _imputer,
+    "LinearRegressor": _linear_regressor,
+    "Normalizer": _normalizer,
+    "Scaler": _scaler,
+    "QGemm": _gemm,
+    "QLinearAdd": _binary("Add"),
+    "QLinearConcat": _concat,
+    "QLinearConv": _conv,
+    "QLinearMatMul": _matmul,
+    "QLinearMul": _binary("Mul"),
+    **{
+        f"QLinear{operator}": _unary(operator)
+        for operator in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax")
+    },
+}
+
+
+def _old_slice(s: Speller) -> str:
+    names = [name for name in ("starts", "ends", "axes") if name in s.attributes]
+    return s("Slice", s.inputs[0], *(s.constant(s.attributes[name], np.int64) for name in names))
+
+
+def _old_squeeze(operator: str, s: Speller) -> str:
+    return s(operator, s.inputs[0], s.constant(s.attributes["axes"], np.int64))
+
+
+def _same_max_pool(image: Shape, s: Speller) -> str:
+    """With the odd one of the padding in front."""
+    attributes, ones = s.attributes, [1] * len(image)
+    steps = (attributes.get(name, ones) for name in ("kernel_shape", "strides", "dilations"))
+    totals = [
+        max((size - 1) // stride * stride + (taps - 1) * dilation + 1 - size, 0)
+        for size, taps, stride, dilation in zip(image, *steps, strict=True)
+    ]
+    pads = [total - total // 2 for total in totals] + [total // 2 for total in totals]
+    kept = {
+        name: value for name, value in attributes.items() if name not in ("auto_pad", "ceil_mode")
+    }
+    return s("MaxPool", s.inputs[0], **kept | {"pads": pads})
+
+
+def _mixed_power(s: Speller) -> str:
+    return s("Pow", s.inputs[0], s("CastLike", s.inputs[1], s.inputs[0]))
+
+
+def respelling(
+    node: onnx.NodeProto, inputs: Sequence[Expr], opset: int
+) -> Callable[[Speller], str] | None:
+    """For the forms of an operator that TVM or ONNX's evaluator does not know."""
+    if node.op_type == "Slice" and opset < 10:
+        return _old_slice
+    if node.op_type in ("Squeeze", "Unsqueeze") and "axes" in attributes_of(node):
+        return partial(_old_squeeze, node.op_type)
+    if node.op_type == "MaxPool" and attributes_of(node).get("auto_pad") == b"SAME_LOWER":
+        return partial(_same_max_pool, shape_of(inputs[0])[2:]) if len(node.output) == 1 else None
+    if node.op_type == "Pow":
+        base, exponent = map(dtype_of, inputs)
+        return _mixed_power if "float" in base and base != exponent else None
+    return None
+
+
+def expand(
+    node: onnx.NodeProto, spell: Callable[[Speller], str], rank_of: Callable[[str], int]
+) -> Sequence[onnx.NodeProto]:
+    speller = Speller(node, rank_of)
+    spell(speller)
+    speller.nodes[-1].output[0] = node.output[0]
+    return speller.nodes

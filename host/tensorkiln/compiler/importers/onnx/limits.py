@@ -1,0 +1,108 @@
+"""Keeps TVM's ONNX importer from giving a wrong answer, by refusing what it would get wrong."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from tvm.relax.frontend.onnx import onnx_frontend
+
+from tensorkiln.compiler.importers.emitter import dtype_of, require, shape_of
+from tensorkiln.compiler.importers.graph import Expr, value_of
+from tensorkiln.compiler.importers.onnx.expansions import attributes_of
+
+KNOWN = frozenset(onnx_frontend._get_convert_map()) - {
+    "AllClassNMS",  # these two have outputs of a size that depends on the data
+    "NonMaxSuppression",
+    "DynamicQuantizeLinear",  # these two divide by zero on a constant input
+    "MeanVarianceNormalization",
+}
+_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
+# These repeat what the inputs say, or matter only in training or for float8.
+_REDUNDANT = {"kernel_shape", "momentum", "num_outputs", "ratio", "saturate", "seed", "is_test"}
+
+Attributes = Mapping[str, Any]
+_MISREAD: dict[str, tuple[str, Callable[[Attributes, list[Expr]], Any]]] = {
+    "AveragePool": (
+        "ceil_mode together with count_include_pad",
+        lambda attributes, _: attributes.get("ceil_mode") and attributes.get("count_include_pad"),
+    ),
+    "BatchNormalization": ("training mode", lambda attributes, _: attributes.get("training_mode")),
+    "BitShift": ("signed input", lambda _, inputs: dtype_of(inputs[0]).startswith("int")),
+    "Dropout": ("training mode", lambda _, inputs: len(inputs) > 2 and _may_be(inputs[2], np.any)),
+    "Mod": (
+        "fmod=0 on floats",
+        lambda attributes, inputs: not attributes.get("fmod") and "float" in dtype_of(inputs[0]),
+    ),
+    "Pad": (
+        "cropping in any mode but constant",
+        lambda attributes, inputs: (
+            attributes.get("mode", b"constant") != b"constant"
+            and len(inputs) > 1
+            and _may_be(inputs[1], lambda pads: np.any(pads < 0))
+        ),
+    ),
+    **dict.fromkeys(
+        ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSumSquare"),
+        (
+            "noop_with_empty_axes without axes",
+            lambda attributes, inputs: (
+                attributes.get("noop_with_empty_axes")
+                and (len(inputs) < 2 or inputs[1] is None or 0 in shape_of(inputs[1]))
+            ),
+        ),
+    ),
+    "RoiAlign": ("mode=max", lambda attributes, _: attributes.get("mode") == b"max"),
+}
+
+
+def check_domain(node: onnx.NodeProto) -> None:
+    reason = f"custom operators (here of the domain {node.domain!r}) are not supported"
+    require(node.domain in _DOMAINS, reason)
+
+
+def check_known(node: onnx.NodeProto) -> None:
+    check_domain(node)
+    require(node.op_type != "ZipMap", "a map is no tensor; export with the option zipmap=False")
+    require(node.op_type in KNOWN, "the operator is not supported")
+
+
+def check_use(node: onnx.NodeProto, inputs: list[Expr]) -> None:
+    what, applies = _MISREAD.get(node.op_type, ("", lambda *_: False))
+    require(not applies(attributes_of(node), inputs), f"{what} is not supported")
+    if node.op_type.startswith(("Reduce", "Gemm", "MatMul")):
+        require(0 not in shape_of(inputs[0]), "reducing an empty tensor is not supported")
+
+
+class WatchedAttributes(dict[str, Any]):
+    """Remembers which attributes the importer looked at. It passes over others in silence."""
+
+    def __init__(self, attributes: Attributes) -> None:
+        super().__init__(attributes)
+        self._read = set(_REDUNDANT)
+
+    def __getitem__(self, name: str) -> Any:
+        self._read.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def pop(self, name: str, /, *default: Any) -> Any:
+        self._read.add(name)
+        return super().pop(name, *default)
+
+    def check_all_read(self, node: onnx.NodeProto, opset: int) -> None:
+        is_standard = onnx.defs.has(node.op_type, opset)
+        known = onnx.defs.get_schema(node.op_type, opset).attributes if is_standard else {}
+        value = onnx.helper.get_attribute_value
+        for attribute in node.attribute:
+            default = known[attribute.name].default_value if attribute.name in known else None
+            is_default = default and default.type and value(default) == value(attribute)
+            is_read = attribute.name in self._read
+            require(is_read or is_default, f"its attribute {attribute.name} is not supported")
+
+
+def _may_be(value: Expr, test: Callable[[Any], Any]) -> bool:
+    known = value_of(value)
+    return value is not None if known is None else bool(test(known))

@@ -1,0 +1,144 @@
+"""Works out the shapes that a file leaves open, and the arithmetic on shapes that goes with them.
+
+A model exported without a batch size writes 1 for every size that depends on it, which is wrong
+wherever the batch axis was merged with another.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tflite
+
+from tensorkiln.compiler.importers.emitter import require
+from tensorkiln.compiler.importers.graph import value_of
+from tensorkiln.compiler.importers.layers import Axis
+from tensorkiln.compiler.importers.tflite.movement import slice_ranges
+from tensorkiln.compiler.importers.tflite.reader import Operator, Tensor
+from tensorkiln.compiler.importers.tflite.scope import Scope, known, required_options
+from tensorkiln.model_file import MAX_ELEMENTS
+from tensorkiln.tensors import Shape
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "ADD": lambda _, a, b: a + b,
+    "CAST": lambda _, x: x,
+    "CONCATENATION": lambda op, *x: np.concatenate(x, op.options("ConcatenationOptions").Axis()),
+    "FLOOR_DIV": lambda _, a, b: a // b,
+    "FLOOR_MOD": lambda _, a, b: a % b,
+    "GATHER": lambda op, x, at: np.take(x, at, op.options("GatherOptions").Axis()),
+    "MUL": lambda _, a, b: a * b,
+    "PACK": lambda op, *x: np.stack(x, op.options("PackOptions").Axis()),
+    "REDUCE_PROD": lambda _, x, axes: np.prod(x, tuple(axes.flat)),
+    "RESHAPE": lambda _, x, *__: x,
+    "STRIDED_SLICE": lambda op, x, *_: x[np.ix_(*slice_ranges(op))],
+    "SUB": lambda _, a, b: a - b,
+}
+
+
+def fold(scope: Scope, op: Operator) -> bool:
+    """Makes the result a constant, if it follows from shapes alone."""
+    kind = op.node.operator
+    operands = [
+        value_of(scope.values.get(t.index)) if t.data is None else t.data for t in op.inputs
+    ]
+    are_known = all(operand is not None for operand in operands)
+    if kind == "SHAPE":
+        data = np.array(op.inputs[0].shape)
+    elif kind == "FILL" and are_known:
+        settle(op.result, known(op.inputs[0]).tolist())
+        data = np.full(op.result.shape, operands[1])
+    elif kind in _ARITHMETIC and are_known and any(t.is_folded for t in op.inputs):
+        if op.result.is_quantized or "int" not in op.result.dtype:
+            return False
+        with np.errstate(all="raise"):
+            data = np.asarray(_ARITHMETIC[kind](op, *operands))
+    else:
+        return False
+    op.result.data, op.result.is_folded = (
+        data.astype(op.result.dtype).reshape(op.result.shape),
+        True,
+    )
+    return True
+
+
+def settle_results(op: Operator) -> None:
+    """For the converters that read their result's shape. The others' is taken from their value."""
+    for result in op.outputs:
+        if any(result.open_axes) and (shape := _shape(op, result)) is not None:
+            settle(result, shape)
+
+
+def settle(tensor: Tensor, shape: Any) -> None:
+    """Takes the open sizes from `shape`."""
+    if any(tensor.open_axes) and len(shape) == len(tensor.shape):
+        sizes = zip(shape, tensor.shape, tensor.open_axes, strict=True)
+        tensor.shape = tuple(int(new) if is_open else old for new, old, is_open in sizes)
+        is_sound = min(tensor.shape) >= 0 and math.prod(tensor.shape) <= MAX_ELEMENTS
+        require(is_sound, f"it gives the shape {list(tensor.shape)}")
+
+
+def _shape(op: Operator, result: Tensor) -> Shape | None:
+    kind, source = op.node.operator, op.inputs[0].shape if op.inputs else ()
+    count = math.prod(source)
+    if kind == "RESHAPE" and len(op.inputs) > 1:
+        sizes = known(op.inputs[1]).tolist()
+        return tuple(count // -math.prod(sizes) if size == -1 else size for size in sizes)
+    if kind == "EXPAND_DIMS":
+        axis = known(op.inputs[1]).item() % (len(source) + 1)
+        return (*source[:axis], 1, *source[axis:])
+    if kind == "SQUEEZE":
+        options = required_options(op, "SqueezeOptions")
+        axes = [options.SqueezeDims(i) for i in range(options.SqueezeDimsLength())]
+        return _without(source, axes or [i for i, size in enumerate(source) if size == 1], False)
+    if kind in ("MEAN", "SUM"):
+        return _without(source, known(op.inputs[1]).flat, len(result.shape) == len(source))
+    if kind == "UNPACK":
+        return _without(source, [required_options(op, "UnpackOptions").Axis()], False)
+    if kind == "FULLY_CONNECTED":
+        filters, depth = op.inputs[1].shape
+        return (*source[:-1], filters) if len(result.shape) > 2 else (count // depth, filters)
+    if kind in ("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"):
+        blocks, margins = known(op.inputs[1]), known(op.inputs[2]).sum(axis=1)
+        image, rest = np.array(source[1 : 1 + len(blocks)]), source[1 + len(blocks) :]
+        if kind == "SPACE_TO_BATCH_ND":
+            return (source[0] * blocks.prod(), *(image + margins) // blocks, *rest)
+        return (source[0] // blocks.prod(), *image * blocks - margins, *rest)
+    if kind == "TRANSPOSE_CONV":
+        return tuple(known(op.inputs[0]).tolist())
+    if kind.startswith("RESIZE_"):
+        return (source[0], *known(op.inputs[1]).tolist(), source[3])
+    if kind in ("CONV_2D", "DEPTHWISE_CONV_2D", "AVERAGE_POOL_2D", "MAX_POOL_2D"):
+        return _slid(op)
+    if kind == "STRIDED_SLICE":
+        sizes = [len(axis) for axis in slice_ranges(op)]
+        mask = required_options(op, "StridedSliceOptions").ShrinkAxisMask()
+        return tuple(size for axis, size in enumerate(sizes) if not mask >> axis & 1)
+    if kind == "SPLIT":
+        axis, whole = known(op.inputs[0]).item() % len(result.shape), op.inputs[1].shape
+        return (*whole[:axis], whole[axis] // len(op.outputs), *whole[axis + 1 :])
+    return source if kind in ("LOG_SOFTMAX", "SOFTMAX", "SPLIT_V") else None
+
+
+def _without(shape: Shape, axes: Any, keeps_rank: bool) -> Shape:
+    gone = {int(axis) % len(shape) for axis in axes}
+    return tuple(1 if i in gone else n for i, n in enumerate(shape) if keeps_rank or i not in gone)
+
+
+def _slid(op: Operator) -> Shape:
+    batch, *image, channels = op.inputs[0].shape
+    if options := op.options("Pool2DOptions"):
+        taps, dilation = (options.FilterHeight(), options.FilterWidth()), (1, 1)
+    else:
+        options = op.options("DepthwiseConv2DOptions") or required_options(op, "Conv2DOptions")
+        weights, dilation = (
+            op.inputs[1].shape,
+            (options.DilationHFactor(), options.DilationWFactor()),
+        )
+        taps, channels = (
+            (weights[1], weights[2]),
+            weights[0 if op.node.operator == "CONV_2D" else 3],
+        )
+    strides, same = (options.StrideH(), options.StrideW()), options.Padding() == tflite.Padding.SAME
+    axes = (Axis.fitting(image[i], taps[i], strides[i], dilation[i], same) for i in (0, 1))
+    return (batch, *(axis.outputs for axis in axes), channels)

@@ -1,0 +1,147 @@
+"""Builds a routine in assembly, as a naked C function.
+
+The compiler allocates no registers in it, so its speed and its correctness do not depend on the
+optimization level or on a frame pointer. None touches r9, which an Arm platform may reserve.
+"""
+
+import contextlib
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.compiler.kernels.program import Helper
+
+
+@dataclass(frozen=True)
+class Twin:
+    """The routine in C, for builds in which `condition` says that its instructions are missing."""
+
+    condition: str
+    body: str
+    needs: tuple[Helper, ...] = ()
+
+
+class Assembly:
+    def __init__(self) -> None:
+        self.lines: list[tuple[str, str]] = []
+        self._labels = 0
+
+    def __call__(self, instruction: str, remark: str = "") -> None:
+        self.lines.append((instruction, remark))
+
+    def leave(self) -> None:
+        raise NotImplementedError
+
+    def label(self) -> str:
+        """Marks this place, and returns what a later branch calls it."""
+        self._labels += 1
+        self(f"{self._labels}:")
+        return f"{self._labels}b"
+
+    def routine(
+        self, name: str, purpose: str, parameters: Sequence[str], twin: Twin | None = None
+    ) -> Helper:
+        self.leave()
+        body = [
+            f'        "{text}\\n"'.ljust(48) + f"/* {remark} */"
+            if remark
+            else f'        "{text}\\n"'
+            for text, remark in self.lines
+        ]
+        signature = ",\n    ".join(f"{parameter} $unused" for parameter in parameters)
+        lines = [
+            f"$assembly void $self(\n    {signature}) {{",
+            "    __asm__(",
+            *body,
+            "    );",
+            "}",
+        ]
+        if twin:
+            head = "static void $self(\n    " + ",\n    ".join(parameters) + ") {"
+            in_c = [head, textwrap.indent(twin.body, "    "), "}"]
+            lines = [f"#if {twin.condition}", *lines, "#else", *in_c, "#endif"]
+        source = "\n".join([f"/* {purpose} */", *lines])
+        return Helper(name, source, twin.needs if twin else ())
+
+
+class Thumb2(Assembly):
+    REGISTERS = ("r0", "r1", "r2", "r3", "r4", "r5", "r6", "r7", "r8", "r10", "r11", "r12", "lr")
+    MAX_OFFSET = 4095  # of a load or a store
+    SAVED_BYTES = 32
+    _SAVED = "r4-r8, r10, r11"
+
+    def __init__(self, *, float_registers: bool = False) -> None:
+        super().__init__()
+        self._floats, self._pushed = float_registers, 0
+        self(f"push {{{self._SAVED}, lr}}")
+        if float_registers:
+            self("vpush {d8-d15}")
+
+    def leave(self) -> None:
+        if self._pushed:
+            self(f"add sp, #{self._pushed}")
+        if self._floats:
+            self("vpop {d8-d15}")
+        self(f"pop {{{self._SAVED}, pc}}")
+
+    def push(self, registers: Sequence[str], remark: str = "") -> None:
+        """They stay on the stack until the routine returns."""
+        self(f"push {{{', '.join(registers)}}}", remark)
+        self._pushed += 4 * len(registers)
+
+    def set(self, register: str, value: int) -> None:
+        value &= 0xFFFFFFFF
+        self(f"movw {register}, #{value & 0xFFFF}")
+        if value >> 16:
+            self(f"movt {register}, #{value >> 16}")
+
+    def add(self, register: str, value: int, source: str | None = None) -> None:
+        """Any constant, in as many steps as it takes: there may be no register to hold it."""
+        source, size = source or register, abs(value)
+        for mask in (0xFFF, 0xFF000, 0xFF00000):
+            if size & mask or source != register:
+                self(f"{'sub' if value < 0 else 'add'} {register}, {source}, #{size & mask}")
+                source = register
+
+    def load(self, register: str, base: str, offset: int) -> None:
+        if -255 <= offset <= self.MAX_OFFSET:
+            self(f"ldr {register}, [{base}, #{offset}]")
+        else:
+            self.set(register, offset)
+            self(f"ldr {register}, [{base}, {register}]")
+
+    @contextlib.contextmanager
+    def repeat(self, counter: str, times: int) -> Iterator[None]:
+        if times == 1:
+            yield
+            return
+        self.set(counter, times)
+        top = self.label()
+        yield
+        self(f"subs {counter}, #1")
+        self(f"bne {top}")
+
+
+class Cursor:
+    """A pointer in a register, which moves only when an access is beyond its reach."""
+
+    def __init__(self, asm: Thumb2, register: str, reach: range, position: int = 0) -> None:
+        self._asm, self.register, self._reach, self.position = asm, register, reach, position
+
+    def at(self, offset: int) -> str:
+        """The operand for this offset from where the pointer started."""
+        if offset - self.position not in self._reach:
+            self.move(offset - self._reach[0])
+        return f"[{self.register}, #{offset - self.position}]"
+
+    def move(self, position: int) -> None:
+        self._asm.add(self.register, position - self.position)
+        self.position = position
+
+    @contextlib.contextmanager
+    def advancing(self, step: int) -> Iterator[None]:
+        """Around a loop's body, after which offsets count from `step` further on."""
+        start = self.position
+        yield
+        self.move(start + step)
+        self.position = start

@@ -1,0 +1,25 @@
+"""Kernels for Arm cores with the DSP extension, built on SMLAD's two multiply-adds a cycle."""
+
+from tensorkiln.compiler.importers.layers import Conv, FloatConv, Pool
+from tensorkiln.compiler.kernels.dsp import floats, tile
+from tensorkiln.compiler.kernels.dsp.depthwise import depthwise
+from tensorkiln.compiler.kernels.dsp.pool import LARGEST
+from tensorkiln.compiler.kernels.family import Family
+from tensorkiln.compiler.kernels.portable.pool import lane_pool
+from tensorkiln.compiler.kernels.scalar import THUMB2
+from tensorkiln.compiler.kernels.tiling import tiled
+
+DSP = Family(
+    {
+        Conv: [depthwise, tiled(tile.tiles)],
+        FloatConv: [tiled(floats.tiles)],
+        Pool: [lane_pool(4, LARGEST)],
+    },
+    fallback=THUMB2,
+    simd_bytes=4,
+    mover=THUMB2.mover,
+    requirement=(
+        "defined(__ARM_FEATURE_DSP) && defined(__thumb2__) && !defined(__ARM_BIG_ENDIAN)",
+        "a little-endian Arm core with the DSP extension",
+    ),
+)

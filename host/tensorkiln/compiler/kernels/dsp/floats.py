@@ -1,0 +1,127 @@
+"""The inner routine of a float convolution, for the FPU of a Cortex-M."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorkiln.compiler.importers.graph import Expr
+from tensorkiln.compiler.importers.layers import FloatConv
+from tensorkiln.compiler.kernels.assembly import Thumb2, Twin
+from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.columns import Columns
+from tensorkiln.compiler.kernels.movers import BlockMover
+from tensorkiln.compiler.kernels.portable.conv import SummingTile
+from tensorkiln.compiler.kernels.tiling import Tile, split_loop
+from tensorkiln.hardware import Hardware
+
+_UNROLL = 176
+_WEIGHTS, _SUMS, _BLOCKS, _COUNTER = "r1", "r2", "r3", "lr"
+
+
+def tiles(layer: FloatConv, hardware: Hardware) -> Iterator[Tile]:
+    if layer.weights.dtype == np.float32 and hardware.fpu:
+        for pixels, block in (
+            (4, 4),
+            (5, 4),
+            (3, 4),
+            (2, 8),
+            (1, 8),
+            (1, 4),
+            (4, 2),
+            (4, 1),
+            (1, 2),
+        ):
+            yield _ScalarTile(Columns(layer, pixels, BlockMover()), block, _UNROLL)
+
+
+class FloatTile(SummingTile):
+    """The loops around a step, in which one element of each patch meets a block of filters."""
+
+    condition: str
+    step_length: int
+
+    def emit_step(self, asm: Thumb2, patches: list[str], offset: int, is_first: bool) -> None:
+        """The weights' pointer moves on, and `offset` counts from those of the patches."""
+        raise NotImplementedError
+
+    def emit_stores(self, asm: Thumb2) -> None:
+        """The pointer to the sums moves on to the next block's."""
+        raise NotImplementedError
+
+    def block_cycles(self) -> float:
+        return self.columns.length * (self.step_length + 1) + 12 * self.pixels * self.block + 10
+
+    def emit_sums(
+        self, k: KernelBuilder, columns: Place, sums: Place, first: Expr, blocks: Expr
+    ) -> None:
+        length, asm = self.columns.length, Thumb2(float_registers=True)
+        patches = ["r4", "r5", "r6", "r7", "r8"][: self.pixels]
+        head, turns, unroll = split_loop(length, min(self.unroll // self.step_length, 32))
+        top = asm.label()
+        for pixel, patch in enumerate(patches):
+            asm.add(patch, 4 * pixel * length, "r0")
+        for step in range(head):
+            self.emit_step(asm, patches, 4 * step, is_first=step == 0)
+        if turns:
+            with asm.repeat(_COUNTER, turns):
+                for step in range(head, head + unroll):
+                    self.emit_step(asm, patches, 4 * step, is_first=False)
+                for patch in patches:
+                    asm.add(patch, 4 * unroll)
+        self.emit_stores(asm)
+        asm(f"subs {_BLOCKS}, #1")
+        asm(f"bne {top}")
+        routine = asm.routine(
+            "sums",
+            f"Blocks of {self.block} filters over {self.pixels} patch(es) of {length} floats.",
+            ["const float *columns", "const float *weights", "float *sums", "int32_t blocks"],
+            Twin(self.condition, self._in_c()),
+        )
+        weights = Place(k.constant("weights", self.weights().swapaxes(1, 2)))
+        start = weights + first * (self.block * length)
+        k.call(routine, columns.pointer(), start.pointer(), sums.pointer(), blocks)
+
+    def _in_c(self) -> str:
+        length, block, pixels = self.columns.length, self.block, self.pixels
+        return f"""\
+for (int32_t i = 0; i < blocks * {block * pixels}; i++) {{
+    const int32_t filter = i / {pixels}, pixel = i % {pixels};
+    const float *first = weights + filter / {block} * {block * length} + filter % {block};
+    float sum = 0;
+    for (int32_t j = 0; j < {length}; j++) {{
+        sum += columns[pixel * {length} + j] * first[j * {block}];
+    }}
+    sums[filter * {self.sum_index(1, 0)} + pixel * {self.sum_index(0, 1)}] = sum;
+}}"""
+
+
+class _ScalarTile(FloatTile):
+    """VFMA takes three cycles, and VMUL with VADD two, if no result is used at once."""
+
+    method = "VMUL and VADD"
+    condition = "defined(__ARM_FP) && (__ARM_FP & 4)"
+
+    def __init__(self, columns: Columns, block: int, unroll: int) -> None:
+        super().__init__(columns, block, unroll)
+        self.step_length = 1 + self.pixels + block + 2 * self.pixels * block
+
+    def emit_step(self, asm: Thumb2, patches: list[str], offset: int, is_first: bool) -> None:
+        count = self.pixels * self.block
+        first_input = count + self.block
+        asm(f"vldm {_WEIGHTS}!, {{{_span(count, self.block)}}}")
+        for pixel, patch in enumerate(patches):
+            asm(f"vldr s{first_input + pixel}, [{patch}, #{offset}]")
+        for total in range(count + 1):
+            if total < count:
+                member, pixel = divmod(total, self.pixels)
+                product = total if is_first else 30 + total % 2
+                asm(f"vmul.f32 s{product}, s{count + member}, s{first_input + pixel}")
+            if total and not is_first:
+                asm(f"vadd.f32 s{total - 1}, s{total - 1}, s{30 + (total - 1) % 2}")
+
+    def emit_stores(self, asm: Thumb2) -> None:
+        asm(f"vstm {_SUMS}!, {{{_span(0, self.pixels * self.block)}}}")
+
+
+def _span(first: int, count: int) -> str:
+    return f"s{first}" + f"-s{first + count - 1}" * (count > 1)

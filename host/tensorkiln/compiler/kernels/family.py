@@ -1,0 +1,27 @@
+"""A family is the set of kernel generators for one kind of core."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorkiln.compiler.importers.layers import Layer
+from tensorkiln.compiler.kernels.movers import Mover
+from tensorkiln.compiler.kernels.program import Candidate, Kernel
+from tensorkiln.hardware import Hardware
+
+# A generator has no candidates for a layer that is not its kind.
+Generator = Callable[[Any, Hardware], Iterable[Candidate]]
+
+
+def only(build: Callable[[Any], Kernel]) -> Generator:
+    """For a kernel that has no choices to make."""
+    return lambda layer, _: [Candidate("portable", lambda: build(layer))]
+
+
+@dataclass(frozen=True)
+class Family:
+    generators: Mapping[type[Layer], Sequence[Generator]]  # in the order of preference
+    fallback: "Family | None" = None
+    requirement: tuple[str, str] | None = None  # see Program
+    mover: Mover = field(default_factory=Mover)
+    simd_bytes: int = 0  # that its generators need

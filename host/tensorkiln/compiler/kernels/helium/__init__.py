@@ -1,0 +1,25 @@
+"""Kernels for Arm's vector extension. Each routine has a twin in C, for soft-float builds."""
+
+from tensorkiln.compiler.importers.layers import Conv, FloatConv, Pool, TabledAdd
+from tensorkiln.compiler.kernels.dsp import DSP
+from tensorkiln.compiler.kernels.family import Family, only
+from tensorkiln.compiler.kernels.helium import floats, tile
+from tensorkiln.compiler.kernels.helium.add import add
+from tensorkiln.compiler.kernels.helium.assembly import VECTORS
+from tensorkiln.compiler.kernels.helium.depthwise import depthwise
+from tensorkiln.compiler.kernels.helium.pool import LARGEST
+from tensorkiln.compiler.kernels.portable.pool import lane_pool
+from tensorkiln.compiler.kernels.tiling import tiled
+
+HELIUM = Family(
+    {
+        Conv: [depthwise, tiled(tile.tiles)],
+        FloatConv: [tiled(floats.tiles)],
+        Pool: [lane_pool(16, LARGEST)],
+        TabledAdd: [only(add)],
+    },
+    fallback=DSP,
+    simd_bytes=16,
+    mover=VECTORS,
+    requirement=DSP.requirement,
+)

@@ -1,0 +1,50 @@
+"""The inner routine of a float convolution: a vector of four filters times one input at a time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorkiln.compiler.importers.graph import Expr
+from tensorkiln.compiler.importers.layers import FloatConv
+from tensorkiln.compiler.kernels.assembly import Thumb2
+from tensorkiln.compiler.kernels.columns import Columns
+from tensorkiln.compiler.kernels.dsp.floats import FloatTile
+from tensorkiln.compiler.kernels.helium.assembly import STREAM, VECTORS
+from tensorkiln.compiler.kernels.tiling import Tile
+from tensorkiln.hardware import Hardware
+
+_UNROLL = 96
+
+
+def tiles(layer: FloatConv, hardware: Hardware) -> Iterator[Tile]:
+    if layer.weights.dtype == np.float32 and hardware.fpu:
+        for pixels, vectors in ((3, 2), (2, 3), (5, 1), (1, 1), (1, 2), (1, 4)):
+            yield _VectorTile(Columns(layer, pixels, VECTORS), 4 * vectors, _UNROLL)
+
+
+class _VectorTile(FloatTile):
+    method = "VFMA on vectors"
+    condition = "defined(__ARM_FEATURE_MVE) && (__ARM_FEATURE_MVE & 2)"
+
+    def __init__(self, columns: Columns, block: int, unroll: int) -> None:
+        super().__init__(columns, block, unroll)
+        self._vectors = block // 4
+        self.step_length = self.pixels + self._vectors + self.pixels * self._vectors
+
+    def sum_index(self, member: Expr, pixel: Expr) -> Expr:
+        return pixel * self.chunk + member
+
+    def emit_step(self, asm: Thumb2, patches: list[str], offset: int, is_first: bool) -> None:
+        inputs = ("r10", "r11", "r12")
+        for vector, pixel in np.ndindex(self._vectors, self.pixels):
+            if pixel == 0:
+                asm(f"vldrw.u32 q7, [{STREAM}], #16")
+            if vector == 0:
+                asm(f"ldr {inputs[pixel % 3]}, [{patches[pixel]}, #{offset}]")
+            total = pixel * self._vectors + vector
+            asm(f"{'vmul' if is_first else 'vfma'}.f32 q{total}, q7, {inputs[pixel % 3]}")
+
+    def emit_stores(self, asm: Thumb2) -> None:
+        for total, (pixel, vector) in enumerate(np.ndindex(self.pixels, self._vectors)):
+            asm(f"vstrw.32 q{total}, [r2, #{4 * self.sum_index(4 * vector, pixel)}]")
+        asm.add("r2", 4 * self.block)

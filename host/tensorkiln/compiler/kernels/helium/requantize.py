@@ -1,0 +1,92 @@
+"""Takes vectors of sums to int8 codes, with only the steps that a layer's constants need."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorkiln.compiler.importers.layers import Conv
+from tensorkiln.compiler.kernels.assembly import Thumb2
+from tensorkiln.compiler.kernels.helium.assembly import STREAM
+from tensorkiln.compiler.kernels.portable.arithmetic import RESCALE
+from tensorkiln.compiler.kernels.program import Helper
+from tensorkiln.compiler.kernels.streams import bytes_as_words
+from tensorkiln.tensors import Array
+
+CODE = Helper(
+    "code",
+    """\
+$inline int8_t $self(uint32_t total, uint32_t multiplier, int8_t shift, int32_t zero_point,
+                     int32_t low, int32_t high) {
+    int64_t code = $rescale((int32_t)total, 0, (int32_t)multiplier, shift);
+    code += zero_point;
+    return (int8_t)(code < low ? low : code > high ? high : code);
+}""",
+    (RESCALE,),
+)
+
+
+class Requantizer:
+    """For four filters, the stream has four multipliers and a word of shifts, unless shared."""
+
+    def __init__(self, layer: Conv) -> None:
+        self._layer, self._codes = layer, layer.output
+        self._shared = np.ptp(layer.multipliers) == np.ptp(layer.shifts) == 0
+        self._amplifies = bool(np.any(layer.shifts > 0))
+        self.words = 0 if self._shared else 5
+
+    def stream(self, multipliers: Array, shifts: Array) -> list[Array]:
+        """For [block, 4] filters."""
+        return [] if self._shared else [multipliers, bytes_as_words(shifts)]
+
+    def scale(self, asm: Thumb2, sums: Sequence[str], spare: Sequence[str], scalar: str) -> None:
+        """Leaves steps from the zero point. It takes three `spare` vectors."""
+        multiplier, shift, other = spare
+        if self._shared:
+            factor = self._layer.multipliers[0], self._layer.shifts[0]
+            for vector, value in zip((multiplier, shift), factor, strict=True):
+                asm.set(scalar, int(value))
+                asm(f"vdup.32 {vector}, {scalar}")
+        else:
+            asm(f"vldrw.u32 {multiplier}, [{STREAM}], #16")
+            asm(f"vldrb.s32 {shift}, [{STREAM}], #4")
+        if self._amplifies:
+            asm(f"vmov.i32 {other}, #0")
+            asm(f"vmax.s32 {other}, {other}, {shift}")
+            asm(f"vsub.i32 {shift}, {shift}, {other}")
+            for total in sums:
+                asm(f"vshl.s32 {total}, {total}, {other}")
+        for total in sums:
+            asm(f"vqrdmulh.s32 {total}, {total}, {multiplier}")
+            if self._codes.low < self._codes.zero_point:  # ties round away from zero
+                always = self._layer.shifts.max() < 0
+                if not always:
+                    asm(f"vand {other}, {total}, {shift}")
+                asm(f"vshr.s32 {other}, {total if always else other}, #31")
+                asm(f"vqadd.s32 {total}, {total}, {other}")
+            asm(f"vrshl.s32 {total}, {total}, {shift}")
+
+    def set_limits(self, asm: Thumb2, bits: int, scalar: str) -> None:
+        """In q6 and q7. They come before the zero point, so that nothing overflows."""
+        for vector, limit in (("q6", self._codes.low), ("q7", self._codes.high)):
+            asm.set(scalar, limit - self._codes.zero_point)
+            asm(f"vdup.{bits} {vector}, {scalar}")
+
+    def limit(self, asm: Thumb2, values: Sequence[str], bits: int, scalar: str) -> None:
+        """Leaves a code in the low byte of each lane."""
+        if zero_point := self._codes.zero_point & 0xFF:
+            asm(f"movs {scalar}, #{zero_point}")
+        for value in values:
+            asm(f"vmax.s{bits} {value}, {value}, q6")
+            asm(f"vmin.s{bits} {value}, {value}, q7")
+            if zero_point:
+                asm(f"vadd.i{bits} {value}, {value}, {scalar}")
+
+    def in_c(self, total: str, constants: str, lane: str) -> str:
+        """The code for a total, where `constants` points at the stream's words for its four."""
+        codes, factor = (
+            self._codes,
+            f"{constants}[{lane}], ((const int8_t *)({constants} + 4))[{lane}]",
+        )
+        if self._shared:
+            factor = f"{self._layer.multipliers[0]}u, {self._layer.shifts[0]}"
+        return f"$code({total}, {factor}, {codes.zero_point}, {codes.low}, {codes.high})"

@@ -1,0 +1,105 @@
+"""Copies and fills runs of elements whose length is known."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorkiln.compiler.importers.graph import Expr
+from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.program import Helper
+
+_COPY = Helper(
+    "copy",
+    """\
+$inline void $self(void *to, const void *from, size_t bytes) {
+    memcpy(to, from, bytes);
+}""",
+)
+
+
+class Mover:
+    """In C99. Source and target never overlap."""
+
+    @property
+    def short_bytes(self) -> int:
+        """A run up to this long takes so little code that several may be unrolled."""
+        return 3
+
+    def copy(self, k: KernelBuilder, to: Place, source: Place, count: int) -> None:
+        if count < 4:
+            for i in range(count):
+                k.put(to + i, source[i])
+        else:
+            k.call(_COPY, to.pointer(count), source.pointer(), count * to.itemsize)
+
+    def fill(self, k: KernelBuilder, to: Place, value: int, count: int) -> None:
+        with k.loop("i", count) as i:
+            k.put(to + i, value)
+
+    def for_multiples(self, nbytes: int) -> "Mover":
+        """For runs that start at multiples of `nbytes` in their buffers."""
+        return self
+
+
+@dataclass(frozen=True)
+class BlockMover(Mover):
+    """By bytes, words or vectors, and inline: a small C library's memcpy is slow."""
+
+    sizes: tuple[int, ...] = (1, 4)
+    needs_alignment: bool = False
+
+    @property
+    def short_bytes(self) -> int:
+        return 4 * max(self.sizes)
+
+    def copy(self, k: KernelBuilder, to: Place, source: Place, count: int) -> None:
+        if to.itemsize > 4:
+            super().copy(k, to, source, count)
+            return
+        step = self._step(to, count)
+        helper = self._helper("copy", step * to.itemsize)
+        for start in _blocks(k, count, step):
+            k.call(helper, (to + start).pointer(step), (source + start).pointer())
+
+    def fill(self, k: KernelBuilder, to: Place, value: int, count: int) -> None:
+        if to.itemsize > 4:
+            super().fill(k, to, value, count)
+            return
+        step = self._step(to, count)
+        helper = self._helper("fill", step * to.itemsize, to.itemsize)
+        for start in _blocks(k, count, step):
+            k.call(helper, (to + start).pointer(step), value - 2**32 * (value >= 2**31))
+
+    def for_multiples(self, nbytes: int) -> Mover:
+        return BlockMover((1,)) if self.needs_alignment and nbytes % 4 else self
+
+    def _step(self, to: Place, count: int) -> int:
+        size = max(size for size in self.sizes if size <= count * to.itemsize)
+        return max(size // to.itemsize, 1)
+
+    def _helper(self, action: str, size: int, itemsize: int = 1) -> Helper:
+        is_vector = size > 4
+        element = "int8_t" if is_vector and action == "copy" else f"int{8 * min(size, 4)}_t"
+        alignment = size if self.needs_alignment else 1
+        attributes = f"vector_size({size}), " * is_vector + f"aligned({alignment}), may_alias"
+        parameter, value = "const void *from", "*(const block *)from"
+        if action == "fill":
+            ones = {1: "0x01010101u", 2: "0x00010001u", 4: "1u"}[itemsize]
+            word = f"(int32_t)((uint{8 * itemsize}_t)value * {ones})"
+            parameter, value = "int32_t value", f"(block){'{0} + ' * is_vector}{word}"
+        return Helper(
+            f"{action}{size}",
+            f"""\
+$inline void $self(void *to, {parameter}) {{
+    typedef {element} __attribute__(({attributes})) block;
+    *(block *)to = {value};
+    __asm__(""); /* or a loop of these becomes a call of the library */
+}}""",
+        )
+
+
+def _blocks(k: KernelBuilder, count: int, step: int) -> Iterator[Expr]:
+    """Where each block starts. The last steps back, to be whole."""
+    for block in k.unrolled("block", count // step, by=4):
+        yield block * step
+    if count % step:
+        yield count - step

@@ -1,0 +1,145 @@
+"""Kernels that compute nothing: they move data, or hold loops together."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tensorkiln.compiler.importers.layers import Layer, Pad
+from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.movers import Mover
+from tensorkiln.compiler.kernels.program import Kernel
+
+
+@dataclass(frozen=True)
+class Copy(Layer):
+    """Copies runs of elements to places that are `pitch` apart."""
+
+    kind = "copy"
+    dtype: str
+    length: int
+    runs: int = 1
+    pitch: int = 0
+    start: int = 0  # where its output begins in its buffer, which tells how it is aligned
+
+
+@dataclass(frozen=True)
+class Lift(Layer):
+    """Copies bytes from the last block down, so the output may lie over the input, a block up."""
+
+    kind = "lift"
+    BLOCK: ClassVar[int] = 32
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Fill(Layer):
+    kind = "fill"
+    dtype: str
+    count: int
+    value: int
+
+
+@dataclass(frozen=True)
+class Slide(Layer):
+    """Moves each row of a line buffer into the one above."""
+
+    kind = "slide"
+    dtype: str
+    rows: int
+    length: int
+
+
+def _aligned(mover: Mover, dtype: str, *counts: int) -> Mover:
+    return mover.for_multiples(math.gcd(*counts) * np.dtype(dtype).itemsize)
+
+
+def _copy(layer: Copy, mover: Mover) -> Kernel:
+    k, length = KernelBuilder(), layer.length
+    source = Place(k.tensor("input", layer.dtype, layer.runs * length))
+    result = Place(k.tensor("output", layer.dtype, (layer.runs - 1) * layer.pitch + length))
+    mover = _aligned(mover, layer.dtype, length, layer.pitch, layer.start)
+    with k.loop("run", layer.runs) as run:
+        mover.copy(k, result + run * layer.pitch, source + run * length, length)
+    return k.finish("copy", "copies its input")
+
+
+def _lift(layer: Lift, mover: Mover) -> Kernel:
+    k, (blocks, rest) = KernelBuilder(), divmod(layer.nbytes, Lift.BLOCK)
+    source, result = (Place(k.tensor(name, "uint8", layer.nbytes)) for name in ("input", "output"))
+    if rest:
+        end = blocks * Lift.BLOCK
+        mover.for_multiples(rest).copy(k, result + end, source + end, rest)
+    with k.loop("block", blocks) as block:
+        start = k.let("start", (blocks - 1 - block) * Lift.BLOCK)
+        mover.copy(k, result + start, source + start, Lift.BLOCK)
+    return k.finish("lift", "copies its input back up, to make room")
+
+
+def _fill(layer: Fill, mover: Mover) -> Kernel:
+    k = KernelBuilder()
+    result = Place(k.tensor("output", layer.dtype, layer.count))
+    _aligned(mover, layer.dtype, layer.count).fill(k, result, layer.value, layer.count)
+    return k.finish("fill", "fills its buffer")
+
+
+def _slide(layer: Slide, mover: Mover) -> Kernel:
+    k, length = KernelBuilder(), layer.length
+    lines = Place(k.tensor("lines", layer.dtype, layer.rows * length))
+    with k.loop("row", layer.rows - 1) as row:
+        line = lines + row * length
+        _aligned(mover, layer.dtype, length).copy(k, line, line + length, length)
+    return k.finish("slide", "slides its line buffer up")
+
+
+def _pad(layer: Pad, mover: Mover) -> Kernel:
+    """Writes in order, so that the output can grow over the input."""
+    k, shape = KernelBuilder(), layer.shape
+    padded = [size + sum(widths) for size, widths in zip(shape, layer.widths, strict=True)]
+    last = max(axis for axis, widths in enumerate(layer.widths) if any(widths))
+    inner = math.prod(shape[last + 1 :])
+    mover = _aligned(mover, layer.dtype, *(n * inner for n in (shape[last], *layer.widths[last])))
+
+    def emit(axis: int, source: Place, to: Place) -> None:
+        (before, after), size = layer.widths[axis], shape[axis]
+        step, pitch = math.prod(shape[axis + 1 :]), math.prod(padded[axis + 1 :])
+        if before:
+            mover.fill(k, to, layer.fill, before * pitch)
+        if axis == last:
+            mover.copy(k, to + before * pitch, source, size * step)
+        else:
+            with k.loop("i", size) as i:
+                emit(axis + 1, source + i * step, to + (i + before) * pitch)
+        if after:
+            mover.fill(k, to + (before + size) * pitch, layer.fill, after * pitch)
+
+    source = Place(k.tensor("input", layer.dtype, math.prod(shape)))
+    emit(0, source, Place(k.tensor("output", layer.dtype, math.prod(padded))))
+    return k.finish("pad", "fills and copies")
+
+
+MOVES: dict[type[Layer], Callable[[Any, Mover], Kernel]] = {
+    Copy: _copy,
+    Fill: _fill,
+    Lift: _lift,
+    Pad: _pad,
+    Slide: _slide,
+}
+
+
+def stack_kernel(dtype: str, count: int, turns: int) -> Kernel:
+    """Puts one turn's slice in its place."""
+    k = KernelBuilder()
+    source, turn = k.tensor("input", dtype, count), k.tensor("turn", "int32", 1)
+    result = k.tensor("output", dtype, count * turns)
+    Mover().copy(k, Place(result, turn[0] * count), Place(source), count)
+    return k.finish("stack", "memcpy")
+
+
+def counter_kernel(is_start: bool) -> Kernel:
+    k = KernelBuilder()
+    turn = k.tensor("turn", "int32", 1)
+    k.store(turn, 0, 0 if is_start else turn[0] + 1)
+    return k.finish("first_turn" if is_start else "next_turn", "a counter")

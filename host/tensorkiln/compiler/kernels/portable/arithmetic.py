@@ -1,0 +1,97 @@
+"""The device's side of frontend.fixed_point."""
+
+from tensorkiln.compiler.kernels.program import Helper
+
+MULTIPLY_Q31 = Helper(
+    "multiply_q31",
+    """\
+/* a * b / 2^31, with ties rounded up. */
+$inline int32_t $self(int32_t a, int32_t b) {
+    return (int32_t)(((int64_t)a * b + 0x40000000) >> 31);
+}""",
+)
+
+SHIFT_ROUNDED = Helper(
+    "shift_rounded",
+    """\
+/* x / 2^bits, with ties rounded away from zero. x is above INT32_MIN. */
+$inline int32_t $self(int32_t x, int32_t bits) {
+    if (bits == 0) return x;
+    x = (x - (x < 0)) >> (bits - 1);
+    return (x >> 1) + (x & 1);
+}""",
+)
+
+RESCALE = Helper(
+    "rescale",
+    """\
+/* (sum + bias) * multiplier * 2^(shift - 31), rounded twice as TensorFlow Lite Micro does. */
+$inline int32_t $self(int32_t sum, int32_t bias, int32_t multiplier, int32_t shift) {
+    const uint32_t total = ((uint32_t)sum + (uint32_t)bias) << (shift > 0 ? shift : 0);
+    return $shift_rounded($multiply_q31((int32_t)total, multiplier), shift < 0 ? -shift : 0);
+}""",
+    (MULTIPLY_Q31, SHIFT_ROUNDED),
+)
+
+MULTIPLY_HIGH = Helper(
+    "multiply_high",
+    """\
+/* The upper word of a * b, where b is not negative. */
+$inline int32_t $self(int32_t a, int32_t b) {
+#if defined(__thumb__) && !defined(__thumb2__) /* no instruction gives it, and libgcc is slow */
+    const int32_t a1 = a >> 16, a0 = a & 0xffff, b1 = b >> 16, b0 = b & 0xffff;
+    const int32_t middle = a1 * b0 + (int32_t)((uint32_t)a0 * (uint32_t)b0 >> 16);
+    return a1 * b1 + (middle >> 16) + ((a0 * b1 + (middle & 0xffff)) >> 16);
+#else
+    return (int32_t)((int64_t)a * b >> 32);
+#endif
+}""",
+)
+
+SATURATE = Helper(
+    "saturate",
+    """\
+$inline int32_t $self(int32_t x) {
+#if defined(__GNUC__) && defined(__thumb2__) && defined(__ARM_FEATURE_SAT)
+    __asm__("ssat %0, #8, %1" : "=r"(x) : "r"(x) : "cc"); /* which GCC finds only now and then */
+    return x;
+#else
+    return x < -128 ? -128 : x > 127 ? 127 : x;
+#endif
+}""",
+)
+
+RESCALE_WIDE = Helper(
+    "rescale_wide",
+    """\
+/* The same for sums of up to 48 bits, which are rounded once, with 16 bits of the multiplier. */
+$inline int32_t $self(int64_t sum, int64_t bias, int32_t multiplier, int32_t shift) {
+    const int32_t reduced = multiplier < 0x7fff0000 ? (multiplier + 0x8000) >> 16 : 0x7fff;
+    return (int32_t)((((sum + bias) * reduced >> (14 - shift)) + 1) >> 1);
+}""",
+)
+
+RECIPROCAL = Helper(
+    "reciprocal",
+    """\
+/* 2^61 / x for x in [2^30, 2^31): three Newton steps from the best straight line. */
+static int32_t $self(int32_t x) {
+    int32_t guess = 1515870810 + $multiply_q31(x, -1010580540); /* 48/17 - 32/17 x, in Q2.29 */
+    for (int step = 0; step < 3; step++) {
+        guess += 4 * $multiply_q31(guess, 0x20000000 - $multiply_q31(x, guess));
+    }
+    return guess >= 0x40000000 ? INT32_MAX : 2 * guess;
+}""",
+    (MULTIPLY_Q31,),
+)
+
+HEADROOM = Helper(
+    "headroom",
+    """\
+/* How often a positive x can be doubled. */
+static int32_t $self(int32_t x) {
+    int32_t bits = 0;
+    for (; x < 0x40000000; x *= 2) bits++;
+    return bits;
+}""",
+)

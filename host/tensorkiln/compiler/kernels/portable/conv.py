@@ -1,0 +1,141 @@
+"""Tiles whose sums go through a small buffer, from which C makes the outputs."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from tvm import tirx
+
+from tensorkiln.compiler.importers.graph import Expr
+from tensorkiln.compiler.importers.layers import FloatConv, Weighted
+from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.columns import Columns
+from tensorkiln.compiler.kernels.compact import WIDENERS
+from tensorkiln.compiler.kernels.movers import Mover
+from tensorkiln.compiler.kernels.portable.results import FilterTable, finisher, sum_dtype
+from tensorkiln.compiler.kernels.tiling import Tile, output_steps
+from tensorkiln.hardware import Hardware
+from tensorkiln.tensors import Array
+
+_SUMS = 96  # held at a time
+
+
+class SummingTile(Tile):
+    """Takes the filters in chunks of a few blocks."""
+
+    def __init__(self, columns: Columns, block: int, unroll: int) -> None:
+        super().__init__(columns, block, unroll)
+        self.layer = columns.layer
+        self.chunk_blocks = min(self.blocks, max(_SUMS // (self.pixels * block), 1))
+        self.chunk = self.chunk_blocks * block
+
+    @abstractmethod
+    def emit_sums(
+        self, k: KernelBuilder, columns: Place, sums: Place, first: Expr, blocks: Expr
+    ) -> None:
+        """For `blocks` blocks from the `first` of all groups' on."""
+
+    def sum_index(self, member: Expr, pixel: Expr) -> Expr:
+        return member * self.pixels + pixel
+
+    def surplus(self) -> Array | int:
+        return 0
+
+    @property
+    def scratch_bytes(self) -> int:
+        itemsize = np.dtype(sum_dtype(self.layer)).itemsize
+        return self.columns.nbytes + self.pixels * self.chunk * itemsize
+
+    def emit(self, k: KernelBuilder, columns: Place, output: Place, group: Expr) -> None:
+        layer, filters = self.layer, self.layer.group_filters
+        sums = Place(k.scratch("sums", sum_dtype(layer), self.pixels * self.chunk))
+        for_filter, (pixel_step, filter_step) = (
+            finisher(k, layer, self.surplus()),
+            output_steps(layer),
+        )
+        with k.loop("chunk", -(-filters // self.chunk)) as chunk:
+            start = chunk * self.chunk
+            count = self.chunk
+            if filters % self.chunk:
+                count = k.let("count", tirx.min(filters - start, self.chunk))
+            first = group * self.blocks + chunk * self.chunk_blocks
+            blocks = tirx.truncdiv(count + self.block - 1, self.block)
+            self.emit_sums(k, columns, sums, first, blocks)
+            with k.loop("member", count) as member:
+                finish = for_filter(group * filters + start + member)
+                for pixel in range(self.pixels):
+                    place = output + pixel * pixel_step + (start + member) * filter_step
+                    k.put(place, finish(sums[self.sum_index(member, pixel)]))
+
+
+class WeightReader:
+    """Reads weights as the type of the sums."""
+
+    def __init__(self, k: KernelBuilder, layer: Weighted, weights: Array, scales: Array | None):
+        self._k, self._stored, self._is_float = k, weights.dtype.name, isinstance(layer, FloatConv)
+        self._weights = k.constant("weights", weights)
+        self._scales = None if scales is None else FilterTable(k, "float32", scale=scales.ravel())
+
+    def __call__(self, index: Expr, filter_index: Expr) -> Expr:
+        stored = self._weights[index]
+        if self._stored in WIDENERS:
+            return self._k.value_of(WIDENERS[self._stored], stored, dtype="float32")
+        if self._scales is not None:
+            return stored.astype("float32") * self._scales[filter_index][0]
+        return stored if self._is_float else wide(stored)
+
+
+def operand(value: Expr) -> Expr:
+    return value if str(value.ty) == "float32" else wide(value)
+
+
+class _PlainTile(SummingTile):
+    method = "portable"
+
+    def block_cycles(self) -> float:
+        products = self.pixels * self.block
+        return self.columns.length * (2 * products + self.pixels + self.block + 2) + 12 * products
+
+    def emit_sums(
+        self, k: KernelBuilder, columns: Place, sums: Place, first: Expr, blocks: Expr
+    ) -> None:
+        layer, length, members = self.layer, self.columns.length, range(self.block)
+        scales = layer.scales if isinstance(layer, FloatConv) else None
+        read = WeightReader(
+            k,
+            layer,
+            self.weights().swapaxes(1, 2),
+            None if scales is None else self.blocked(scales),
+        )
+        with k.loop("block", blocks) as block:
+            number = k.let("number", first + block)
+            totals = {
+                (member, pixel): k.variable("sum", 0, sum_dtype(layer))
+                for member, pixel in np.ndindex(self.block, self.pixels)
+            }
+            with k.loop("i", length) as i:
+                xs = [k.let("x", operand(columns[p * length + i])) for p in range(self.pixels)]
+                for member in members:
+                    index = (number * length + i) * self.block + member
+                    weight = k.let("w", read(index, number * self.block + member))
+                    for pixel, x in enumerate(xs):
+                        total = totals[member, pixel]
+                        k.store(total, 0, total[0] + x * weight)
+            for (member, pixel), total in totals.items():
+                k.put(sums + self.sum_index(block * self.block + member, pixel), total[0])
+
+
+def plain_tiles(mover: Mover, taken: int) -> Callable[[Weighted, Hardware], Iterator[Tile]]:
+    """`taken` is how many registers the C compiler will not have for sums and operands."""
+
+    def tiles(layer: Weighted, hardware: Hardware) -> Iterator[Tile]:
+        in_fpu = isinstance(layer, FloatConv) and hardware.fpu
+        available = 28 if in_fpu else hardware.registers - taken
+        for pixels, block in itertools.product((1, 2, 4), (1, 2, 3, 4, 8)):
+            words = np.dtype(sum_dtype(layer)).itemsize // 4
+            fits = pixels * block * words + pixels + 1 <= available or pixels * block == 1
+            if fits and block <= layer.group_filters:
+                yield _PlainTile(Columns(layer, pixels, mover), block, 0)
+
+    return tiles

@@ -1,0 +1,65 @@
+"""Depthwise convolution in C: one channel at a time, along a row, with its weights in hand."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from tensorkiln.compiler.importers.graph import Expr
+from tensorkiln.compiler.importers.layers import FloatConv, Weighted
+from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.family import Generator
+from tensorkiln.compiler.kernels.movers import Mover
+from tensorkiln.compiler.kernels.portable.conv import WeightReader, operand
+from tensorkiln.compiler.kernels.portable.results import finisher, sum_dtype
+from tensorkiln.compiler.kernels.program import Candidate
+from tensorkiln.compiler.kernels.rows import Row, by_rows, suits_rows
+from tensorkiln.hardware import Hardware
+
+_UNROLLED_TAPS, _MOST_PIXELS = 12, 5
+
+
+def depthwise(mover: Mover, pixels: int) -> Generator:
+    """`pixels` is how many neighbours should share their loads."""
+
+    def generate(layer: Weighted, _: Hardware) -> Iterator[Candidate]:
+        width = layer.window.upright().columns.outputs
+        best = width if width <= _MOST_PIXELS else pixels  # a whole short row needs no loop
+        for count in range(1, min(width, _MOST_PIXELS) + 1) if suits_rows(layer) else ():
+            emit, cost = partial(_emit, layer, count), 4 + abs(count - best) / 10
+            yield by_rows(layer, mover, emit, f"portable, {count} pixel(s) of a channel", cost)
+
+    return generate
+
+
+def _emit(
+    layer: Weighted, pixels: int, k: KernelBuilder, row: Row, windows: Place, output: Place
+) -> None:
+    read = WeightReader(
+        k, layer, layer.weights, layer.scales if isinstance(layer, FloatConv) else None
+    )
+    for_filter, taps = finisher(k, layer), len(row.taps)
+    # A large window is a loop over its rows.
+    width = taps if taps <= _UNROLLED_TAPS else row.width
+    row_step = row.taps[width] if width < taps else 0
+
+    def emit_pixels(c: Expr, first: Expr, count: int) -> None:
+        totals = [k.variable("sum", 0, sum_dtype(layer)) for _ in range(count)]
+        with k.loop("ky", taps // width) as ky:
+            start, loaded = windows + c + first * row.step + ky * row_step, dict[int, Expr]()
+            for tap in range(width):
+                weight = k.let("w", read(c * taps + ky * width + tap, c))
+                for pixel, total in enumerate(totals):
+                    offset = row.taps[tap] + pixel * row.step
+                    if offset not in loaded:
+                        loaded[offset] = k.let("x", operand(start[offset]))
+                    k.store(total, 0, total[0] + loaded[offset] * weight)
+        finish = for_filter(c)
+        for pixel, total in enumerate(totals):
+            k.put(output + (first + pixel) * layer.output_step + c, finish(total[0]))
+
+    tiles, rest = divmod(row.pixels, pixels)
+    with k.loop("c", layer.filters) as c:
+        if tiles:
+            with k.loop("tile", tiles) as tile:
+                emit_pixels(c, tile * pixels, pixels)
+        if rest:
+            emit_pixels(c, tiles * pixels, rest)

@@ -1,0 +1,107 @@
+"""Average and max pooling, over the part of each window that is inside the image."""
+
+from collections.abc import Callable, Iterator
+
+from tvm import tirx
+
+from tensorkiln.compiler.importers.formulas import clamp, mean
+from tensorkiln.compiler.importers.graph import Expr
+from tensorkiln.compiler.importers.layers import Axis, PixelSum, Pool
+from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.family import Generator
+from tensorkiln.compiler.kernels.program import Candidate, Helper, Kernel
+from tensorkiln.compiler.kernels.windows import each_position, image_tensors, origin, pixel_offset
+from tensorkiln.hardware import Hardware
+
+# Takes a window's first pixel, its output, and the height and the width of what it covers.
+WindowEmitter = Callable[[KernelBuilder, Place, Place, Expr, Expr], None]
+
+
+def pool(layer: Pool) -> Kernel:
+    window, codes, is_max = layer.window, layer.output, layer.reduction == "max"
+
+    def emit(k: KernelBuilder, source: Place, output: Place, height: Expr, width: Expr) -> None:
+        def reduce(first: Expr, count: int) -> None:
+            name, initial = ("largest", codes.low) if is_max else ("sum", 0)
+            values = [k.variable(name, initial) for _ in range(count)]
+            with k.loop("ky", height) as ky, k.loop("kx", width) as kx:
+                for lane, value in enumerate(values):
+                    code = wide(source[pixel_offset(window, 0, ky, kx) + first + lane])
+                    k.store(value, 0, tirx.max(value[0], code) if is_max else value[0] + code)
+            for lane, value in enumerate(values):
+                pooled = value[0] if is_max else mean(value[0], height * width)
+                k.put(output + first + lane, clamp(pooled, codes.low, codes.high))
+
+        _by_fours(k, window.channels, reduce)
+
+    return _by_windows(layer, emit, "portable")
+
+
+def pixel_sum(layer: PixelSum) -> Kernel:
+    k = KernelBuilder()
+    source = k.tensor("input", layer.dtype, layer.pixels * layer.channels)
+    sums = k.tensor("output", "int32", layer.channels)
+
+    def reduce(first: Expr, count: int) -> None:
+        lanes = [first + lane for lane in range(count)]
+        totals = [k.variable("sum", sums[c] if layer.accumulates else 0) for c in lanes]
+        with k.loop("pixel", layer.pixels) as pixel:
+            for c, total in zip(lanes, totals, strict=True):
+                k.store(total, 0, total[0] + wide(source[pixel * layer.channels + c]))
+        for c, total in zip(lanes, totals, strict=True):
+            k.store(sums, c, total[0])
+
+    _by_fours(k, layer.channels, reduce)
+    return k.finish("sum", "portable")
+
+
+def _by_fours(k: KernelBuilder, channels: int, emit: Callable[[Expr, int], None]) -> None:
+    """`emit` takes the first of some channels, and their number."""
+    blocks, rest = divmod(channels, 4)
+    if blocks:
+        with k.loop("block", blocks) as block:
+            emit(4 * block, 4)
+    if rest:
+        emit(4 * blocks, rest)
+
+
+def lane_pool(lanes: int, largest: Helper) -> Generator:
+    """Max pooling by a helper that takes a window of so many channels."""
+
+    def generate(layer: Pool, _: Hardware) -> Iterator[Candidate]:
+        window, method = layer.window, f"{lanes} channels at a time"
+        row_step = window.columns.size * window.channels
+
+        def emit(k: KernelBuilder, source: Place, output: Place, height: Expr, width: Expr) -> None:
+            with k.loop("block", -(-window.channels // lanes)) as block:
+                first = block * lanes
+                if window.channels % lanes:  # the last block steps back, to be whole
+                    first = k.let("first", tirx.min(first, window.channels - lanes))
+                pointers = (source + first).pointer(), (output + first).pointer(lanes)
+                k.call(largest, *pointers, height, width, row_step, window.channels)
+
+        is_plain = (layer.output.low, layer.output.high, layer.output.dtype) == (-128, 127, "int8")
+        if layer.reduction == "max" and is_plain and window.channels >= lanes:
+            yield Candidate(method, lambda: _by_windows(layer, emit, method))
+
+    return generate
+
+
+def _by_windows(layer: Pool, emit: WindowEmitter, method: str) -> Kernel:
+    k, window = KernelBuilder(), layer.window
+    source, result = image_tensors(k, layer)
+    for at, index in each_position(k, window):
+        top, height = _covered(k, window.rows, at.y, "top", "height")
+        left, width = _covered(k, window.columns, at.x, "left", "width")
+        first = source + pixel_offset(window, at.image, top, left)
+        emit(k, first, result + index * layer.output_step, height, width)
+    return k.finish(f"{layer.reduction}_pool", method)
+
+
+def _covered(k: KernelBuilder, axis: Axis, output: Expr, *names: str) -> tuple[Expr, Expr]:
+    """The first coordinate that the window covers, and how many."""
+    start = origin(axis, output)
+    if not axis.is_padded:
+        return start, axis.taps
+    first = k.let(names[0], tirx.max(start, 0))
+    return first, k.let(names[1], tirx.min(start + axis.taps, axis.size) - first)

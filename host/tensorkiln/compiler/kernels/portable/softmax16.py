@@ -1,0 +1,60 @@
+"""Softmax on int16 codes, by interpolating in tables of exp(x) and of 1 / (1 + x)."""
+
+from collections.abc import Callable
+
+import numpy as np
+from tvm import tirx
+
+from tensorkiln.compiler.importers.formulas import clamp
+from tensorkiln.compiler.importers.layers import Softmax16
+from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.portable.arithmetic import HEADROOM, RESCALE
+from tensorkiln.compiler.kernels.program import Helper, Kernel
+from tensorkiln.tensors import Array, round_half_away
+
+_INTERPOLATE = Helper(
+    "interpolate",
+    """\
+/* The table's 513 entries span all of int16. */
+static int32_t $self(const int16_t *table, int32_t x) {
+    const int16_t *left = &table[256 + (x >> 7)];
+    return left[0] + (((left[1] - left[0]) * (x & 127) + 64) >> 7);
+}""",
+)
+
+
+def softmax16(layer: Softmax16) -> Kernel:
+    k, count = KernelBuilder(), layer.rows * layer.depth
+    source, result = k.tensor("input", "int16", count), k.tensor("output", "int16", count)
+    exp = k.constant("exponentials", _table(lambda x: np.exp(x, dtype=np.float64), -10, 0))
+    inverse = k.constant("inverses", _table(lambda x: 1 / (1 + x), 0, 1))
+
+    def look_up(table: tirx.Var, x: tirx.Expr) -> tirx.Expr:
+        return k.value_of(_INTERPOLATE, Place(table).pointer(), clamp(x, -32768, 32767))
+
+    with k.loop("row", layer.rows) as row:
+        start = row * layer.depth
+        largest, total = k.variable("largest", -32768), k.variable("sum", 0)
+        with k.loop("i", layer.depth) as i:
+            k.store(largest, 0, tirx.max(largest[0], wide(source[start + i])))
+        with k.loop("i", layer.depth) as i:
+            gap = k.value_of(RESCALE, wide(source[start + i]) - largest[0], 0, *layer.factor)
+            k.store(result, start + i, look_up(exp, gap + 32767))
+            k.store(total, 0, total[0] + wide(result[start + i]))
+        spare = k.let("spare_bits", k.value_of(HEADROOM, total[0]))
+        share = k.let("share", look_up(inverse, ((total[0] << spare >> 13) + 1 >> 1) - 3 * 2**15))
+        with k.loop("i", layer.depth) as i:
+            doubled = wide(result[start + i]) * share >> 29 - spare
+            k.store(result, start + i, clamp(doubled + 1 >> 1, 0, 32767))
+    return k.finish("softmax", "interpolated tables")
+
+
+def _table(function: Callable[[Array], Array], low: float, high: float) -> Array:
+    """Q0.15, each entry moved by half of what a chord misses at its middle, all in float32."""
+    step = np.float32((high - low) / 512)
+    places = np.float32(low) + np.arange(513, dtype=np.float32) * step
+    ends, middles = (function(x).astype(np.float32) * 32768 for x in (places, places + step / 2))
+    entries = round_half_away(ends)
+    miss = round_half_away((ends[1:] + entries[:-1]) / 2) - round_half_away(middles[:-1])
+    entries[:-1] -= round_half_away(miss / 2)
+    return np.asarray(entries.clip(-32768, 32767), np.int16)

@@ -1,0 +1,179 @@
+"""A model as a list of kernel calls over buffers that have no addresses yet."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tensorkiln.compiler.importers.graph import Node
+from tensorkiln.compiler.importers.layers import Layer
+from tensorkiln.support.cache import digest
+from tensorkiln.tensors import Array, TensorSpec
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Bytes in the arena."""
+
+    nbytes: int
+    alignment: int = 4  # kernels move int8 data by the word
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """A constant array in flash."""
+
+    role: str
+    data: Array
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some bytes of a buffer. In a stream, they move on by `stride` each time the step runs."""
+
+    buffer: Buffer
+    offset: int
+    nbytes: int
+    stride: int = 0
+
+    @classmethod
+    def of(cls, operand: "Buffer | Part") -> "Part":
+        return operand if isinstance(operand, Part) else cls(operand, 0, operand.nbytes)
+
+
+Operand = Buffer | Part | Parameter
+
+
+def in_arena(operands: Sequence[Operand]) -> list[Part]:
+    return [Part.of(operand) for operand in operands if not isinstance(operand, Parameter)]
+
+
+@dataclass(frozen=True)
+class Helper:
+    """A C function that kernels reach by call_extern.
+
+    In its source, `$self` is its own name and `$other` that of a helper it needs; `$inline` and
+    `$assembly` are the qualifiers for small functions and for those written in assembly.
+    """
+
+    name: str
+    source: str
+    needs: tuple["Helper", ...] = ()
+
+    @property
+    def key(self) -> str:
+        """What TIR calls it. Generated helpers may share a name."""
+        return f"{self.name}.{digest(self.source)}"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A TIR function over flat buffers: the layer's inputs, its outputs, then `own`."""
+
+    kind: str
+    method: str  # how it works, in a few words for people
+    function: Any
+    own: tuple[Operand, ...] = ()  # its constants and its scratch
+    helpers: tuple[Helper, ...] = ()
+    multiply_adds: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """One way to compute a layer. Only the chosen one is built."""
+
+    schedule: str  # its choices, which tell it from the layer's other candidates
+    build: Callable[[], Kernel]
+    cycles: float = 0  # a rough estimate, to rank it among its generator's
+    scratch_bytes: int = 0
+
+    @classmethod
+    def built(cls, kernel: Kernel) -> "Candidate":
+        scratch = sum(part.nbytes for part in in_arena(kernel.own))
+        return cls(kernel.method, lambda: kernel, 4 * kernel.multiply_adds, scratch)
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        return self.build()
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    candidate: Candidate
+    nodes: tuple[Node, ...]
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Buffer | Part, ...]
+    reserved: tuple[Buffer, ...] = ()  # live from here on, though the kernel does not touch them
+    layer: Layer | None = None
+    turns: range | None = None  # those of its stream in which it runs
+    is_chore: bool = False  # it only moves data, on behalf of the step with the same nodes
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.candidate.kernel
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (*self.inputs, *self.outputs, *self.kernel.own)
+
+    @property
+    def label(self) -> str:
+        return " + ".join(map(str, self.nodes)) or self.kernel.kind
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    """Steps that run several times over. In a stream, each turn moves rows one step further."""
+
+    body: Sequence["Step | Repeat"]
+    turns: int
+    is_stream: bool = False
+
+
+Unit = Step | Repeat
+
+
+def each_step(units: Sequence[Unit], times: int = 1) -> Iterator[tuple[Step, int]]:
+    """In the order of the text, with how often each runs."""
+    for unit in units:
+        if isinstance(unit, Repeat):
+            yield from each_step(unit.body, times * (1 if unit.is_stream else unit.turns))
+        else:
+            yield unit, times * (1 if unit.turns is None else len(unit.turns))
+
+
+def buffers_read(unit: Unit) -> list[Buffer]:
+    parts = (part for step, _ in each_step([unit]) for part in in_arena(step.inputs))
+    return list(dict.fromkeys(part.buffer for part in parts))
+
+
+def buffers_written(unit: Unit) -> list[Buffer]:
+    parts = (p for step, _ in each_step([unit]) for p in in_arena(step.outputs + step.reserved))
+    return list(dict.fromkeys(part.buffer for part in parts))
+
+
+@dataclass(frozen=True)
+class Program:
+    units: Sequence[Unit]
+    inputs: list[tuple[TensorSpec, Buffer]]
+    outputs: list[tuple[TensorSpec, Buffer]]
+    requirement: tuple[str, str] | None  # an #if condition that kernels rely on, and its meaning
+    states: Sequence[tuple[Array, Buffer]] = ()  # with their initial values
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for step, _ in each_step(self.units)]
+
+    @property
+    def given(self) -> list[Buffer]:
+        """What is there before a run."""
+        return [buffer for _, buffer in (*self.states, *self.inputs)]
+
+    @property
+    def kept(self) -> list[Buffer]:
+        """What must be there after it."""
+        return [buffer for _, buffer in (*self.states, *self.outputs)]

@@ -1,0 +1,120 @@
+"""Depthwise convolution, one output row at a time, from input rows that hold their padding."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from tensorkiln.compiler.importers.graph import Expr
+from tensorkiln.compiler.importers.layers import Weighted
+from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.movers import Mover
+from tensorkiln.compiler.kernels.program import Candidate, Kernel
+from tensorkiln.compiler.kernels.windows import image_tensors, is_inside, origin, pixel_offset
+
+MAX_TAPS = 128  # they are unrolled
+
+
+@dataclass(frozen=True)
+class Row:
+    """How the windows of one output row lie in memory. Each filter has a channel of its own."""
+
+    pixels: int
+    step: int  # from one window to the next
+    taps: tuple[int, ...]  # from a window's first element
+    width: int  # taps in a row of the window
+
+
+# Takes the row's first window and its first output.
+RowEmitter = Callable[[KernelBuilder, Row, Place, Place], None]
+
+
+def by_rows(layer: Weighted, mover: Mover, emit: RowEmitter, method: str, cost: float) -> Candidate:
+    """`cost` is roughly the cycles for each multiply-add."""
+    lines = _Lines(layer, mover)
+
+    def build() -> Kernel:
+        k, window = KernelBuilder(), lines.window
+        source, result = image_tensors(k, layer)
+        lines.declare(k)
+        with k.loop("image", window.batch) as image, k.loop("y", window.rows.outputs) as y:
+            first = (image * window.rows.outputs + y) * window.columns.outputs
+            emit(k, lines.row, lines.load(k, source, image, y), result + first * layer.output_step)
+        return k.finish("depthwise", method, layer.multiply_adds)
+
+    copying = lines.window.batch * lines.window.rows.outputs * (40 + lines.nbytes)
+    return Candidate(method, build, cost * layer.multiply_adds + copying, lines.nbytes)
+
+
+def suits_rows(layer: Weighted) -> bool:
+    return layer.is_depthwise and layer.window.taps <= MAX_TAPS and not layer.is_planar
+
+
+class _Lines:
+    """The input rows under one output row: in place, or else copied into a line buffer."""
+
+    def __init__(self, layer: Weighted, mover: Mover) -> None:
+        window = layer.window.upright()
+        self.window, self._layer = window, layer
+        itemsize = np.dtype(layer.dtypes[0]).itemsize
+        self._mover = mover.for_multiples(layer.filters * itemsize)
+        rows, columns = window.rows, window.columns
+        self._width = (columns.outputs - 1) * columns.stride + columns.span
+        self._length = self._width * layer.filters
+        is_copied = window.is_padded or layer.group_filters > 1
+        self.nbytes = rows.taps * self._length * itemsize * is_copied
+        row_step = self._length if is_copied else rows.dilation * columns.size * layer.filters
+        self.row = Row(
+            columns.outputs,
+            columns.stride * layer.filters,
+            tuple(
+                ky * row_step + kx * columns.dilation * layer.filters
+                for ky, kx in np.ndindex(rows.taps, columns.taps)
+            ),
+            columns.taps,
+        )
+
+    def declare(self, k: KernelBuilder) -> None:
+        if self.nbytes:
+            count = self.window.rows.taps * self._length
+            self._lines = Place(k.scratch("lines", self._layer.dtypes[0], count))
+            if self.window.columns.is_padded:
+                self._mover.fill(k, self._lines, self._layer.padding, count)
+
+    def load(self, k: KernelBuilder, source: Place, image: Expr, y: Expr) -> Place:
+        window, rows, filters = self.window, self.window.rows, self._layer.filters
+        if not self.nbytes:
+            return source.plus(pixel_offset(window, image, origin(rows, y), 0))
+        margin = min(window.columns.padding, self._width)
+        pixels = min(window.columns.size, self._width - margin)
+        kept = rows.taps - rows.stride if rows.dilation == 1 and rows.outputs > 1 else 0
+
+        def from_input() -> None:
+            row = k.let("row", origin(rows, y) + ky * rows.dilation)
+            k.either(
+                is_inside(rows, row),
+                lambda: self._copy(k, line, source + pixel_offset(window, image, row, 0), pixels),
+                lambda: self._mover.fill(k, line, self._layer.padding, pixels * filters),
+            )
+
+        def from_below() -> None:
+            self._mover.copy(k, line, line + rows.stride * self._length, pixels * filters)
+
+        with k.loop("ky", rows.taps) as ky:
+            line = self._lines + ky * self._length + margin * filters
+            if kept > 0:  # rows that were read once are not read again, so the output may take them
+                k.either([y > 0, tirx.convert(ky) < kept], from_below, from_input)
+            else:
+                from_input()
+        return self._lines
+
+    def _copy(self, k: KernelBuilder, line: Place, source: Place, pixels: int) -> None:
+        count, copies = pixels * self.window.channels, self._layer.group_filters
+        if copies == 1:
+            self._mover.copy(k, line, source, count)
+            return
+        with k.loop("i", count) as i:
+            value = k.let("value", source[i])
+            for copy in k.unrolled("copy", copies, by=4):
+                k.put(line + i * copies + copy, value)

@@ -1,0 +1,6 @@
+"""Stage 4: the steps are arranged for a low peak, and every buffer gets an offset in one arena."""
+
+from tensorkiln.compiler.memory.placement import ARENA_ALIGNMENT
+from tensorkiln.compiler.memory.plan import Plan, plan_memory
+
+__all__ = ["ARENA_ALIGNMENT", "Plan", "plan_memory"]

@@ -1,0 +1,51 @@
+"""Lets a layer write its piece of a concatenation straight into place."""
+
+from collections import Counter
+from dataclasses import replace
+
+from tensorkiln.compiler.importers.layers import Weighted, Windowed
+from tensorkiln.compiler.kernels.catalog import Catalog
+from tensorkiln.compiler.kernels.moves import Copy
+from tensorkiln.compiler.kernels.program import (
+    Buffer,
+    Operand,
+    Part,
+    Program,
+    Step,
+    Unit,
+    each_step,
+    in_arena,
+)
+
+
+def join_in_place(program: Program, catalog: Catalog) -> Program:
+    uses = Counter([*program.given, *program.kept])
+    for step, _ in each_step(program.units):
+        uses.update(part.buffer for part in in_arena(step.inputs + step.outputs + step.reserved))
+    units: list[Unit] = []
+    makers: dict[Operand, int] = {}
+    for unit in program.units:
+        if isinstance(unit, Step) and isinstance(unit.layer, Copy):
+            (piece,), (place,) = unit.inputs, unit.outputs
+            is_piece = isinstance(piece, Buffer) and piece in makers and uses[piece] == 2
+            if is_piece and isinstance(place, Part):
+                index = makers[piece]
+                if maker := _redirected(units[index], unit.layer, place, catalog):
+                    units[index] = maker
+                    continue
+        if isinstance(unit, Step) and len(unit.outputs) == 1:
+            makers[unit.outputs[0]] = len(units)
+        units.append(unit)
+    return replace(program, units=units)
+
+
+def _redirected(maker: Unit, copy: Copy, place: Part, catalog: Catalog) -> Step | None:
+    assert isinstance(maker, Step)
+    layer = maker.layer
+    if copy.runs == 1 and place.offset % 4 == 0:
+        return replace(maker, outputs=(place,))
+    is_planar = isinstance(layer, Weighted) and layer.is_planar
+    if isinstance(layer, Windowed) and layer.filters == copy.length and not is_planar:
+        layer = replace(layer, pitch=copy.pitch)
+        return replace(maker, candidate=catalog.candidates(layer)[0], layer=layer, outputs=(place,))
+    return None

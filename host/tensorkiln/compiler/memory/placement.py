@@ -1,0 +1,153 @@
+"""Searches for offsets. Buffers that live together stay apart, or overlap as their lead allows."""
+
+import itertools
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorkiln.compiler.kernels.moves import Lift
+from tensorkiln.compiler.kernels.program import Buffer
+from tensorkiln.compiler.memory.timeline import Timeline
+
+ARENA_ALIGNMENT = 16
+Offsets = dict[Buffer, int]
+# By the offsets of the live buffers: the last move, and those before it.
+_Layouts = dict[tuple[int, ...], Any]
+
+_EFFORT = 2048  # the layouts that are kept, times the buffers that are live in each
+_LEAST_GAIN = 0.02  # that lifting must bring
+
+
+@dataclass(frozen=True)
+class Placement:
+    offsets: Offsets
+    lifts: Offsets = field(default_factory=dict)  # where some go before their last reader
+
+    @property
+    def size(self) -> int:
+        return max(arena_bytes(self.offsets), arena_bytes(self.lifts))
+
+
+def place(timeline: Timeline, states: Sequence[Buffer], liftable: Container[Buffer]) -> Placement:
+    """States come first."""
+    placer = _Placer(timeline, states)
+    plain = min(map(placer.first_fit, placer.orders()), key=lambda found: found.size)
+    plain = placer.smallest(plain, ())
+    lifted = placer.smallest(plain, liftable)
+    return lifted if lifted.size < plain.size * (1 - _LEAST_GAIN) else plain
+
+
+def end_of(offsets: Offsets) -> int:
+    return max((offset + buffer.nbytes for buffer, offset in offsets.items()), default=0)
+
+
+def arena_bytes(offsets: Offsets) -> int:
+    return round_up(max(end_of(offsets), 1), ARENA_ALIGNMENT)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+class _Placer:
+    def __init__(self, timeline: Timeline, states: Sequence[Buffer]) -> None:
+        self._lives, self._leads, self._loads = timeline.lives, timeline.leads, timeline.loads
+        self._fixed: Offsets = {}
+        for state in states:
+            self._fixed[state] = round_up(end_of(self._fixed), state.alignment)
+        self._buffers = [buffer for buffer in self._lives if buffer not in self._fixed]
+        self._born: dict[int, list[Buffer]] = {}
+        for buffer in sorted(self._buffers, key=lambda b: (self._lives[b].start, -b.nbytes)):
+            self._born.setdefault(self._lives[buffer].start, []).append(buffer)
+        self._live: list[list[Buffer]] = [[] for _ in timeline.loads]
+        for buffer, life in self._lives.items():
+            for time in life:
+                self._live[time].append(buffer)
+
+    def orders(self) -> Iterator[list[Buffer]]:
+        lives = self._lives
+        yield sorted(self._buffers, key=lambda b: -b.nbytes)
+        yield sorted(self._buffers, key=lambda b: -b.nbytes * len(lives[b]))
+        yield sorted(self._buffers, key=lambda b: (-lives[b].stop, -b.nbytes))
+
+    def first_fit(self, order: Sequence[Buffer]) -> Placement:
+        offsets = dict(self._fixed)
+        for buffer in order:
+            rivals = {b for time in self._lives[buffer] for b in self._live[time] if b in offsets}
+            placed = [(rival, offsets[rival]) for rival in rivals]
+            offsets[buffer] = next(self._places(buffer, placed, 2**62))
+        return Placement(offsets)
+
+    def smallest(self, best: Placement, liftable: Container[Buffer]) -> Placement:
+        """Tries sizes from the lower bound up, and then bisects."""
+        too_small, step = round_up(max(self._loads), ARENA_ALIGNMENT) - ARENA_ALIGNMENT, 1
+        while (room := (best.size - too_small) // ARENA_ALIGNMENT) > 1:
+            size = too_small + ARENA_ALIGNMENT * min(step, room // 2)
+            if found := self._within(size, liftable):
+                best = found
+            else:
+                too_small, step = size, 8 * step
+        return best
+
+    def _within(self, size: int, liftable: Container[Buffer]) -> Placement | None:
+        """A beam search through time. Only what is still live tells two layouts apart."""
+        live, layouts = list(self._fixed), _Layouts({tuple(self._fixed.values()): None})
+        for time, born in self._born.items():
+            stays = [self._lives[buffer].stop > time for buffer in live]
+            live = list(itertools.compress(live, stays))
+            before = {tuple(itertools.compress(at, stays)): past for at, past in layouts.items()}
+            layouts = self._added(before, live, born, size)
+            for source in [] if layouts else live:
+                if source in liftable and any((buffer, source) in self._leads for buffer in born):
+                    before = self._lifted(before, live, source, size)
+                    layouts = layouts or self._added(before, live, born, size)
+            if not layouts:
+                return None
+            live += born
+        found, past = Placement(dict(self._fixed)), next(iter(layouts.values()))
+        while past:
+            is_lift, buffer, offset, past = past
+            (found.lifts if is_lift else found.offsets)[buffer] = offset
+        return found
+
+    def _added(
+        self, layouts: _Layouts, live: list[Buffer], born: list[Buffer], size: int
+    ) -> _Layouts:
+        def clutter(at: tuple[int, ...]) -> int:
+            return sum(min(x, size - x - b.nbytes) for b, x in zip(every, at, strict=False))
+
+        every = live + born
+        for buffer in born:
+            layouts = {
+                (*at, offset): (False, buffer, offset, layouts[at])
+                for at in sorted(layouts, key=clutter)[: max(_EFFORT // (len(every) + 3) ** 2, 2)]
+                for offset in self._places(buffer, list(zip(every, at, strict=False)), size)
+            }
+        return layouts
+
+    def _lifted(self, layouts: _Layouts, live: list[Buffer], source: Buffer, size: int) -> _Layouts:
+        index, lifted = live.index(source), dict(layouts)
+        for at, past in layouts.items():
+            others = [(b, x) for b, x in zip(live, at, strict=True) if b is not source]
+            # A stand-in, which has no leads over the others.
+            for offset in self._places(Buffer(source.nbytes, source.alignment), others, size):
+                if offset >= at[index] + Lift.BLOCK:
+                    moved = (*at[:index], offset, *at[index + 1 :])
+                    lifted.setdefault(moved, (True, source, offset, past))
+        return lifted
+
+    def _places(self, buffer: Buffer, placed: list[tuple[Buffer, int]], size: int) -> Iterator[int]:
+        """Both ends of each gap, from the lowest up."""
+        barred = sorted(  # each is an open interval
+            (
+                offset - self._leads.get((buffer, other), buffer.nbytes),
+                offset + self._leads.get((other, buffer), other.nbytes),
+            )
+            for other, offset in placed
+        )
+        low, last = 0, size - buffer.nbytes
+        for start, stop in [*barred, (last, size)]:
+            high = min(start, last) // buffer.alignment * buffer.alignment
+            if low <= high:
+                yield from {low: 0, high: 0}
+            low = max(low, round_up(stop, buffer.alignment))

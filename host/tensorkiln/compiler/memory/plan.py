@@ -1,0 +1,124 @@
+"""Chooses a program and its offsets, for a goal and a limit."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorkiln.compiler.kernels.catalog import Catalog
+from tensorkiln.compiler.kernels.program import (
+    Program,
+)
+from tensorkiln.compiler.memory.checker import check_plan
+from tensorkiln.compiler.memory.joins import join_in_place
+from tensorkiln.compiler.memory.lifts import liftable, with_lifts
+from tensorkiln.compiler.memory.order import reorder
+from tensorkiln.compiler.memory.placement import (
+    ARENA_ALIGNMENT,
+    Offsets,
+    arena_bytes,
+    end_of,
+    place,
+    round_up,
+)
+from tensorkiln.compiler.memory.timeline import Timeline, timeline
+from tensorkiln.compiler.memory.tradeoffs import Tradeoffs
+from tensorkiln.errors import ArenaError
+from tensorkiln.options import Options
+
+_RAM_WEIGHT = 0.05  # by default, halving the arena is worth 3.5% more time
+_RAM_FLOOR = 256  # bytes that any firmware needs besides
+_ATTEMPTS = 6
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    timeline: Timeline
+    offsets: Offsets
+
+    @classmethod
+    def of(cls, program: Program, catalog: Catalog) -> "Plan":
+        times = timeline(program)
+        found = place(times, [buffer for _, buffer in program.states], liftable(program))
+        if not found.lifts:
+            return cls(program, times, found.offsets)
+        program, offsets = with_lifts(program, found, catalog)
+        return cls(program, timeline(program), offsets)
+
+    @property
+    def arena_bytes(self) -> int:
+        return arena_bytes(self.offsets)
+
+    @property
+    def state_bytes(self) -> int:
+        return end_of({buffer: self.offsets[buffer] for _, buffer in self.program.states})
+
+    @property
+    def lower_bound(self) -> int:
+        """No offsets for these steps could give a smaller arena."""
+        return round_up(max(*self.timeline.loads, 1), ARENA_ALIGNMENT)
+
+
+def plan_memory(program: Program, catalog: Catalog, options: Options) -> Plan:
+    program = reorder(join_in_place(program, catalog))
+    limit = min(filter(None, [options.ram_limit, options.hardware.ram_bytes, 2**62]))
+    balanced = functools.cache(lambda: _balanced(Tradeoffs(program, catalog, may_stream=False)))
+    wants_least, wants_fastest = options.optimize == "ram", options.ram_limit or options.schedules
+    plan = Plan.of(program, catalog) if wants_fastest and not wants_least else balanced()
+    if wants_least or plan.arena_bytes > limit:
+        tradeoffs = Tradeoffs(program, catalog, may_stream=True)
+        fitting = None if wants_least else _fastest(tradeoffs, limit)
+        plan = fitting or min(balanced(), _smallest(tradeoffs), key=lambda p: p.arena_bytes)
+    if plan.arena_bytes > limit:
+        raise _too_large(plan, options.name, limit)
+    check_plan(plan.program, plan.offsets, plan.arena_bytes)
+    return plan
+
+
+def _descending(tradeoffs: Tradeoffs, limit: float) -> Iterator[tuple[Program, int, float]]:
+    """Ever smaller and slower programs."""
+    while limit >= 0 and (found := tradeoffs.fastest(limit)):
+        yield found
+        limit = found[1] - 1
+
+
+def _balanced(tradeoffs: Tradeoffs) -> Plan:
+    choices = _descending(tradeoffs, math.inf)
+    return Plan.of(
+        min(choices, key=lambda choice: choice[2] * (choice[1] + _RAM_FLOOR) ** _RAM_WEIGHT)[0],
+        tradeoffs.catalog,
+    )
+
+
+def _smallest(tradeoffs: Tradeoffs) -> Plan:
+    """Offsets can miss a program's peak, so programs with a slightly higher one may do better."""
+    least = tradeoffs.least_peak()
+    found = tradeoffs.fastest(least)
+    assert found
+    best = Plan.of(found[0], tradeoffs.catalog)
+    for attempt in range(1, _ATTEMPTS if best.arena_bytes > best.lower_bound else 0):
+        found = tradeoffs.fastest(least + (best.arena_bytes - least) * attempt // _ATTEMPTS)
+        assert found
+        best = min(Plan.of(found[0], tradeoffs.catalog), best, key=lambda plan: plan.arena_bytes)
+    return best
+
+
+def _fastest(tradeoffs: Tradeoffs, limit: int) -> Plan | None:
+    peak = limit
+    for attempt in range(2 * _ATTEMPTS):
+        if not (found := tradeoffs.fastest(peak)):
+            break
+        if (plan := Plan.of(found[0], tradeoffs.catalog)).arena_bytes <= limit:
+            return plan
+        peak = found[1] - max((plan.arena_bytes - limit) * attempt // _ATTEMPTS, 1)
+    return None
+
+
+def _too_large(plan: Plan, name: str, limit: int) -> ArenaError:
+    loads = plan.timeline.loads
+    steps = zip(plan.program.steps, loads[1:], strict=False)
+    peak = [s for s, load in steps if load >= 0.95 * max(loads) and not s.is_chore]
+    labels = list(dict.fromkeys(step.label for step in peak))
+    places = "; ".join(f"layer {label}" for label in labels[:8]) + "; …" * (len(labels) > 8)
+    return ArenaError(name, limit, plan.arena_bytes, places or "its inputs")

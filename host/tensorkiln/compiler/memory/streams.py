@@ -1,0 +1,242 @@
+"""Runs a chain of layers row by row, with line buffers in place of the tensors between them.
+
+A stream is one loop. Each tensor gets a row at a steady beat, and each layer runs as soon as the
+rows under its next window are there. A line buffer slides up to take a row at its bottom, and holds
+the padding too, so a stage is an ordinary kernel for a layer that is one row high.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tensorkiln.compiler.importers.graph import Node
+from tensorkiln.compiler.importers.layers import Layer
+from tensorkiln.compiler.kernels.catalog import Catalog
+from tensorkiln.compiler.kernels.moves import Copy, Fill, Slide
+from tensorkiln.compiler.kernels.program import (
+    Buffer,
+    Candidate,
+    Operand,
+    Part,
+    Repeat,
+    Step,
+    Unit,
+)
+from tensorkiln.compiler.memory.placement import round_up
+from tensorkiln.compiler.memory.stages import Reading, Stage, SumStage, stage_of
+
+
+@dataclass
+class _Tensor:
+    """Row r arrives in turn start + period * r."""
+
+    buffer: Buffer
+    rows: int
+    start: int
+    period: int
+    is_whole: bool  # kept in its own buffer, as it is needed outside the stream
+    # With the turn of each reader's first row.
+    readers: list[tuple[Reading, int, tuple[Node, ...]]] = field(default_factory=list)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.buffer.nbytes // self.rows
+
+    def turns(self, first: int, stop: int) -> range:
+        return range(self.start + self.period * first, self.start + self.period * stop, self.period)
+
+    def newest(self, start: int) -> int:
+        """The row that is last to have arrived in that turn."""
+        return (start - self.start) // self.period
+
+
+class _Lines:
+    """The last few rows of a tensor, for those of its readers that cannot use it whole."""
+
+    def __init__(self, tensor: _Tensor) -> None:
+        readers = [r for r in tensor.readers if r[0].fill is not None or not tensor.is_whole]
+        readings = [reading for reading, _, _ in readers]
+        self.tensor, self.dtype, self.nodes = tensor, readings[0].dtype, readers[0][2]
+        self.fills = {reading.fill for reading in readings} - {None}
+        self.itemsize = np.dtype(self.dtype).itemsize
+        # Readers may see the rows under different shapes, and margins are whole pixels to all.
+        pixel = math.lcm(*(r.channels for r in readings))
+        self.count = tensor.row_bytes // self.itemsize
+        self.left = round_up(max(r.left for r in readings), pixel)
+        self.length = self.left + self.count + round_up(max(r.right for r in readings), pixel)
+        self.height = max(tensor.newest(start) + r.rows.padding + 1 for r, start, _ in readers)
+        self.arrivals = max(
+            tensor.rows,
+            *((r.rows.outputs - 1) * r.rows.stride + tensor.newest(t) + 1 for r, t, _ in readers),
+        )
+        self.buffer = Buffer(self.height * self.length * self.itemsize, tensor.buffer.alignment)
+
+    def part(self, row: int, start: int, count: int) -> Part:
+        offset = (row * self.length + start) * self.itemsize
+        return Part(self.buffer, offset, min(count * self.itemsize, self.buffer.nbytes - offset))
+
+    @property
+    def bottom(self) -> Part:
+        return self.part(self.height - 1, self.left, self.count)
+
+    def window(self, reading: Reading, start: int) -> Part:
+        row = self.height - 1 - self.tensor.newest(start) - reading.rows.padding
+        count = (reading.rows.span - 1) * self.length + reading.left + self.count + reading.right
+        return self.part(row, self.left - reading.left, count)
+
+
+@dataclass(frozen=True)
+class Stream:
+    before: list[Step]
+    loop: Repeat
+    after: list[Step]
+
+    @property
+    def units(self) -> list[Unit]:
+        return [*self.before, self.loop, *self.after]
+
+
+class Streamer:
+    def __init__(self, catalog: Catalog) -> None:
+        self._stage = functools.cache(lambda step, rows: stage_of(step.layer, rows))
+        self._row = functools.cache(lambda stage, length: stage.for_row(length))
+        self.candidates: Callable[[Layer], list[Candidate]] = functools.cache(catalog.candidates)
+
+    def stream(self, steps: Sequence[Step], is_needed: Callable[[Buffer], bool]) -> Stream | None:
+        """`is_needed` tells the buffers that something after these steps uses."""
+        tensors: dict[Buffer, _Tensor] = {}
+        timed: list[tuple[Step, Stage, range]] = []
+        for step in steps:
+            if not (found := self._time(step, tensors, timed, is_needed)):
+                return None
+            timed.append((step, *found))
+        if any(not t.is_whole and not t.readers for t in tensors.values()):
+            return None
+        lines = {
+            buffer: _Lines(tensor)
+            for buffer, tensor in tensors.items()
+            if not tensor.is_whole or any(r.fill is not None for r, _, _ in tensor.readers)
+        }
+        if any(len(each.fills) > 1 for each in lines.values()):
+            return None
+        writer = _Writer(self.candidates, tensors, lines)
+        for step, stage, turns in timed:
+            writer.add(step, stage, turns, self._row)
+        return writer.finish()
+
+    def _time(
+        self,
+        step: Step,
+        tensors: dict[Buffer, _Tensor],
+        earlier: list[tuple[Step, Stage, range]],
+        is_needed: Callable[[Buffer], bool],
+    ) -> tuple[Stage, range] | None:
+        sources = [source for source in step.inputs if isinstance(source, Buffer)]
+        known = [tensors[source] for source in sources if source in tensors]
+        stage = self._stage(step, known[0].rows if known else None)
+        written = {Part.of(each.outputs[0]).buffer for each, _, _ in earlier}
+        if not stage or len(sources) < len(step.inputs) or written & set(sources) - tensors.keys():
+            return None
+        rows, period = stage.reading.rows, known[0].period if known else 1
+        inputs = [tensors.setdefault(b, _Tensor(b, rows.size, 0, period, True)) for b in sources]
+        if rows.size < 2 or any((t.rows, t.period) != (rows.size, period) for t in inputs):
+            return None
+        start = max(t.start for t in inputs) + period * max(rows.span - 1 - rows.padding, 0)
+        for tensor in inputs:
+            tensor.readers.append((stage.reading, start, step.nodes))
+        period, (output,) = period * rows.stride, step.outputs
+        if isinstance(output, Buffer) and not isinstance(stage, SumStage):
+            tensors[output] = _Tensor(output, rows.outputs, start, period, is_needed(output))
+        return stage, range(start, start + period * rows.outputs, period)
+
+
+class _Writer:
+    def __init__(
+        self,
+        candidates: Callable[[Layer], list[Candidate]],
+        tensors: dict[Buffer, _Tensor],
+        lines: dict[Buffer, _Lines],
+    ) -> None:
+        self._candidates, self._tensors, self._lines = candidates, tensors, lines
+        self._before: list[Step] = []
+        self._body: list[Step] = []
+        self._after: list[Step] = []
+        self._fed: set[Buffer] = set()
+
+    def add(
+        self, step: Step, stage: Stage, turns: range, row: Callable[[Stage, int], Layer]
+    ) -> None:
+        views = [self._view(source, stage.reading, turns.start) for source in step.inputs]
+        layer = row(stage, views[0][1])
+        (output,), itemsize = step.outputs, np.dtype(stage.dtype).itemsize
+        whole = Part.of(output)
+        place = Part(
+            whole.buffer, whole.offset, stage.row_span * itemsize, stage.row_step * itemsize
+        )
+        if isinstance(stage, SumStage):
+            if stage.finish:
+                place = Part.of(Buffer(place.nbytes))
+                self._after.append(self._step(stage.finish, step.nodes, [place.buffer], output))
+            self._before.append(self._step(Fill("int32", stage.row_span, 0), step.nodes, [], place))
+        elif whole.buffer in self._lines and not self._tensors[whole.buffer].is_whole:
+            place = self._tend(self._lines[whole.buffer])
+        inputs = tuple(view for view, _ in views)
+        candidate = self._candidates(layer)[0]
+        self._body.append(Step(candidate, step.nodes, inputs, (place,), layer=layer, turns=turns))
+
+    def finish(self) -> Stream:
+        turns = max(step.turns[-1] + 1 for step in self._body if step.turns)
+        return Stream(self._before, Repeat(self._body, turns, is_stream=True), self._after)
+
+    def _view(self, source: Operand, reading: Reading, start: int) -> tuple[Operand, int]:
+        """What a stage reads, and the elements from one of its rows to the next."""
+        assert isinstance(source, Buffer)
+        tensor, rows = self._tensors[source], reading.rows
+        size = tensor.row_bytes
+        if tensor.is_whole and reading.fill is None:
+            length = size // np.dtype(reading.dtype).itemsize
+            return Part(source, 0, rows.span * size, rows.stride * size), length
+        lines = self._lines[source]
+        if source not in self._fed:
+            copy, place = (
+                Copy(lines.dtype, lines.count, pitch=lines.length, start=lines.left),
+                self._tend(lines),
+            )
+            row, turns = Part(source, 0, size, size), tensor.turns(0, tensor.rows)
+            self._body.append(self._step(copy, lines.nodes, [row], place, turns))
+        return lines.window(reading, start), lines.length
+
+    def _tend(self, lines: _Lines) -> Part:
+        """Adds the chores that come before a row arrives, and returns where it goes."""
+        tensor, nodes, buffer = lines.tensor, lines.nodes, lines.buffer
+        self._fed.add(tensor.buffer)
+        value = next(iter(lines.fills), None)
+        if lines.height > 1:
+            slide, turns = (
+                Slide(lines.dtype, lines.height, lines.length),
+                tensor.turns(0, lines.arrivals),
+            )
+            self._body.append(self._step(slide, nodes, [], buffer, turns))
+        if value is not None:
+            fill = Fill(lines.dtype, lines.height * lines.length, value)
+            self._before.append(self._step(fill, nodes, [], buffer))
+            if turns := tensor.turns(tensor.rows, lines.arrivals):
+                last = lines.part(lines.height - 1, 0, lines.length)
+                self._body.append(
+                    self._step(Fill(lines.dtype, lines.length, value), nodes, [], last, turns)
+                )
+        return lines.bottom
+
+    def _step(
+        self,
+        layer: Layer,
+        nodes: tuple[Node, ...],
+        inputs: list[Operand],
+        output: Buffer | Part,
+        turns: range | None = None,
+    ) -> Step:
+        candidate = self._candidates(layer)[0]
+        return Step(candidate, nodes, tuple(inputs), (output,), (), layer, turns, is_chore=True)

@@ -1,0 +1,44 @@
+"""Filters whose output cannot vary get plain constants.
+
+Training leaves dead filters with biases near 2**30 and vanishing multipliers. One of them would
+otherwise force its whole layer onto the slower arithmetic that such values need.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tensorkiln.compiler.importers.fixed_point import Factor, rescale
+from tensorkiln.compiler.importers.graph import Graph
+from tensorkiln.compiler.importers.layers import Conv
+
+_QUARTER = Factor.nearest(0.25)
+
+
+def simplify_constant_filters(graph: Graph) -> None:
+    for symbol, layer in graph.layers.items():
+        if isinstance(layer, Conv) and layer.is_int8:
+            graph.layers[symbol] = _simplified(layer)
+
+
+def _simplified(conv: Conv) -> Conv:
+    codes, wraps = conv.output, conv.may_overflow()
+    least, greatest = (
+        np.clip(
+            rescale(np.where(wraps, 0, sums), conv.multipliers, conv.shifts),
+            codes.low - codes.zero_point,
+            codes.high - codes.zero_point,
+        )
+        for sums in conv.accumulator_range()
+    )
+    constant = ((least == greatest) & ~wraps) | (conv.multipliers == 0)
+    shared_factor = np.ptp(conv.multipliers) == np.ptp(conv.shifts) == 0
+    if shared_factor and conv.multipliers[0]:
+        return conv  # kernels keep a shared factor out of the weights
+    return replace(
+        conv,
+        weights=np.where(constant[:, None, None, None], np.int8(0), conv.weights),
+        bias=np.where(constant, 4 * least, conv.bias),
+        multipliers=np.where(constant, _QUARTER.multiplier, conv.multipliers),
+        shifts=np.where(constant, _QUARTER.shift, conv.shifts),
+    )

@@ -1,0 +1,145 @@
+"""The compiler's side of tuning: a model's tasks, and bundles that try many kernels at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tvm import tirx
+
+from tensorkiln.compiler.codegen import emit_bundle
+from tensorkiln.compiler.codegen.functions import print_function
+from tensorkiln.compiler.importers.graph import Node
+from tensorkiln.compiler.importers.layers import Weighted
+from tensorkiln.compiler.kernels import catalog_for
+from tensorkiln.compiler.kernels.builder import KernelBuilder, wide
+from tensorkiln.compiler.kernels.catalog import task_name
+from tensorkiln.compiler.kernels.program import (
+    Buffer,
+    Candidate,
+    Kernel,
+    Parameter,
+    Part,
+    Program,
+    Step,
+    each_step,
+)
+from tensorkiln.compiler.memory import Plan
+from tensorkiln.compiler.pipeline import plan_model
+from tensorkiln.model_file import ModelFile
+from tensorkiln.options import Options
+from tensorkiln.support.cache import digest
+from tensorkiln.support.folders import Files
+from tensorkiln.tensors import TensorSpec
+
+STEPS_A_TRIAL = 3  # its input is made, it runs, and its output is summed
+
+
+@dataclass
+class Task:
+    """The layers of a model that have one shape."""
+
+    name: str
+    step: Step  # the first of them
+    candidates: dict[str, Candidate]  # by schedule
+    runs: int = 0  # in one inference
+    load: int = 0  # the most RAM that is live around any of them
+
+    @property
+    def default(self) -> str:
+        return self.step.candidate.schedule
+
+    def identity(self, schedule: str) -> str:
+        """The same for schedules that come to the same code."""
+        step = replace(self.step, candidate=self.candidates[schedule])
+        return digest(print_function(step, lambda helper: helper.key, ()).body)
+
+    def growth(self, schedule: str) -> tuple[int, int]:
+        """How much more RAM and flash for parameters it takes than the default."""
+        old, new = self.step.candidate, self.candidates[schedule]
+        flash = [
+            sum(p.nbytes for p in c.kernel.own if isinstance(p, Parameter)) for c in (old, new)
+        ]
+        return new.scratch_bytes - old.scratch_bytes, flash[1] - flash[0]
+
+
+def find_tasks(model: ModelFile, options: Options) -> list[Task]:
+    plan, catalog, tasks = plan_model(model, options), catalog_for(options), dict[str, Task]()
+    steps = each_step(plan.program.units)
+    for (step, runs), load in zip(steps, plan.timeline.loads[1:], strict=False):
+        if isinstance(step.layer, Weighted):
+            if (name := task_name(step.layer)) not in tasks:
+                space = {each.schedule: each for each in catalog.search_space(step.layer)}
+                tasks[name] = Task(name, step, space)
+            tasks[name].runs += runs
+            tasks[name].load = max(tasks[name].load, load)
+    return list(tasks.values())
+
+
+def trial_files(trials: Sequence[tuple[Task, str]], options: Options) -> Files:
+    """A bundle with no inputs. Its output has a row of two checksums for each trial."""
+    sums, steps = Buffer(8 * len(trials)), list[Step]()
+    for index, (task, schedule) in enumerate(trials):
+        layer, candidate = task.step.layer, task.candidates[schedule]
+        assert isinstance(layer, Weighted)
+        (source, _), (result, _) = tensors = [
+            (Buffer(int(tensor.shape[0]) * tensor.dtype.itemsize), int(tensor.shape[0]))
+            for tensor in candidate.kernel.function.params[:2]
+        ]
+        nodes = (Node(index, "trial", schedule),)
+        noise, checksum = _noise(layer.dtypes[0], tensors[0][1]), _checksum(layer)
+        steps += [
+            Step(Candidate.built(noise), nodes, (), (source,)),
+            Step(candidate, nodes, (source,), (result,), layer=layer),
+            Step(Candidate.built(checksum), nodes, (result,), (Part(sums, 8 * index, 8),)),
+        ]
+    catalog, output = catalog_for(options), TensorSpec("checksums", "int32", (len(trials), 2))
+    plan = Plan.of(Program(steps, [], [(output, sums)], catalog.family.requirement), catalog)
+    identity = {"id": digest([(task.name, s) for task, s in trials]), "model_id": "trials"}
+    return emit_bundle(plan, replace(options, name="trials", microtvm=False), identity)
+
+
+def _scrambled(index: tirx.Var) -> tirx.Expr:
+    """From -128 to 127."""
+    product = index.astype("uint32") * tirx.const(2654435761, "uint32")
+    mixed = (product ^ product >> 15) * tirx.const(2246822519, "uint32")
+    return wide(mixed >> 24) - 128
+
+
+def _noise(dtype: str, count: int) -> Kernel:
+    k = KernelBuilder()
+    result = k.tensor("output", dtype, count)
+    with k.loop("i", count) as i:
+        k.store(result, i, _scrambled(tirx.convert(i) + 1))
+    return k.finish("noise", "a hash")
+
+
+def _checksum(layer: Weighted) -> Kernel:
+    """Floats are summed as such, with their sizes beside them, since their rounding may differ."""
+    k, positions, is_float = KernelBuilder(), layer.window.positions, layer.dtypes[1] == "float32"
+    count = (positions - 1) * layer.output_step + layer.filters
+    source, dtype = k.tensor("input", layer.dtypes[1], count), "float32" if is_float else "uint32"
+    result = k.tensor("output", dtype, 2)
+    total, size = k.variable("sum", 0, dtype), k.variable("size", 0, dtype)
+    with k.loop("pixel", positions) as pixel, k.loop("c", layer.filters) as c:
+        index = k.let("index", tirx.convert(pixel * layer.output_step + c))
+        if is_float:
+            term = k.let("term", source[index] * _scrambled(index + 1).astype(dtype))
+            k.store(total, 0, total[0] + term)
+            k.store(size, 0, size[0] + term * term)
+        else:
+            k.store(total, 0, total[0] * tirx.const(16777619, dtype) + source[index].astype(dtype))
+    k.store(result, 0, total[0])
+    k.store(result, 1, size[0])
+    return k.finish("checksum", "a hash")
+
+
+def checksum_of(task: Task, row: np.ndarray) -> list[float]:
+    assert isinstance(task.step.layer, Weighted)
+    return list(
+        row.view("float32" if task.step.layer.dtypes[1] == "float32" else "uint32").tolist()
+    )
+
+
+def agree(a: Sequence[float], b: Sequence[float]) -> bool:
+    """Integers have no size, so they must be equal."""
+    return bool(abs(a[0] - b[0]) <= 1e-3 * abs(a[1]) ** 0.5)

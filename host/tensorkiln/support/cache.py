@@ -1,0 +1,105 @@
+"""Keeps bundles and builds, keyed by everything that went into them.
+
+Libraries are imported late, as the client needs only `digest` and has to start at once.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from tensorkiln.errors import OutputError
+from tensorkiln.support import resources
+from tensorkiln.support.progress import working
+
+_KINDS = ("bundles", "libraries", "meter", "projects", "surveys")
+
+
+def digest(*parts: object) -> str:
+    """A short id for bytes, and for values whose repr says all there is to say about them."""
+    state = hashlib.sha256()
+    for part in parts:
+        data = part if isinstance(part, bytes) else repr(part).encode()
+        state.update(len(data).to_bytes(8, "little") + data)
+    return state.hexdigest()[:16]
+
+
+@functools.cache
+def product_digest() -> str:
+    """Changes with Tensorkiln and the libraries of its compiler, so nothing stale is reused."""
+    from importlib import metadata
+
+    files = [
+        *sorted(resources.PACKAGE.rglob("*.py")),
+        *sorted(resources.TEMPLATES.rglob("*.j2")),
+        *sorted(resources.FIRMWARE.rglob("*.[ch]")),
+        resources.ROOT / "CMakeLists.txt",
+        resources.CMAKE_MODULE,
+    ]
+    versions = [metadata.version(name) for name in ("apache-tvm", "numpy", "onnx", "tflite")]
+    return digest(versions, *(path.read_bytes() for path in files))
+
+
+def cache_root() -> Path:
+    import platformdirs
+
+    chosen = os.environ.get("TENSORKILN_CACHE")
+    return Path(chosen).resolve() if chosen else platformdirs.user_cache_path("tensorkiln")
+
+
+def cached(kind: str, key: str, make: Callable[[Path], object], title: str = "") -> Path:
+    """The folder that `make` filled for this key, calling it now, under `title`, if none has.
+
+    Entries are made in place, because CMake's build folders cannot move. A marker tells a
+    finished entry from one whose maker was killed.
+    """
+    from filelock import FileLock
+
+    assert kind in _KINDS
+    entry = cache_root() / kind / key
+    finished = entry.with_suffix(".done")
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(entry.with_suffix(".lock")).acquire()
+    except OSError as error:
+        raise OutputError(
+            f"cannot use the cache in {cache_root()}: {error.strerror}. "
+            "Set TENSORKILN_CACHE to a folder that you can write to."
+        ) from None
+    with lock:
+        if not (finished.exists() and entry.is_dir()):
+            finished.unlink(missing_ok=True)
+            shutil.rmtree(entry, ignore_errors=True)
+            entry.mkdir()
+            try:
+                with working(title) if title else contextlib.nullcontext():
+                    make(entry)
+            except BaseException:
+                shutil.rmtree(entry, ignore_errors=True)
+                raise
+            finished.touch()
+    return entry
+
+
+def size() -> int:
+    files = (path for kind in _KINDS for path in (cache_root() / kind).rglob("*"))
+    return sum(path.stat().st_size for path in files if path.is_file())
+
+
+def clear() -> None:
+    """Waits for entries that are being made, and touches nothing else in the folder."""
+    from filelock import FileLock
+
+    for kind in _KINDS:
+        for entry in (cache_root() / kind).glob("*/"):
+            if re.fullmatch(r"[0-9a-f]{16}|\.zephyr", entry.name):
+                try:
+                    with FileLock(entry.with_suffix(".lock")):
+                        entry.with_suffix(".done").unlink(missing_ok=True)
+                        shutil.rmtree(entry)
+                except OSError as error:
+                    raise OutputError(f"cannot delete {entry}: {error.strerror}") from None

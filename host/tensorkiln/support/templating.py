@@ -1,0 +1,51 @@
+"""Renders the Jinja files in templates/."""
+
+import re
+from typing import Any
+
+import jinja2
+
+from tensorkiln.support.resources import TEMPLATES
+
+# With what stdbool.h and GCC's default mode define as macros.
+C_KEYWORDS = frozenset(
+    """auto bool break case char const continue default do double else enum extern false float for
+    goto if inline int linux long register restrict return short signed sizeof static struct switch
+    true typedef union unix unsigned void volatile while""".split()
+)
+
+
+def comment(text: object) -> str:
+    """Text that cannot end, nest or continue a C comment, nor form a trigraph."""
+    return re.sub(r"[^ -~]|[*?\\]", "_", str(text))
+
+
+def c_string(text: str) -> str:
+    """A C string literal with the UTF-8 bytes of `text`."""
+    special = {ord('"'): '\\"', ord("\\"): "\\\\", ord("?"): "\\?"}
+    escaped = (
+        special.get(byte, chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}")
+        for byte in text.encode()
+    )
+    return f'"{"".join(escaped)}"'
+
+
+def cmake(text: str) -> str:
+    """One CMake argument, quoted unless it is plainly harmless."""
+    if re.fullmatch(r"[\w./=+,-]+", text):
+        return text
+    return '"' + re.sub(r'(["$\\])', r"\\\1", text) + '"'
+
+
+_ENVIRONMENT = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(TEMPLATES),
+    undefined=jinja2.StrictUndefined,
+    keep_trailing_newline=True,
+    lstrip_blocks=True,
+    trim_blocks=True,
+)
+_ENVIRONMENT.filters.update(comment=comment, c_string=c_string, cmake=cmake)
+
+
+def render(template: str, /, **context: Any) -> bytes:
+    return _ENVIRONMENT.get_template(f"{template}.j2").render(context).encode()
