@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 import tensorkiln as tk
-from tensorkiln import trials
+from tensorkiln.compiler import trials
 from tensorkiln.compiler.kernels import catalog_for
 from tensorkiln.errors import InputError
 from tensorkiln.meter import measure
