@@ -65,7 +65,8 @@ def measure_all(cases: list[Case], by_yardstick: bool = False) -> dict[Case, Fig
 
 def measure(by_yardstick: bool, case: Case) -> Figures:
     path = case.path()
-    bundle = tk.compile(path, case.cpu, **KEYWORDS.get(case.options, {}))
+    keywords = KEYWORDS.get(case.options, {})
+    bundle = tk.compile(path, case.cpu, hardware={"flash_wait_states": 0}, **keywords)
     work = sum(layer["multiply_adds"] for layer in bundle.manifest["layers"])
     with tempfile.TemporaryDirectory() as scratch:
         if case.options == RIVAL:

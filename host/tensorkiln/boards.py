@@ -8,8 +8,8 @@ from typing import Annotated, Literal, Self
 import pydantic
 from pydantic import Field, StringConstraints
 
-from tensorkiln.cpus import CPUS
-from tensorkiln.errors import BoardError, KilnError
+from tensorkiln.cpus import Cpu, find_cpu
+from tensorkiln.errors import BoardError, InputError, KilnError
 from tensorkiln.hardware import Hardware
 from tensorkiln.model_file import PathLike
 from tensorkiln.support.resources import BOARDS
@@ -93,7 +93,7 @@ class Programming(Table):
 
 
 class Chip(Table):
-    """Where the hardware differs from the plainest with its CPU."""
+    """Where the hardware differs from the default for its CPU."""
 
     registers: int | None = Field(default=None, ge=1)
     simd_bytes: int | None = Field(default=None, ge=0)
@@ -101,6 +101,14 @@ class Chip(Table):
     cache_line_bytes: int | None = Field(default=None, ge=1)
     cache_bytes: int | None = Field(default=None, ge=0)
     flash_wait_states: int | None = Field(default=None, ge=0)
+    data_cache_bytes: Annotated[int, Field(ge=0)] | Literal["shared"] | None = None
+    prefetch: bool | None = None
+    dual_issue: bool | None = None
+
+    @property
+    def changes(self) -> dict[str, int | None]:
+        given = self.model_dump(exclude_none=True)
+        return {name: None if value == "shared" else value for name, value in given.items()}
 
 
 class Board(Table):
@@ -111,6 +119,7 @@ class Board(Table):
     cpu: str | None = None  # Zephyr's configuration can tell
     tested: Literal["emulation", "build", "no"] = "no"
     baud: int = Field(default=115200, gt=0)
+    clock_hz: int | None = Field(default=None, gt=0)  # of the core
     flash: Memory | None = None
     ram: Memory | None = None
     parameters: Memory | None = None
@@ -123,9 +132,10 @@ class Board(Table):
     @pydantic.field_validator("cpu")
     @classmethod
     def _known_cpu(cls, cpu: str) -> str:
-        if cpu not in CPUS:
-            raise ValueError(f"choose from {', '.join(CPUS)}")
-        return cpu
+        try:
+            return find_cpu(cpu).name
+        except InputError as error:
+            raise ValueError(error) from None
 
     @pydantic.model_validator(mode="after")
     def _complete(self) -> Self:
@@ -136,11 +146,15 @@ class Board(Table):
         return self
 
     @property
+    def core(self) -> Cpu:
+        return find_cpu(self.cpu or "generic")
+
+    @property
     def chip(self) -> Hardware:
         flash = sum(memory.bytes for memory in (self.flash, self.parameters) if memory)
         sizes = {"ram_bytes": self.ram.bytes if self.ram else None, "flash_bytes": flash or None}
-        plain = CPUS[str(self.cpu)].hardware
-        return plain.overridden(sizes | self.hardware.model_dump(exclude_none=True))
+        usual = self.core.hardware.without_wait_states() if self.is_emulated else self.core.hardware
+        return usual.overridden(sizes | self.hardware.changes)
 
     @property
     def testing(self) -> str:
@@ -150,7 +164,8 @@ class Board(Table):
 
     @property
     def systems(self) -> str:
-        return ", ".join(["bare metal"] * bool(self.bare_metal) + ["Zephyr"] * bool(self.zephyr))
+        tables = {"bare metal": self.bare_metal, "Zephyr": self.zephyr}
+        return ", ".join(name for name, table in tables.items() if table)
 
     @property
     def is_native(self) -> bool:
@@ -158,7 +173,7 @@ class Board(Table):
 
     @property
     def is_riscv(self) -> bool:
-        return str(self.cpu).startswith("rv")
+        return self.core.is_riscv
 
     @property
     def is_emulated(self) -> bool:

@@ -1,10 +1,13 @@
-"""What the compiler knows of a chip when it chooses kernels."""
+"""What the compiler and the meter know of a chip."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Self
 
 from tensorkiln.errors import InputError
+
+_MAY_BE_NONE = ("ram_bytes", "flash_bytes", "data_cache_bytes")
+_POSITIVE = ("registers", "cache_line_bytes", "ram_bytes", "flash_bytes")
 
 
 @dataclass(frozen=True)
@@ -13,15 +16,18 @@ class Hardware:
     simd_bytes: int  # 0, 4 for the DSP extension, or 16 for Helium
     fpu: bool
     cache_line_bytes: int  # what one access to flash brings
-    cache_bytes: int  # in front of flash
-    flash_wait_states: int
+    cache_bytes: int  # in front of flash: for code, and for data unless that has its own
+    flash_wait_states: int  # cycles lost for each line that no cache holds
     ram_bytes: int | None  # that the arena may take
     flash_bytes: int | None
+    data_cache_bytes: int | None = None  # None where one cache serves code and data
+    prefetch: bool = False  # whether the next line of code is read while this one runs
+    dual_issue: bool = False  # whether a load can start in the same cycle as arithmetic
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            is_open = value is None and name in ("ram_bytes", "flash_bytes")
-            least = 0 if name in ("simd_bytes", "fpu", "cache_bytes", "flash_wait_states") else 1
+            is_open = value is None and name in _MAY_BE_NONE
+            least = 1 if name in _POSITIVE else 0
             if not (is_open or (isinstance(value, int) and value >= least)):
                 raise InputError(
                     f"hardware: {name} must be a whole number from {least}, not {value!r}"
@@ -33,6 +39,17 @@ class Hardware:
         if unknown := given.keys() - names:
             raise InputError(f"hardware has no {min(unknown)!r}, only {', '.join(names)}")
         return replace(self, **given)
+
+    def without_wait_states(self) -> Self:
+        """The same core as an emulator has it: its memory needs no cache."""
+        return replace(
+            self,
+            flash_wait_states=0,
+            cache_line_bytes=4,
+            cache_bytes=0,
+            data_cache_bytes=None,
+            prefetch=False,
+        )
 
     def flash_cycles(self, nbytes: float) -> float:
         """What reading so much past the cache costs in waiting."""

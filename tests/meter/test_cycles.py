@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.cpus import CPUS
 from tensorkiln.meter import measure
 from tensorkiln.samples import seeded_inputs
 from tests.support import DIGITS, run, shared
@@ -15,13 +16,16 @@ from tests.support.networks import NETWORKS
 CORES = ("cortex-m0plus", "cortex-m3", "cortex-m4", "cortex-m55", "rv32imc")
 
 
-def assert_agrees(model, cpu, folder):
-    bundle = tk.compile(model, cpu)
+def by_yardstick(bundle, cpu, folder):
     (sample,) = seeded_inputs(bundle.inputs, 1)
     sample.tofile(folder / "inputs.bin")
     yardstick = [sys.executable, "-B", shared("yardstick/measure.py")]
-    theirs = json.loads(run(*yardstick, bundle.path, cpu, folder / "inputs.bin"))
-    ours = measure(bundle, inputs=[sample])
+    return json.loads(run(*yardstick, bundle.path, cpu, folder / "inputs.bin"))
+
+
+def assert_agrees(model, cpu, folder):
+    bundle = tk.compile(model, cpu, hardware={"flash_wait_states": 0})
+    ours, theirs = measure(bundle), by_yardstick(bundle, cpu, folder)
     for figure in ("cycles", "ram", "flash"):
         assert getattr(ours, figure) == pytest.approx(theirs[figure], rel=0.02), figure
     assert len(ours.layers) == len(bundle.manifest["layers"])
@@ -46,3 +50,14 @@ def test_the_rig_traps_unaligned_access_where_the_core_does(tmp_path, cpu, is_tr
     source.write_text(source.read_text().replace(start, start + load))
     with pytest.raises(tk.DeviceError) if is_trapped else contextlib.nullcontext():
         assert measure(bundle).cycles > 0
+
+
+@pytest.mark.parametrize("wait_states", [0, 5], ids=["overflows the cache", "fits it"])
+@pytest.mark.parametrize("network", ["inverted_residuals", "perceptron"])
+def test_the_default_cortex_m4_is_the_stm32l4r5(tmp_path, network, wait_states):
+    model = NETWORKS[network]().save(tmp_path / "m.tflite")
+    bundle = tk.compile(model, "cortex-m4", hardware={"flash_wait_states": wait_states})
+    ours = measure(bundle, hardware=CPUS["cortex-m4"].hardware)
+    assert ours.cycles == pytest.approx(by_yardstick(bundle, "stm32l4r5", tmp_path)["cycles"], 0.02)
+    assert sum(ours.data_waits) > 0.5 * 5 / 8 * bundle.parameter_bytes
+    assert sum(ours.work) + sum(ours.waiting) == sum(ours.layers)

@@ -30,8 +30,8 @@ def test_falling_through_the_end_of_a_page_is_no_jump(tmp_path, monkeypatch):
     )
     run("arm-none-eabi-gcc", "-mcpu=cortex-m4", "-nostdlib", "-Wl,-Ttext=0,-e0", "a.s")
     opens = {0x3F8: 1, 0x3FA: -1, 0x3FC: -1, 0x3FE: -1, 0x402: -1, 0x404: -1, 0x406: 0}
-    (tmp_path / "prices").write_text("".join(f"{at:x} 1 {n}\n" for at, n in opens.items()))
+    (tmp_path / "prices").write_text("".join(f"{at:x} 1 {n} 0\n" for at, n in opens.items()))
     qemu = RIGS["cortex-m4"].qemu
     quiet = ["-display", "none", "-nic", "none", "-semihosting"]
     run(*qemu, *quiet, "-plugin", _settings(qemu[0], 100), "-kernel", "a.out")
-    assert (tmp_path / "bill").read_text().split() == ["6", "106"], "only the entry is a jump"
+    assert (tmp_path / "bill").read_text().split() == ["106", "0", "0"], "only the entry is a jump"

@@ -1,12 +1,15 @@
-"""What an instruction costs, by the timings in Arm's manuals, with no wait states and no caches.
+"""What an instruction costs, by the timings in Arm's manuals.
 
-Where a timing depends on the data, it is the middle of its range.
+Where a timing depends on the data, it is the middle of its range. What depends on an address, such
+as the wait for flash, is left to the plugin.
 """
 
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+
+from tensorkiln.cpus import Cpu
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,12 @@ class Instruction:
     def addressing(self) -> str:
         return self.operands.partition("[")[2]
 
+    @property
+    def moved_base(self) -> str | None:
+        """The register to which a load or a store writes its address back."""
+        found = re.match(r"(\w+)(?:\], |.*\]!)", self.addressing)
+        return found[1] if found else None
+
     def feeds(self, operands: str) -> bool:
         return self.operands.partition(",")[0] in re.findall(r"\w+", operands)
 
@@ -57,9 +66,16 @@ def _transfer(this: Instruction, previous: Instruction) -> int | None:
         return None
     if this.is_a(r"ldrd|strd") or this.operands.startswith("d"):
         return 3
-    is_hidden = previous.is_single_load and not previous.feeds(this.addressing)
     is_slow = this.is_single_load or bool(re.match(r"\w+, [a-z]", this.addressing))
-    return 1 + (is_slow and not is_hidden)
+    return 1 + (is_slow and not _is_pipelined(this, previous))
+
+
+def _is_pipelined(this: Instruction, previous: Instruction) -> bool:
+    return previous.is_single_load and not previous.feeds(this.addressing)
+
+
+def is_pipelined_load(this: Instruction, previous: Instruction) -> bool:
+    return this.is_single_load and this.operands[0] != "d" and _is_pipelined(this, previous)
 
 
 def _lookup(table: dict[str, int], this: Instruction) -> int:
@@ -89,12 +105,22 @@ class Timing:
     unit: str
     price: Callable[[Instruction, Instruction], int]  # given also the instruction before
     jump: int = 0  # to refill the pipeline
+    pipelines_loads: bool = False
+
+    @property
+    def counts_cycles(self) -> bool:
+        return self.unit != "instructions"
 
 
-COUNTED = Timing("instructions", lambda *_: 1)
-TIMINGS = {
-    "cortex-m0plus": Timing("modelled cycles", _cortex_m0plus, jump=1),
-    "cortex-m3": Timing("modelled cycles", _cortex_m3, jump=2),
-    "cortex-m4": Timing("modelled cycles", _cortex_m4, jump=2),
-    "cortex-m55": Timing("instructions", _helium),
+_PIPELINES = {
+    "two stages": Timing("modelled cycles", _cortex_m0plus, jump=1),
+    "three stages": Timing("modelled cycles", _cortex_m3, jump=2, pipelines_loads=True),
+    "three stages with DSP": Timing("modelled cycles", _cortex_m4, jump=2, pipelines_loads=True),
 }
+
+
+def timing_of(cpu: Cpu) -> Timing:
+    """A core with no model of its pipeline has its instructions counted."""
+    if cpu.pipeline:
+        return _PIPELINES[cpu.pipeline]
+    return Timing("instructions", _helium if cpu.has_helium else lambda *_: 1)

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from elftools.elf.elffile import ELFFile
 
 from tensorkiln.bundle import Bundle
+from tensorkiln.cpus import CPUS, Cpu
 from tensorkiln.errors import BuildError, DeviceError
 from tensorkiln.support import resources
 from tensorkiln.support.tools import run_tool
@@ -28,39 +30,35 @@ class Rig:
         return [f"{self.toolchain}gcc" if self.toolchain else "cc", *self.flags]
 
 
-def _arm(flags: str, machine: str, origin: int, vectors: int = 0) -> Rig:
-    placing = f"-Wl,-Ttext-segment={origin:#x},--section-start=.vectors={vectors:#x}"
+# For each of QEMU's Arm machines: where it has 4 MB of RAM, and where it looks for the vectors.
+_ARM_MEMORY = {"mps2-an505": (0x3800_0000, 0x1000_0000), "mps3-an547": (0x6000_0000, 0)}
+_RISCV_MEMORY = {"flash": 0x8000_0000, "flash_size": 2**25, "ram": 0x8200_0000, "ram_size": 2**25}
+
+
+def _rig(cpu: Cpu) -> Rig:
+    if not cpu.machine:
+        return Rig("", [], [], [], [])
+    if cpu.is_riscv:
+        library = ["--specs=picolibc.specs", "--picolibc-buildtype=release"]
+        return Rig(
+            "riscv64-unknown-elf-",
+            [*cpu.flags.split(), "-msmall-data-limit=0", *library],
+            [f"-Wl,--defsym=__{name}={value:#x}" for name, value in _RISCV_MEMORY.items()],
+            ["--oslib=semihost", "--crt0=semihost"],
+            ["qemu-system-riscv32", "-machine", cpu.machine, "-bios", "none"],
+        )
+    origin, vectors = _ARM_MEMORY.get(cpu.machine, (0x2000_0000, 0))
     start = f"-Wl,-e,reset,--defsym=stack_top={origin + 2**22:#x}"
     return Rig(
         "arm-none-eabi-",
-        ["-mthumb", *flags.split()],
-        [placing],
+        ["-mthumb", *cpu.flags.split()],
+        [f"-Wl,-Ttext-segment={origin:#x},--section-start=.vectors={vectors:#x}"],
         ["--specs=rdimon.specs", "-nostartfiles", start],
-        ["qemu-system-arm", "-machine", machine],
+        ["qemu-system-arm", "-machine", cpu.machine],
     )
 
 
-_HARD = "-mfloat-abi=hard"
-_RISCV_MEMORY = {"flash": 0x8000_0000, "flash_size": 2**25, "ram": 0x8200_0000, "ram_size": 2**25}
-RIGS = {
-    "cortex-m0plus": _arm("-mcpu=cortex-m0plus", "mps2-an385", 0x2000_0000),
-    "cortex-m3": _arm("-mcpu=cortex-m3", "mps2-an385", 0x2000_0000),
-    "cortex-m4": _arm(f"-mcpu=cortex-m4 -mfpu=fpv4-sp-d16 {_HARD}", "mps2-an386", 0x2000_0000),
-    "cortex-m7": _arm(f"-mcpu=cortex-m7 -mfpu=fpv5-d16 {_HARD}", "mps2-an500", 0x2000_0000),
-    "cortex-m33": _arm(f"-mcpu=cortex-m33 {_HARD}", "mps2-an505", 0x3800_0000, 0x1000_0000),
-    "cortex-m55": _arm(f"-mcpu=cortex-m55 {_HARD}", "mps3-an547", 0x6000_0000),
-    "rv32imc": Rig(
-        "riscv64-unknown-elf-",
-        [
-            *("-march=rv32imc", "-mabi=ilp32", "-msmall-data-limit=0"),
-            *("--specs=picolibc.specs", "--picolibc-buildtype=release"),
-        ],
-        [f"-Wl,--defsym=__{name}={value:#x}" for name, value in _RISCV_MEMORY.items()],
-        ["--oslib=semihost", "--crt0=semihost"],
-        ["qemu-system-riscv32", "-machine", "virt", "-bios", "none"],
-    ),
-    "generic": Rig("", [], [], [], []),
-}
+RIGS = {name: _rig(cpu) for name, cpu in CPUS.items()}
 
 
 class Image:
@@ -111,6 +109,13 @@ class Image:
         fields = [(str(i), spec.dtype, spec.shape) for i, spec in enumerate(self.bundle.outputs)]
         records = np.frombuffer(written[:-4], fields)
         return [records[name] for name, *_ in fields], int.from_bytes(written[-4:], "little")
+
+    def read_only_range(self) -> tuple[int, int]:
+        """The addresses of the code and the constants, which a chip would keep in flash."""
+        with self.elf.open("rb") as stream:
+            sections = {section.name: section.header for section in ELFFile(stream).iter_sections()}
+        code, constants = sections[".text"], sections[".rodata"]
+        return code["sh_addr"], constants["sh_addr"] + constants["sh_size"]
 
     def sizes(self) -> tuple[int, int]:
         """The flash and the static RAM of the model alone, with what it needs of the C library."""

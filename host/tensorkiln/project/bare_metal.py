@@ -11,6 +11,7 @@ from tensorkiln.project.application import Application, read_sources
 from tensorkiln.project.project import Project
 from tensorkiln.project.stack import CallGraph
 from tensorkiln.support import resources
+from tensorkiln.support.arithmetic import round_up
 from tensorkiln.support.cache import cached
 from tensorkiln.support.folders import Files, nested, write_folder
 from tensorkiln.support.templating import render
@@ -40,10 +41,8 @@ def build_bare_metal(application: Application, target: BareMetal) -> Project:
             raise fit.explain(error, bundle, board) from None
         images = [path.rename(folder / path.name).name for path in folder.glob("build/firmware.*")]
         shutil.rmtree(folder / "build")
-        flash = sum(memory.bytes for memory in (board.flash, board.parameters) if memory)
-        usage = fit.measure(
-            folder / "firmware.elf", flash or None, board.ram.bytes if board.ram else None, stack
-        )
+        chip = board.chip
+        usage = fit.measure(folder / "firmware.elf", chip.flash_bytes, chip.ram_bytes, stack)
         Project(folder, build_id, board, usage, sorted([*files, *images])).record()
 
     return Project.open(cached("projects", build_id, make, f"Building for {board.name}"))
@@ -62,7 +61,8 @@ def _scaffolding(
 ) -> dict[str, bytes]:
     board = application.board
     support = [] if board.is_native else ["startup.c", "link.ld"]
-    defines = {"KILN_BAUD": board.baud} | target.defines
+    clock = {"KILN_CLOCK_HZ": board.clock_hz} if board.clock_hz else {}
+    defines = {"KILN_BAUD": board.baud} | clock | target.defines
     context = {
         **application.bundle.manifest,
         "cflags": application.cflags,
@@ -95,7 +95,7 @@ def _stack(folder: Path, application: Application, target: BareMetal) -> fit.Sta
     build = folder / "build"
     graph = CallGraph(build / "firmware.elf", f"{target.toolchain}objdump", build.rglob("*.su"))
     has_own_code = application.functions or not all(map(_is_shipped, target.port))
-    least = target.stack_bytes * bool(has_own_code or "stack_bytes" in target.model_fields_set)
-    return graph.depth(f"{application.bundle.name}_run"), max(
-        -(-graph.of_server() // 16) * 16, least
-    )
+    needed = round_up(graph.of_server(), 16)
+    if has_own_code or "stack_bytes" in target.model_fields_set:
+        needed = max(needed, target.stack_bytes)
+    return graph.depth(f"{application.bundle.name}_run"), needed
