@@ -58,7 +58,12 @@ class Assembly:
         ]
         if twin:
             head = "static void $self(\n    " + ",\n    ".join(parameters) + ") {"
-            in_c = [head, textwrap.indent(twin.body, "    "), "}"]
+            in_c = [
+                "#define ${NAME}_FALLS_BACK_TO_C",
+                head,
+                textwrap.indent(twin.body, "    "),
+                "}",
+            ]
             lines = [f"#if {twin.condition}", *lines, "#else", *in_c, "#endif"]
         source = "\n".join([f"/* {purpose} */", *lines])
         return Helper(name, source, twin.needs if twin else ())
