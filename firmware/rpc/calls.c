@@ -102,3 +102,8 @@ int kiln_call_stack(uint32_t *used, uint32_t *size) {
     kiln_port_stack(used, size);
     return 0;
 }
+
+void kiln_rpc_start(void) {
+    kiln_call_reset();
+    kiln_rpc_announce_boot();
+}

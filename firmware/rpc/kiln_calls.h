@@ -2,14 +2,13 @@
 #ifndef KILN_CALLS_H
 #define KILN_CALLS_H
 
-#include "kiln_rpc.h"
+#include "kiln_server.h"
 
 /* A positive status from run or benchmark is the model's own. */
 enum {
     KILN_ERROR_RANGE = -1001,
     KILN_ERROR_INPUTS_STALE = -1002,
-    KILN_ERROR_NO_OUTPUTS = -1003,
-    KILN_ERROR_TOO_LARGE = -1004
+    KILN_ERROR_NO_OUTPUTS = -1003
 };
 
 /* The three calls that read give at most `size` bytes from `offset` on, and the whole's size. */
@@ -33,8 +32,5 @@ KILN_CALL int kiln_call_read_parameter(uint32_t id, uint32_t offset, uint32_t si
                                        uint32_t *total, kiln_bytes *part);
 
 KILN_CALL int kiln_call_stack(uint32_t *used, uint32_t *size);
-
-/* The port's clock, less the time that this call has spent on heartbeats. */
-uint64_t kiln_rpc_working_time(void);
 
 #endif

@@ -1,7 +1,7 @@
 /* Sessions, and the rule that a request runs once however often it arrives. */
-#include "kiln_calls.h"
 #include "kiln_frame.h"
 #include "kiln_port.h"
+#include "kiln_server.h"
 
 enum { OPEN = 0x01, CALL, REPLY = 0x81, BUSY, DAMAGED, NO_SESSION, BOOT, FAULT };
 enum { DONE, NO_SUCH_FUNCTION, WRONG_ARGUMENTS, FAILED };
@@ -75,9 +75,8 @@ static void serve(const kiln_message *request) {
     kiln_frame_send(&reply);
 }
 
-void kiln_rpc_start(void) {
+void kiln_rpc_announce_boot(void) {
     in_session = false;
-    kiln_call_reset();
     notify(BOOT, 0);
 }
 
