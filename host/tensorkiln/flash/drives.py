@@ -85,7 +85,7 @@ def _image(project: Project, drive: Drive) -> bytes:
 
 
 def to_uf2(data: bytes, address: int, family: int | None) -> bytes:
-    offsets, flags = range(0, len(data), _UF2_PAYLOAD), _UF2_HAS_FAMILY * (family is not None)
+    offsets, flags = range(0, len(data), _UF2_PAYLOAD), 0 if family is None else _UF2_HAS_FAMILY
     return b"".join(
         struct.pack(
             "<8I476sI",

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from tensorkiln.boards import ICOUNT_SHIFT, Board
@@ -25,12 +26,10 @@ class Application:
 
     @property
     def cflags(self) -> list[str]:
-        return [
-            *self.bundle.manifest["cflags"],
-            *[f"-D{self.bundle.name.upper()}_PROFILE"] * self.is_profiled,
-        ]
+        profiling = [f"-D{self.bundle.name.upper()}_PROFILE"] if self.is_profiled else []
+        return [*self.bundle.manifest["cflags"], *profiling]
 
-    @property
+    @cached_property
     def _own(self) -> Files:
         if not self.is_profiled:
             return self.functions

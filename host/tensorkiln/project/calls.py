@@ -20,6 +20,10 @@ class _Parameter:
     is_result: bool
 
     @property
+    def declared(self) -> str:
+        return f"{self.c_type} *" if self.is_result else self.c_type
+
+    @property
     def letter(self) -> str:
         return _LETTERS[self.c_type]
 
@@ -39,7 +43,7 @@ class Call:
 
     @property
     def prototype(self) -> str:
-        return ", ".join(p.c_type + " *" * p.is_result for p in self.parameters) or "void"
+        return ", ".join(p.declared for p in self.parameters) or "void"
 
     @property
     def arguments(self) -> str:
@@ -60,10 +64,12 @@ class Call:
     @property
     def actuals(self) -> list[str]:
         """The wrapper's C expression for each parameter."""
-        return [
-            f"&flag{index}" if p.is_result and p.c_type == "bool" else "&" * p.is_result + place
-            for index, (p, place) in enumerate(self._places())
-        ]
+        actuals = []
+        for index, (parameter, place) in enumerate(self._places()):
+            if parameter.is_result:
+                place = f"&flag{index}" if parameter.c_type == "bool" else f"&{place}"
+            actuals.append(place)
+        return actuals
 
     @property
     def flags(self) -> list[tuple[str, str]]:

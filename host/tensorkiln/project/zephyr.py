@@ -12,6 +12,7 @@ from tensorkiln.project.project import Project
 from tensorkiln.project.stack import CallGraph
 from tensorkiln.project.workspace import Toolchain, Workspace
 from tensorkiln.support import resources
+from tensorkiln.support.arithmetic import round_up
 from tensorkiln.support.cache import cached, digest, product_digest
 from tensorkiln.support.folders import Files, read_files, write_folder
 from tensorkiln.support.templating import render
@@ -51,7 +52,7 @@ def build_zephyr(application: Application, target: Zephyr) -> Project:
     uses_float = bundle.manifest["uses_float"] or any(
         re.search(rb"\b(float|double)\b", source) for source in application.functions.values()
     )
-    others = _SERVER_STACK + _MORE_FOR_FUNCTIONS * bool(application.functions)
+    others = _SERVER_STACK + (_MORE_FOR_FUNCTIONS if application.functions else 0)
     context = bundle.manifest | {
         "cflags": application.cflags,
         "board": board,
@@ -82,7 +83,7 @@ def build_zephyr(application: Application, target: Zephyr) -> Project:
     def make(folder: Path) -> None:
         files, bound = build(folder, others + (reserved := _USUAL_MODEL_STACK))
         if bound > reserved:
-            files, bound = build(folder, others + (reserved := -(-bound // 16) * 16))
+            files, bound = build(folder, others + (reserved := round_up(bound, 16)))
         built, images = folder / "build/zephyr", []
         for kind in ("elf", "hex", "bin", "uf2", "map"):
             if (built / f"zephyr.{kind}").exists():

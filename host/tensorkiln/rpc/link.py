@@ -172,10 +172,11 @@ class Link:
                 f"only garbage comes from {self.port}. Is the firmware's baud rate {self._baud} "
                 "(--baud), and is the cable sound?"
             )
-        said = "".join(f"\n  {line}" for line in list(self.console)[-5:])
+        lines = "".join(f"\n  {line}" for line in list(self.console)[-5:])
+        said = f" It last printed:{lines}" if lines else ""
         return SilenceError(
             f"no answer from {self.port} for {self.timeout:g} s. Is the board powered, and "
-            f"running Tensorkiln firmware?{' It last printed:' * bool(said)}{said}"
+            f"running Tensorkiln firmware?{said}"
         )
 
     def _print(self, text: str) -> None:
