@@ -4,19 +4,25 @@ Stages are imported where they are needed, so that talking to a board starts at 
 """
 
 import os
-from collections.abc import Sequence
+import warnings
+from argparse import BooleanOptionalAction
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any
 
 from tensorkiln.bundle import MANIFEST, Bundle
 from tensorkiln.cpus import can_run
 from tensorkiln.errors import BoardError, InputError
+from tensorkiln.manifest import describe_fallbacks
 from tensorkiln.model_file import ModelFile, PathLike
-from tensorkiln.options import CompileKeywords, Options
+from tensorkiln.options import Options
 from tensorkiln.rpc.device import DEFAULT_TIMEOUT, Device
 from tensorkiln.rpc.ports import DEFAULT_BAUD
-from tensorkiln.support.cache import cached, digest
+from tensorkiln.support.arguments import positive
+from tensorkiln.support.cache import cached
 from tensorkiln.support.folders import write_folder
+from tensorkiln.support.keywords import checked, keyword_types, only, option, takes
 
 if TYPE_CHECKING:
     from tensorkiln.boards import Board
@@ -24,21 +30,81 @@ if TYPE_CHECKING:
     from tensorkiln.project.project import Project
 
 
-class BuildKeywords(CompileKeywords, total=False):
-    """The keywords of every function that builds firmware."""
+@dataclass(frozen=True)
+class BuildOptions:
+    """The options of every function and command that builds firmware."""
 
-    zephyr: bool  # implied where the board has no bare-metal port
-    usb: bool | None  # under Zephyr, RPC over USB CDC ACM; by default as the board file says
-    functions: Sequence[PathLike]  # C sources and headers, whose KILN_CALLs join the table
-    profiled: bool  # with a timer on each layer, which `profile` reads
+    zephyr: bool = option(
+        "Builds a Zephyr application. This is implied where the board has no bare-metal port.",
+        default=False,
+        page="zephyr.md",
+    )
+    usb: bool | None = option(
+        "Under Zephyr, serves RPC over USB CDC ACM. By default the board file decides.",
+        action=BooleanOptionalAction,
+    )
+    functions: Sequence[PathLike] = option(
+        "Adds a C source or header of yours, whose KILN_CALL functions join the RPC table. "
+        "Give it once for each file.",
+        default=(),
+        page="#your-own-functions",
+        action="append",
+        metavar="FILE.c",
+    )
+    profiled: bool = option(
+        "Puts a timer on each layer, as `tk.profile` does.", default=False, flag=None
+    )
 
 
+@dataclass(frozen=True)
+class ConnectionOptions:
+    """The options of every function and command that reaches a board."""
+
+    port: str | None = option(
+        "Names a serial device, socket://HOST:PORT, rfc2217://HOST:PORT, or anything else that "
+        "pyserial opens.",
+        metavar="PORT",
+    )
+    baud: int | None = option(
+        f"Sets the port's speed. By default it is the board's, or {DEFAULT_BAUD}.",
+        type=positive(int),
+        metavar="N",
+    )
+    probe: str | None = option(
+        "Names the probe by its serial number. For the runner gdb it is HOST:PORT, and for copy "
+        "the drive's folder.",
+        page="boards.md#flashing",
+        metavar="PROBE",
+    )
+    runner: str | None = option(
+        "Programs the board with openocd, pyocd, gdb, copy, or one of west's runners. By default "
+        "the board file decides.",
+        page="boards.md#flashing",
+        metavar="RUNNER",
+    )
+    force: bool = option("Flashes even a board that already runs this build.", default=False)
+    timeout: float = option(
+        f"Says how long the board may be silent, {DEFAULT_TIMEOUT:g} seconds by default. "
+        "A running model is not silent.",
+        default=DEFAULT_TIMEOUT,
+        type=positive(float),
+        metavar="SECONDS",
+    )
+    flash_timeout: float | None = option(
+        "Says how long the runner may take. By default that grows with the image.",
+        type=positive(float),
+        metavar="SECONDS",
+    )
+
+
+BUILDING = (Options, BuildOptions)
+DEPLOYING = (*BUILDING, ConnectionOptions)
+BuildKeywords = keyword_types("BuildKeywords", *BUILDING)
+
+
+@takes(Options)
 def compile(
-    model: PathLike,
-    cpu: str = "generic",
-    *,
-    output: PathLike | None = None,
-    **keywords: Unpack[CompileKeywords],
+    model: PathLike, cpu: str = "generic", *, output: PathLike | None = None, **keywords: Any
 ) -> Bundle:
     """Compile a TFLite or ONNX file to C. The bundle is in `output`, or else in the cache.
 
@@ -47,16 +113,8 @@ def compile(
     is_archive = output is not None and Path(output).suffix == ".tar"
     if is_archive:
         keywords["microtvm"] = True
-    file = ModelFile.read(model)
-    options = Options.resolve(file, cpu, **keywords)
-
-    def make(folder: Path) -> None:
-        from tensorkiln.compiler.pipeline import compile_model
-
-        write_folder(folder, compile_model(file, options))
-
-    key = digest(options.bundle_id(file), options.hardware)
-    bundle = Bundle.open(cached("bundles", key, make, f"Compiling {options.name} for {cpu}"))
+    bundle = cached_bundle(model, cpu, keywords)
+    _warn_of_fallbacks(bundle)
     if output is not None and is_archive:
         from tensorkiln.microtvm import save_archive
 
@@ -64,16 +122,9 @@ def compile(
     return bundle if output is None or is_archive else bundle.save(output)
 
 
+@takes(*BUILDING)
 def build(
-    model: "PathLike | Bundle",
-    board: PathLike,
-    *,
-    output: PathLike | None = None,
-    zephyr: bool = False,
-    usb: bool | None = None,
-    functions: Sequence[PathLike] = (),
-    profiled: bool = False,
-    **keywords: Unpack[CompileKeywords],
+    model: "PathLike | Bundle", board: PathLike, *, output: PathLike | None = None, **keywords: Any
 ) -> "Project":
     """Build RPC firmware from a model or a bundle. It is in `output`, or else in the cache."""
     from tensorkiln.project import fit
@@ -81,39 +132,34 @@ def build(
     from tensorkiln.project.bare_metal import build_bare_metal
     from tensorkiln.project.zephyr import build_zephyr
 
-    sources, target = read_sources(functions), _board(board, zephyr, usb)
+    options, keywords = BuildOptions(**checked(keywords, BuildOptions)), only(keywords, Options)
+    sources, target = read_sources(options.functions), _board(board, options.zephyr, options.usb)
 
     def around(bundle: Bundle) -> "Project":
-        application = Application(bundle, target, sources, profiled)
+        application = Application(bundle, target, sources, options.profiled)
         if target.bare_metal:
             return build_bare_metal(application, target.bare_metal)
         assert target.zephyr
         return build_zephyr(application, target.zephyr)
 
-    if _is_compiled(model):
-        project = around(_bundle(model, str(target.cpu), keywords))
+    if isinstance(model, Bundle) or Path(model, MANIFEST).is_file():
+        project = around(_compiled(model, str(target.cpu), keywords))
     else:
         project = fit.fitted(
-            lambda hardware: _bundle(model, str(target.cpu), keywords | {"hardware": hardware}),
+            lambda hardware: cached_bundle(
+                model, str(target.cpu), keywords | {"hardware": hardware}
+            ),
             around,
             target,
             target.chip.overridden(keywords.get("hardware")),
         )
+        _warn_of_fallbacks(project.bundle)
     return project if output is None else project.save(output)
 
 
+@takes(*DEPLOYING)
 def deploy(
-    model: "PathLike | Bundle | Project",
-    board: PathLike | None = None,
-    *,
-    port: str | None = None,
-    baud: int | None = None,
-    probe: str | None = None,
-    runner: str | None = None,
-    force: bool = False,
-    timeout: float = DEFAULT_TIMEOUT,
-    flash_timeout: float | None = None,
-    **keywords: Unpack[BuildKeywords],
+    model: "PathLike | Bundle | Project", board: PathLike | None = None, **keywords: Any
 ) -> Device:
     """Build, flash and connect. A board that runs this build is flashed only with `force`.
 
@@ -121,8 +167,10 @@ def deploy(
     """
     from tensorkiln.flash.deployment import Attachment, deploy_project
 
-    attachment = Attachment(port, baud, probe, runner, timeout, flash_timeout)
-    return deploy_project(as_project(model, board, keywords), attachment, force)
+    connection = checked(keywords, ConnectionOptions)
+    force = connection.pop("force", False)
+    project = as_project(model, board, only(keywords, *BUILDING))
+    return deploy_project(project, Attachment(**connection), force)
 
 
 def connect(
@@ -139,15 +187,32 @@ def connect(
     return Device(os.fspath(port), baud, timeout=timeout, elf=elf)
 
 
-def load(model: "PathLike | Bundle", **keywords: Unpack[CompileKeywords]) -> "LoadedModel":
+@takes(Options)
+def load(model: "PathLike | Bundle", **keywords: Any) -> "LoadedModel":
     """The model's C, compiled for this machine, as a function on arrays."""
     from tensorkiln.native import LoadedModel
 
-    return LoadedModel(_bundle(model, "generic", keywords))
+    if isinstance(model, Bundle) or Path(model, MANIFEST).is_file():
+        return LoadedModel(_compiled(model, "generic", keywords))
+    return LoadedModel(compile(model, **keywords))
+
+
+def cached_bundle(model: PathLike, cpu: str, keywords: Mapping[str, Any]) -> Bundle:
+    """The compiler's work alone: nothing is saved, and the user hears nothing of the result."""
+    file = ModelFile.read(model)
+    options = Options.resolve(file, cpu, **keywords)
+
+    def make(folder: Path) -> None:
+        from tensorkiln.compiler.pipeline import compile_model
+
+        write_folder(folder, compile_model(file, options))
+
+    title = f"Compiling {options.name} for {cpu}"
+    return Bundle.open(cached("bundles", options.cache_key(file), make, title))
 
 
 def as_project(
-    model: "PathLike | Bundle | Project", board: PathLike | None, keywords: BuildKeywords
+    model: "PathLike | Bundle | Project", board: PathLike | None, keywords: Mapping[str, Any]
 ) -> "Project":
     from tensorkiln.project.project import RECORD, Project
 
@@ -190,16 +255,15 @@ def _board(name: PathLike, zephyr: bool, usb: bool | None) -> "Board":
     return board.model_copy(update={"bare_metal": None, "zephyr": settings, "cpu": cpu})
 
 
-def _is_compiled(model: "PathLike | Bundle") -> bool:
-    return isinstance(model, Bundle) or Path(model, MANIFEST).is_file()
-
-
-def _bundle(model: "PathLike | Bundle", cpu: str, keywords: CompileKeywords) -> Bundle:
-    if not isinstance(model, Bundle) and not _is_compiled(model):
-        return compile(model, cpu, **keywords)
+def _compiled(model: "PathLike | Bundle", cpu: str, keywords: Mapping[str, Any]) -> Bundle:
     bundle = model if isinstance(model, Bundle) else Bundle.open(model)
     if any(keywords.values()):
         raise InputError(f"{bundle.path} is already compiled, so compile options do not apply")
     if not can_run(cpu, bundle.manifest["cpu"]):
         raise InputError(f"{bundle.path} was compiled for {bundle.manifest['cpu']}, not for {cpu}")
     return bundle
+
+
+def _warn_of_fallbacks(bundle: Bundle) -> None:
+    if message := describe_fallbacks(bundle.manifest):
+        warnings.warn(message, stacklevel=4)  # past the function, and the check of its keywords

@@ -3,14 +3,14 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from tensorkiln.errors import InputError
+from tensorkiln.manifest import FORMAT, Manifest
 from tensorkiln.model_file import PathLike
 from tensorkiln.support.folders import read_files, write_folder
 from tensorkiln.tensors import TensorSpec
 
-FORMAT = 1
 MANIFEST = "manifest.json"
 
 # What NAME_run can return besides 0: the macro's suffix, the code and its meaning.
@@ -23,11 +23,11 @@ RUN_ERRORS = (
 @dataclass(frozen=True)
 class Bundle:
     path: Path
-    manifest: dict[str, Any]
+    manifest: Any  # a Manifest
 
     @classmethod
     def open(cls, folder: PathLike) -> Self:
-        return cls(Path(folder), read_versioned(Path(folder, MANIFEST), FORMAT))
+        return cls(Path(folder), cast(Manifest, read_versioned(Path(folder, MANIFEST), FORMAT)))
 
     @property
     def name(self) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.bundle import MANIFEST, Bundle
+from tensorkiln.manifest import ENDS, Manifest, TensorEntry
 from tensorkiln.support.folders import write_file
 from tensorkiln.support.templating import C_KEYWORDS, render
 
@@ -18,7 +19,7 @@ _CPP_KEYWORDS = frozenset(
 _SIGNATURE = {"comment": "Written by Tensorkiln"}
 
 
-def interface_files(manifest: dict[str, Any]) -> dict[str, bytes]:
+def interface_files(manifest: Manifest) -> dict[str, bytes]:
     inputs, outputs = _members(manifest)
     context = {"NAME": manifest["name"].upper(), "input_members": inputs, "output_members": outputs}
     return {
@@ -63,11 +64,11 @@ def _is_our_archive(path: Path) -> bool:
         return False
 
 
-def _members(manifest: dict[str, Any]) -> list[dict[str, Any]]:
+def _members(manifest: Manifest) -> list[dict[str, TensorEntry]]:
     """Inputs and outputs by the names that microTVM gave them. It kept only TFLite's outputs'."""
-    groups: list[dict[str, Any]] = []
+    groups: list[dict[str, TensorEntry]] = []
     taken = {"WORKSPACE"}  # each member also has a macro in upper case
-    for kind in ("inputs", "outputs"):
+    for kind in ENDS:
         groups.append({})
         for index, tensor in enumerate(manifest[kind]):
             member = re.sub(r"\W", "_", tensor["name"], flags=re.ASCII)

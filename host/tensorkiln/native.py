@@ -10,6 +10,7 @@ import numpy as np
 from tensorkiln.batches import Batch, as_result
 from tensorkiln.bundle import Bundle, run_error
 from tensorkiln.errors import BuildError, CallError, InputError
+from tensorkiln.manifest import End
 from tensorkiln.support.cache import cached, digest
 from tensorkiln.support.tools import run_tool
 from tensorkiln.tensors import Array, Values, order_inputs
@@ -57,7 +58,7 @@ class LoadedModel:
     def __repr__(self) -> str:
         return f"<LoadedModel {self.bundle.name} {self.signature}>"
 
-    def _views(self, kind: str) -> list[Array]:
+    def _views(self, kind: End) -> list[Array]:
         return [
             np.ndarray(tensor["shape"], tensor["dtype"], self._arena, tensor["offset"])
             for tensor in self.bundle.manifest[kind]

@@ -4,16 +4,18 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, fields
 from numbers import Integral
 from pathlib import Path
-from typing import Self, TypedDict, Unpack
+from typing import Any, Self
 
 from tensorkiln.cpus import Cpu, find_cpu
 from tensorkiln.errors import InputError
 from tensorkiln.hardware import Hardware
-from tensorkiln.model_file import ModelFile, PathLike
+from tensorkiln.model_file import ModelFile
+from tensorkiln.support import arguments
 from tensorkiln.support.cache import digest, product_digest
+from tensorkiln.support.keywords import checked, keyword_types, option
 from tensorkiln.tensors import Shape
 
 GOALS = ("speed", "ram")
@@ -28,65 +30,106 @@ _TAKEN = re.compile(
 )
 
 
-class CompileKeywords(TypedDict, total=False):
-    """The keywords of every function that takes a model."""
+def _name(name: str) -> str:
+    if name != identifier(name):
+        raise InputError(f"{name!r} cannot name C files and symbols; try {identifier(name)!r}")
+    return name
 
-    name: str | None  # starts every C symbol; by default the file's stem
-    shapes: Mapping[str, Sequence[int]] | None  # for inputs with symbolic axes
-    weights: str | None  # "bfloat16" or "float16", to store float weights in half the flash
-    microtvm: bool  # also emit microTVM's C interface
-    optimize: str | None  # "speed", or "ram" for the smallest arena
-    ram_limit: int | None  # the most bytes that the arena may take
-    tuning: PathLike | None  # a file from `kiln tune`
-    hardware: Hardware | Mapping[str, int | None] | None  # all of it, or the fields to override
-    keep_dead_channels: bool  # compute even the channels that cannot change a result
+
+def _shapes(shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
+    return {name: tuple(map(int, shape)) for name, shape in sorted(dict(shapes).items())}
+
+
+def _ram_limit(limit: Any) -> int:
+    if not (isinstance(limit, Integral) and int(limit) > 0):
+        raise InputError(f"the RAM limit must be a positive number of bytes, not {limit!r}")
+    return int(limit)
 
 
 @dataclass(frozen=True)
 class Options:
+    """Each option is a keyword of every function that takes a model, and a flag of its command."""
+
     cpu: Cpu
-    name: str
-    shapes: Mapping[str, Shape]
-    weights: str | None
-    microtvm: bool
-    keep_dead_channels: bool
-    optimize: str
-    ram_limit: int | None
-    schedules: Mapping[str, str]  # by task, from a tuning file
-    hardware: Hardware = field(repr=False)
+    schedules: Mapping[str, str]  # by task, from the tuning file
+
+    name: str = option(
+        "Starts every C symbol. By default it is the file's stem, made an identifier.",
+        check=_name,
+        metavar="NAME",
+    )
+    shapes: Mapping[str, Shape] = option(
+        "Fixes the open axes of an input. Give it once for each such input.",
+        default={},
+        check=_shapes,
+        flag="--shape",
+        action="append",
+        type=arguments.named_shape,
+        metavar="INPUT=1,3,32,32",
+    )
+    optimize: str = option(
+        "With ram, gives up some speed for the smallest arena. The default is speed.",
+        default="speed",
+        page="memory.md",
+        choices=GOALS,
+    )
+    ram_limit: int | None = option(
+        "Takes the fastest plan whose arena fits in so many bytes, such as 20000 or 24K.",
+        check=_ram_limit,
+        page="memory.md",
+        type=arguments.byte_count,
+        metavar="BYTES",
+    )
+    tuning: Path | None = option(
+        "Uses the schedules that `kiln tune` found.",
+        check=Path,
+        page="tuning.md",
+        in_repr=False,  # its contents count, not its place
+        type=Path,
+        metavar="FILE",
+    )
+    hardware: Hardware = option(
+        "Overrides what is known of the chip: "
+        + ", ".join(each.name for each in fields(Hardware))
+        + ".",
+        default={},
+        page="tuning.md",
+        in_repr=False,  # a board fills it in
+        action="extend",
+        type=arguments.settings,
+        metavar="FIELD=N,…",
+    )
+    weights: str | None = option(
+        "Stores float weights in half the flash.",
+        page="operators.md#smaller-float-weights",
+        choices=WEIGHT_TYPES,
+    )
+    microtvm: bool = option(
+        "Also writes microTVM's C interface, tvmgen_NAME.h.", default=False, page="migration.md"
+    )
+    keep_dead_channels: bool = option(
+        "Computes even the channels that cannot change a result.", default=False
+    )
 
     @classmethod
-    def resolve(cls, model: ModelFile, cpu: str, **keywords: Unpack[CompileKeywords]) -> Self:
+    def resolve(cls, model: ModelFile, cpu: str, **keywords: Any) -> Self:
         if unknown := keywords.keys() - CompileKeywords.__annotations__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        name = keywords.get("name")
-        if name is None:
-            name = identifier(model.path.stem)
-        elif name != identifier(name):
-            raise InputError(f"{name!r} cannot name C files and symbols; try {identifier(name)!r}")
-        given = sorted((keywords.get("shapes") or {}).items())
-        shapes = {key: tuple(map(int, shape)) for key, shape in given}
-        if (weights := keywords.get("weights")) not in (None, *WEIGHT_TYPES):
-            raise InputError(
-                f"weights can be stored as {' or '.join(WEIGHT_TYPES)}, not {weights!r}"
-            )
-        if (goal := keywords.get("optimize") or "speed") not in GOALS:
-            raise InputError(f"one can optimize for {' or '.join(GOALS)}, not for {goal!r}")
-        limit = keywords.get("ram_limit")
-        if limit is not None and not (isinstance(limit, Integral) and limit > 0):
-            raise InputError(f"the RAM limit must be a positive number of bytes, not {limit!r}")
-        switches = bool(keywords.get("microtvm")), bool(keywords.get("keep_dead_channels"))
-        core, tuning = find_cpu(cpu), keywords.get("tuning")
-        return cls(
-            *(core, name, shapes, weights, *switches, goal),
-            limit and int(limit),
-            _schedules(Path(tuning), model, cpu) if tuning else {},
-            core.hardware.overridden(keywords.get("hardware")),
-        )
+        core, values = find_cpu(cpu), checked(keywords, cls)
+        values.setdefault("name", identifier(model.path.stem))
+        values["hardware"] = core.hardware.overridden(values.get("hardware"))
+        schedules = _schedules(values["tuning"], model, cpu) if keywords.get("tuning") else {}
+        return cls(core, schedules, **values)
 
     def bundle_id(self, model: ModelFile) -> str:
         """The same on every board, so that it can be told with no board at hand."""
         return digest(product_digest(), model.id, self)
+
+    def cache_key(self, model: ModelFile) -> str:
+        return digest(self.bundle_id(model), self.hardware)
+
+
+CompileKeywords = keyword_types("CompileKeywords", Options)
 
 
 def _schedules(path: Path, model: ModelFile, cpu: str) -> dict[str, str]:

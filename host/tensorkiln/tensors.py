@@ -120,7 +120,8 @@ def order_inputs(
         return order_inputs(specs, (), {**positional[0], **named})
     remaining = unique_names(specs)[len(positional) :]
     if len(positional) > len(specs) or set(named) != set(remaining):
-        given = [f"{len(positional)} by position"] * bool(positional) + [*map(repr, named)]
+        given = [f"{len(positional)} by position"] if positional else []
+        given += map(repr, named)
         raise InputError(
             f"the model takes {len(specs)} input(s): {', '.join(map(str, specs))}; "
             f"got {', '.join(given) or 'none'}"

@@ -8,18 +8,13 @@ import numpy as np
 
 from tensorkiln import api
 from tensorkiln.batches import Batch
-from tensorkiln.cli.devices import (
-    build_keywords,
-    compile_keywords,
-    deploy,
-    deploy_keywords,
-    open_device,
-)
+from tensorkiln.cli.devices import deploy, keywords, open_device
 from tensorkiln.cli.outputs import check_labels, check_output, top_classes, write_outputs
 from tensorkiln.cli.report import Report, note
 from tensorkiln.datafiles import Conversion, InputFiles, read_labels
 from tensorkiln.errors import InputError
 from tensorkiln.model_file import ModelFile
+from tensorkiln.options import Options
 from tensorkiln.samples import seeded_inputs
 from tensorkiln.support import cache
 from tensorkiln.support.resources import CMAKE_MODULE
@@ -28,8 +23,8 @@ from tensorkiln.tensors import TensorSpec
 
 def compile_command(options: Namespace, report: Report) -> None:
     """Compile a model to a folder of C."""
-    keywords = compile_keywords(options)
-    bundle = api.compile(options.model, options.cpu, output=options.output, **keywords)
+    given = keywords(options, Options)
+    bundle = api.compile(options.model, options.cpu, output=options.output, **given)
     bound = bundle.manifest["arena_lower_bound"]
     lines = [
         f"Compiled {bundle.name} for {options.cpu} into {options.output}",
@@ -43,8 +38,8 @@ def compile_command(options: Namespace, report: Report) -> None:
 
 def build_command(options: Namespace, report: Report) -> None:
     """Render a firmware project around a model, and build it."""
-    keywords = build_keywords(options)
-    project = api.build(options.model, options.board, output=options.output, **keywords)
+    given = keywords(options, *api.BUILDING)
+    project = api.build(options.model, options.board, output=options.output, **given)
     system = f"Zephyr {project.zephyr}" if project.zephyr else "bare metal"
     report.result(
         f"Built {project.elf} for {project.board.name} ({system})\n{project.usage}",
@@ -92,7 +87,7 @@ def run_command(options: Namespace, report: Report) -> None:
             described["top"] = top = top_classes(spec, array, labels, options.top or 3)
             for name, best in zip(files.sample_names or range(len(top)), top, strict=True):
                 classes = ", ".join("{label} {score:.4g}".format(**each) for each in best)
-                lines.append(f"{name}: " * (len(top) > 1) + classes)
+                lines.append(f"{name}: {classes}" if len(top) > 1 else classes)
         else:
             lines.append(np.array2string(shown, max_line_width=100))
         fields.append(spec.to_json() | described)
@@ -136,8 +131,8 @@ def profile_command(options: Namespace, report: Report) -> None:
     if options.html:
         page.check_destination(options.html)
     inputs = files.arrays if options.input else ()
-    keywords = deploy_keywords(options)
-    found = profile(options.model, options.board, inputs=inputs, values=options.values, **keywords)
+    given = keywords(options, *api.DEPLOYING)
+    found = profile(options.model, options.board, inputs=inputs, values=options.values, **given)
     if options.html:
         page.save(found, options.html)
     report.result(found.table(options.mhz), **found.to_json(options.mhz))
@@ -147,8 +142,8 @@ def tune_command(options: Namespace, report: Report) -> None:
     """Search for each layer's fastest kernel by measuring on a board."""
     from tensorkiln.tuning import tune
 
-    keywords = deploy_keywords(options)
-    result = tune(options.model, options.board, options.output, trials=options.trials, **keywords)
+    given = keywords(options, *api.DEPLOYING)
+    result = tune(options.model, options.board, options.output, trials=options.trials, **given)
     report.result(
         f"{result}\nUse it with --tuning {options.output}", path=options.output, **asdict(result)
     )
@@ -158,7 +153,7 @@ def inspect_command(options: Namespace, report: Report) -> None:
     """Show a model's layers, what it needs, and which boards it fits."""
     from tensorkiln.cli.inspection import describe_model
 
-    text, fields = describe_model(options.model, options.cpu, compile_keywords(options))
+    text, fields = describe_model(options.model, options.cpu, keywords(options, Options))
     report.result(text, **fields)
 
 

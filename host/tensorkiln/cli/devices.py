@@ -1,6 +1,7 @@
 """Gets from a command's options to a connected device."""
 
 from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,37 +10,23 @@ from tensorkiln.bundle import MANIFEST, Bundle
 from tensorkiln.cli.report import note
 from tensorkiln.errors import InputError, WrongBuildError
 from tensorkiln.model_file import ModelFile
-from tensorkiln.options import CompileKeywords, Options
-from tensorkiln.rpc.device import Device
+from tensorkiln.options import Options
+from tensorkiln.rpc.device import DEFAULT_TIMEOUT, Device
 from tensorkiln.rpc.ports import DEFAULT_BAUD
+from tensorkiln.support.keywords import declared, only
 
 
-def compile_keywords(options: Namespace) -> CompileKeywords:
+def keywords(options: Namespace, *groups: type) -> dict[str, Any]:
+    """The flags that were given, as keywords. Those that fill a mapping come as its pairs."""
+    known = declared(*groups)
     return {
-        "name": options.name,
-        "shapes": dict(options.shape or []),
-        "weights": options.weights,
-        "microtvm": options.microtvm,
-        "optimize": options.optimize,
-        "ram_limit": options.ram_limit,
-        "tuning": options.tuning,
-        "hardware": dict(options.hardware or []),
-        "keep_dead_channels": options.keep_dead_channels,
+        name: dict(value) if isinstance(known[name].default, Mapping) else value
+        for name, value in only(vars(options), *groups).items()
     }
 
 
-def build_keywords(options: Namespace) -> dict[str, Any]:
-    building = {name: getattr(options, name) for name in ("zephyr", "usb", "functions")}
-    return {**compile_keywords(options), **building}
-
-
-def deploy_keywords(options: Namespace) -> dict[str, Any]:
-    names = ("port", "baud", "probe", "runner", "force", "timeout", "flash_timeout")
-    return {name: getattr(options, name) for name in names} | build_keywords(options)
-
-
 def deploy(options: Namespace, model: Path | None = None) -> Device:
-    return api.deploy(model or options.model, options.board, **deploy_keywords(options))
+    return api.deploy(model or options.model, options.board, **keywords(options, *api.DEPLOYING))
 
 
 def open_device(options: Namespace) -> Device:
@@ -52,7 +39,7 @@ def open_device(options: Namespace) -> Device:
     device = api.connect(
         options.port,
         options.baud or DEFAULT_BAUD,
-        timeout=options.timeout,
+        timeout=options.timeout or DEFAULT_TIMEOUT,
         elf=elf if options.model and elf.is_file() else None,
     )
     try:
@@ -78,7 +65,7 @@ def _check_build(device: Device, options: Namespace) -> None:
         is_same = project.build_id == info.build_id if project else manifest["id"] == info.bundle_id
     else:
         file = ModelFile.read(source)
-        wanted = Options.resolve(file, info.cpu, **compile_keywords(options))
+        wanted = Options.resolve(file, info.cpu, **keywords(options, Options))
         model_id, is_same = file.id, wanted.bundle_id(file) == info.bundle_id
     if model_id != info.model_id:
         raise WrongBuildError(

@@ -40,7 +40,8 @@ def examine() -> tuple[str, dict[str, Any]]:
         lines += ["", title.capitalize() if findings else f"No serial {title} are attached."]
         for each in findings:
             lines.append(f"  {'no ' if each.fix else 'yes'}  {each.name:<24} {each.found}".rstrip())
-            lines += [f"       fix: {each.fix}"] * bool(each.fix)
+            if each.fix:
+                lines.append(f"       fix: {each.fix}")
     lines += ["", f"The cache is in {cache_root()}"]
     fields = {
         title: [asdict(each) | {"usable": not each.fix} for each in findings]
@@ -55,7 +56,7 @@ def _tool(name: str) -> Finding:
     try:
         version = run_tool([path, "--version"], BuildError, timeout=30).partition("\n")[0]
         if name.endswith("cc"):
-            library = ["--specs=picolibc.specs"] * name.startswith("riscv")
+            library = ["--specs=picolibc.specs"] if name.startswith("riscv") else []
             run_tool([path, *library, "-E", "-include", "string.h", "-xc", os.devnull], BuildError)
     except (BuildError, OSError):
         return Finding(name, "found, but it does not run, or has no C library", INSTALL[name])

@@ -83,7 +83,9 @@ class InputFiles:
                 raise InputError(f"{file} holds {part.dtype}, but {files[0].name} {parts[0].dtype}")
             samples.append(part.reshape(-1, *core))
             count = len(samples[-1])
-            self.sample_names += [file.name + f"[{i}]" * (count > 1) for i in range(count)]
+            self.sample_names += [
+                f"{file.name}[{i}]" if count > 1 else file.name for i in range(count)
+            ]
         return np.concatenate(samples)
 
     def _scaled(self, array: Array) -> Array:

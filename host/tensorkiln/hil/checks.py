@@ -1,7 +1,7 @@
 """A deployed model as a test sees it: a Device, with ready-made checks."""
 
-import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ import pytest
 
 from tensorkiln.batches import Batch
 from tensorkiln.errors import InputError
-from tensorkiln.hil.baseline import read_baseline, update_baseline
+from tensorkiln.hil.baseline import Baseline, Key, update_baseline
 from tensorkiln.hil.figures import FROM_THE_IMAGE, SOURCES, Figure
 from tensorkiln.model_file import ModelFile, PathLike
 from tensorkiln.project.project import Project
@@ -26,12 +26,12 @@ class DeviceUnderTest:
     """Anything that is not a check goes to the Device, which a retry may have replaced."""
 
     def __init__(
-        self, model: Path, variant: list[str], project: Project, test: pytest.Item
+        self, model: Path, keywords: Mapping[str, Any], project: Project, test: pytest.Item
     ) -> None:
         self.project, self.name = project, project.bundle.name
         self.connections: list[Device] = []
         self.is_replaced = False
-        self._model, self._variant, self._test = model, variant, test
+        self._model, self._keywords, self._test = model, keywords, test
         self._measured = [
             Figure("ram", project.usage.ram, FROM_THE_IMAGE),
             Figure("flash", project.usage.flash, FROM_THE_IMAGE),
@@ -148,10 +148,8 @@ class DeviceUnderTest:
         """No figure is worse than in the file (relative to the test's) by over `tolerance`."""
         __tracebackhide__ = True
         path, project = self._test.path.parent / baseline, self.project
-        board = project.board.name + "+zephyr" * bool(project.zephyr)
-        model = " ".join(
-            [Path(os.path.relpath(self._model, path.parent)).as_posix(), *self._variant]
-        )
+        board = f"{project.board.name}+zephyr" if project.zephyr else project.board.name
+        key = Key.of(self._model, self._keywords, path.parent)
         if self.connections:
             self._time()
         # A time on the host says more about the machine than about the model.
@@ -161,11 +159,11 @@ class DeviceUnderTest:
             if not (name == "milliseconds" and project.board.is_native)
         }
         if self._test.config.option.kiln_update_baseline:
-            update_baseline(path, board, model, {n: f.value for n, f in figures.items()})
+            update_baseline(path, board, key, {n: f.value for n, f in figures.items()})
             return
-        known = read_baseline(path).get(board, {}).get(model, {})
+        known = Baseline.read(path).figures(board, key)
         if missing := [name for name in figures if name not in known]:
-            what = f"{', '.join(missing)} of {model} on {board}"
+            what = f"{', '.join(missing)} of {key.whole} on {board}"
             _fail_on([f"{path} has no {what}; run with --kiln-update-baseline, and commit it"])
         worse = [f for name, f in figures.items() if f.is_worse_than(known[name], tolerance)]
         _fail_on([figure.against("the baseline", known[figure.name]) for figure in worse])

@@ -2,7 +2,7 @@
 
 import warnings
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 import pytest
 
@@ -12,10 +12,9 @@ from tensorkiln.hil.checks import DeviceUnderTest
 from tensorkiln.hil.figures import Figure
 from tensorkiln.hil.rigs import Rig
 from tensorkiln.model_file import PathLike
+from tensorkiln.support.keywords import takes
 
 _CONSOLE_LINES = 40
-# Keywords under which a model has figures of its own.
-_VARIANTS = ("name", "shapes", "weights", "optimize", "ram_limit", "keep_dead_channels")
 
 
 class Kiln:
@@ -27,7 +26,8 @@ class Kiln:
         self._devices: list[DeviceUnderTest] = []
         self._first_fault: Exception | None = None
 
-    def deploy(self, model: PathLike, **keywords: Unpack[api.BuildKeywords]) -> DeviceUnderTest:
+    @takes(*api.BUILDING)
+    def deploy(self, model: PathLike, **keywords: Any) -> DeviceUnderTest:
         """Build the model, and have this test's board run it from its initial state.
 
         A relative path is looked for beside the test's file, and then in the current folder.
@@ -37,8 +37,7 @@ class Kiln:
         path = beside if beside.exists() else Path(model)
         keywords.setdefault("zephyr", self._options.kiln_zephyr)
         project = api.as_project(path, self._board_source, keywords)
-        variant = [f"{key}={keywords.get(key)}" for key in _VARIANTS if keywords.get(key)]
-        device = DeviceUnderTest(path, variant, project, self._test)
+        device = DeviceUnderTest(path, keywords, project, self._test)
         self._disconnect()
         for earlier in self._devices:
             earlier.is_replaced = True

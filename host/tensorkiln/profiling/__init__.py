@@ -1,20 +1,25 @@
 """Where a model's time and memory go."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tensorkiln.api import DEPLOYING
 from tensorkiln.batches import Batch
 from tensorkiln.bundle import Bundle
 from tensorkiln.errors import InputError
 from tensorkiln.model_file import PathLike
+from tensorkiln.options import Options
 from tensorkiln.profiling.report import Profile, flash_by_part
 from tensorkiln.profiling.timers import Stopwatch
 from tensorkiln.samples import seeded_inputs
+from tensorkiln.support.keywords import only, takes
 from tensorkiln.tensors import TensorSpec, Values, order_inputs
 
 __all__ = ["Profile", "profile"]
 
 
+@takes(*DEPLOYING)
 def profile(
     model: PathLike | Bundle,
     board: PathLike,
@@ -28,6 +33,9 @@ def profile(
     `inputs` has an array for each of the model's, or makes those from their descriptions. Other
     keywords are as for `deploy`.
     """
+    if isinstance(model, Bundle) and (unused := only(keywords, Options)):
+        message = f"{model.path} is already compiled, so these do not apply: {', '.join(unused)}"
+        warnings.warn(message, stacklevel=3)
     stopwatch = Stopwatch(board, keywords)
     project = stopwatch.build(model)
     bundle = project.bundle

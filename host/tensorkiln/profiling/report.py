@@ -6,13 +6,14 @@ from typing import Any
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
+from tensorkiln.manifest import Manifest
 from tensorkiln.profiling.timers import Times
 from tensorkiln.project.project import Project
 
 
 @dataclass(frozen=True)
 class Profile:
-    manifest: dict[str, Any]
+    manifest: Manifest
     board: str
     times: Times
     flash: dict[str, int]  # by part
@@ -64,9 +65,8 @@ class Profile:
             "live_bytes": self.manifest["arena_bytes"],
         }
         unit = self.times.unit.split(",")[0].split(" of ")[0]
-        return [
-            [unit, "share", "multiply-adds", "for each", "weights", "live RAM", "layer", "kernel"]
-        ] + [
+        figures = [unit, "share", "multiply-adds", "for each", "weights", "live RAM"]
+        return [[*figures, "layer", "kernel", "arithmetic"]] + [
             [
                 f"{layer['cycles']:,}",
                 f"{layer['share']:.1%}",
@@ -76,6 +76,7 @@ class Profile:
                 f"{layer['live_bytes']:,}",
                 layer["name"],
                 layer["kernel"],
+                layer.get("arithmetic", ""),
             ]
             for layer in (*self.layers, total)
         ]
@@ -88,13 +89,15 @@ class Profile:
             return f"{text} The model leaves out flash wait states and caches."
         if seconds:
             return f"{text} That is {seconds * 1000:.3f} ms."
-        return text + " Instructions tell no latency." * bool(mhz)
+        return f"{text} Instructions tell no latency." if mhz else text
 
     def table(self, mhz: float | None = None) -> str:
-        rows = [[*row[:6], _shortened(row[6]), row[7]] for row in self.rows()]
-        *widths, name_width, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
+        rows = [[*row[:6], _shortened(row[6]), row[8], row[7]] for row in self.rows()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
-            "  ".join([*map(str.rjust, row, widths), row[6].ljust(name_width), row[7]]).rstrip()
+            "  ".join(
+                [*map(str.rjust, row[:6], widths), *map(str.ljust, row[6:], widths[6:])]
+            ).rstrip()
             for row in rows
         ]
         return "\n".join([*lines, "", self.summary(mhz)])

@@ -15,10 +15,10 @@ from tensorkiln.meter.rig import RIGS, Rig
 from tensorkiln.model_file import PathLike
 from tensorkiln.project.project import Project
 from tensorkiln.rpc.device import Device
+from tensorkiln.support.keywords import only
 from tensorkiln.support.progress import working
 from tensorkiln.tensors import Array
 
-_CONNECTION = ("port", "baud", "probe", "runner", "force", "timeout", "flash_timeout")
 _RUNS = 3  # the least time of each layer counts, which leaves out most interrupts
 
 
@@ -36,16 +36,17 @@ class Stopwatch:
     def __init__(self, board: PathLike, keywords: Mapping[str, Any]) -> None:
         """`keywords` are as for `deploy`."""
         self._board = board
-        self._connection = {key: keywords[key] for key in _CONNECTION if key in keywords}
-        self.keywords = {key: keywords[key] for key in keywords.keys() - _CONNECTION}
+        self._connection = only(keywords, api.ConnectionOptions)
+        self.keywords = only(keywords, *api.BUILDING)
         is_elsewhere = keywords.get("port") or keywords.get("runner")
         self._rig = None if is_elsewhere else _rig(board)
 
     def build(self, model: PathLike | Bundle) -> Project:
-        keywords = self.keywords
+        keywords: dict[str, Any] = self.keywords | {"profiled": not self._rig}
         if isinstance(model, Bundle):
-            keywords = {key: keywords[key] for key in keywords.keys() & {"zephyr", "usb"}}
-        return api.build(model, self._board, profiled=not self._rig, **keywords)
+            # The user's functions may call the model, which a bundle of trials does not hold.
+            keywords = only(keywords | {"functions": None}, api.BuildOptions)
+        return api.build(model, self._board, **keywords)
 
     def time(self, project: Project, sample: Sequence[Array]) -> Times:
         if not self._rig:

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tensorkiln.api import DEPLOYING
 from tensorkiln.errors import InputError
 from tensorkiln.model_file import PathLike
+from tensorkiln.support.keywords import takes
 from tensorkiln.tuning.callbacks import Callback, Progress, log_latency, show_table
 from tensorkiln.tuning.search import Result, Search
 
 __all__ = ["Progress", "Result", "log_latency", "show_table", "tune"]
 
 
+@takes(*DEPLOYING)
 def tune(
     model: PathLike,
     board: PathLike,

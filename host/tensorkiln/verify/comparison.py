@@ -67,7 +67,7 @@ class Comparison:
         if self.differing:
             counts = f"{self.differing:,} of {self.values:,} values differ"
             return f"{self.name}: {counts}, {largest}; first at {self.first_difference}"
-        agreement = self.agreement + f" ({largest})" * bool(self.largest_difference)
+        agreement = f"{self.agreement} ({largest})" if self.largest_difference else self.agreement
         distinct = f"{self.distinct_answers} distinct answer(s)"
         return f"{self.name}: {self.values:,} values agree {agreement}; {distinct}"
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import Any
+from typing import Any, cast
 
 from tensorkiln import bundle, microtvm
 from tensorkiln.compiler.codegen.calls import Schedule
@@ -10,6 +10,7 @@ from tensorkiln.compiler.codegen.literals import c_type
 from tensorkiln.compiler.codegen.symbols import HelperTable, ParameterTable
 from tensorkiln.compiler.kernels.program import Buffer, Parameter
 from tensorkiln.compiler.memory import ARENA_ALIGNMENT, Plan
+from tensorkiln.manifest import FORMAT, BufferEntry, LayerEntry, Manifest, TensorEntry
 from tensorkiln.options import Options
 from tensorkiln.support.folders import Files
 from tensorkiln.support.templating import render
@@ -23,11 +24,13 @@ def emit_bundle(plan: Plan, options: Options, identity: dict[str, str]) -> Files
     schedule = Schedule(plan, name, helpers, parameters)
     calls = list(schedule.calls.values())
     states = [_state(plan, parameters, *pair) for pair in program.states if pair[0].size]
-    manifest: dict[str, Any] = {
-        "format": bundle.FORMAT,
+    manifest: Manifest = {
+        "format": FORMAT,
         "name": name,
         "cpu": options.cpu.name,
-        **identity,
+        "id": identity["id"],
+        "model_id": identity["model_id"],
+        "model_format": identity.get("model_format", ""),
         "weights": options.weights,
         "optimize": options.optimize,
         "hardware": vars(options.hardware),
@@ -50,8 +53,8 @@ def emit_bundle(plan: Plan, options: Options, identity: dict[str, str]) -> Files
             }
             for array in parameters.arrays
         ],
-        "layers": schedule.layers(),
-        "buffers": schedule.buffers(),
+        "layers": cast(list[LayerEntry], schedule.layers()),
+        "buffers": cast(list[BufferEntry], schedule.buffers()),
     }
     context = {
         **manifest,
@@ -87,5 +90,6 @@ def _state(
     return {"offset": plan.offsets[buffer], "bytes": buffer.nbytes, "byte": first, "symbol": symbol}
 
 
-def _tensor(plan: Plan, spec: TensorSpec, buffer: Buffer) -> dict[str, Any]:
-    return spec.to_json() | {"offset": plan.offsets[buffer], "bytes": spec.nbytes}
+def _tensor(plan: Plan, spec: TensorSpec, buffer: Buffer) -> TensorEntry:
+    place = {"offset": plan.offsets[buffer], "bytes": spec.nbytes}
+    return cast(TensorEntry, spec.to_json() | place)

@@ -1,0 +1,88 @@
+"""What manifest.json holds. docs/bundle.md describes it for programs in other languages.
+
+These are plain dicts at run time, which is how users' programs read them.
+"""
+
+from typing import Literal, NotRequired, TypedDict
+
+FORMAT = 1
+
+
+class TensorEntry(TypedDict):
+    """An input or output."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    scale: NotRequired[float]
+    zero_point: NotRequired[int]
+    offset: int  # in the arena
+    bytes: int
+
+
+class ParameterEntry(TypedDict):
+    id: int
+    symbol: str
+    dtype: str
+    shape: list[int]
+    bytes: int
+
+
+class LayerEntry(TypedDict):
+    name: str
+    function: str  # in C
+    kernel: str  # in words
+    arithmetic: NotRequired[str]  # the type that it computes in, such as "int8"
+    fallback: NotRequired[str]  # why a layer of a quantized model runs in float
+    multiply_adds: int
+    parameter_bytes: int
+    live_bytes: int  # of the arena, while it runs
+
+
+class BufferEntry(TypedDict):
+    name: str
+    offset: int
+    bytes: int
+    layers: list[int]  # the first and the last in which it is live; -1 is before the run
+
+
+class Manifest(TypedDict):
+    format: int
+    name: str
+    cpu: str
+    id: str
+    model_id: str
+    model_format: str
+    weights: str | None
+    optimize: str
+    hardware: dict[str, int | None]
+    sources: list[str]
+    headers: list[str]
+    cflags: list[str]
+    arena_bytes: int
+    arena_lower_bound: int
+    state_bytes: int
+    uses_float: bool
+    inputs: list[TensorEntry]
+    outputs: list[TensorEntry]
+    parameters: list[ParameterEntry]
+    layers: list[LayerEntry]
+    buffers: list[BufferEntry]
+
+
+End = Literal["inputs", "outputs"]
+ENDS: tuple[End, End] = ("inputs", "outputs")
+
+
+def describe_fallbacks(manifest: Manifest) -> str | None:
+    """The layers of a quantized model that run in float, grouped by reason, if there are any."""
+    names_by_reason: dict[str, list[str]] = {}
+    for layer in manifest["layers"]:
+        if reason := layer.get("fallback"):
+            names_by_reason.setdefault(reason, []).append(layer["name"])
+    if not names_by_reason:
+        return None
+    lines = [f"{manifest['name']} is quantized, but these layers run in float, which is slower:"]
+    for reason, names in names_by_reason.items():
+        lines += [f"  {reason}", *(f"    {name}" for name in dict.fromkeys(names))]
+    return "\n".join(lines)

@@ -1,0 +1,43 @@
+"""Reads the values of flags, for argparse."""
+
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+from fractions import Fraction
+
+
+def named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    if not name or not all(size.strip().isdecimal() for size in sizes.split(",")):
+        raise ArgumentTypeError(f"expected INPUT=1,3,32,32, not {text!r}")
+    return name, tuple(map(int, sizes.split(",")))
+
+
+def byte_count(text: str) -> int:
+    if not (found := re.fullmatch(r"([1-9]\d*)([KM]?)", text.upper().replace("_", ""))):
+        raise ArgumentTypeError(f"expected bytes such as 20000 or 24K, not {text!r}")
+    return int(found[1]) << {"": 0, "K": 10, "M": 20}[found[2]]
+
+
+def ratio(text: str) -> float:
+    numerator, _, denominator = text.partition("/")
+    try:
+        return float(Fraction(numerator) / Fraction(denominator or 1))
+    except (ValueError, ArithmeticError):
+        raise ArgumentTypeError(f"expected a number such as 0.5 or 1/255, not {text!r}") from None
+
+
+def settings(text: str) -> list[tuple[str, int]]:
+    words = {"false": 0, "true": 1, "0": 0}
+    pairs = (setting.partition("=")[::2] for setting in text.split(","))
+    return [(name.strip(), words[v] if v in words else byte_count(v)) for name, v in pairs]
+
+
+def positive(number: Callable[[str], float]) -> Callable[[str], float]:
+    def positive_number(text: str) -> float:
+        if not 0 < (value := number(text)) < 2**31:
+            raise ArgumentTypeError(f"{text} is not a positive number")
+        return value
+
+    positive_number.__name__ = "number"  # argparse shows this
+    return positive_number

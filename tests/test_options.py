@@ -1,0 +1,118 @@
+"""An option's flag, keyword, cache key, baseline key and documentation follow from one place."""
+
+import json
+import shutil
+import warnings
+
+import pytest
+
+import tensorkiln as tk
+from scripts import option_table
+from tensorkiln import api
+from tensorkiln.cli.devices import keywords
+from tensorkiln.cli.parser import make_parser
+from tensorkiln.errors import InputError
+from tensorkiln.hil.baseline import Baseline, Key, update_baseline
+from tensorkiln.model_file import ModelFile
+from tensorkiln.options import Options
+from tensorkiln.support.folders import write_folder
+from tensorkiln.support.keywords import declared
+from tests.support import DIGITS, ROOT, TEST_CALLS, kiln
+
+TUNING = ROOT / "tests/released/stored/tuning-qemu-m4.json"
+SAMPLES = {
+    "name": "other",
+    "shapes": {"image": (1, 8, 8, 1)},
+    "optimize": "ram",
+    "ram_limit": 2048,
+    "tuning": TUNING,
+    "hardware": {"cache_bytes": 4096, "fpu": 0},
+    "weights": "float16",
+    "functions": [str(TEST_CALLS)],
+    "usb": False,
+}
+
+
+def each_changed(*groups):
+    """Each option with a value other than its default, which for a switch is True."""
+    return [{name: SAMPLES.get(name, True)} for name in declared(*groups)]
+
+
+def test_flags_become_keywords():
+    flags = "--name other --shape image=1,8,8,1 --optimize ram --ram-limit 2K --weights float16"
+    flags += " --hardware cache_bytes=4K --hardware fpu=false --no-usb --board host"
+    files = ["--tuning", str(TUNING), "--functions", str(TEST_CALLS)]
+    parsed = make_parser().parse_args(["run", "m", *flags.split(), *files])
+    assert keywords(parsed, *api.DEPLOYING) == SAMPLES
+
+
+@pytest.mark.filterwarnings("ignore:.*tuned for another model")
+def test_each_option_changes_the_cache_key():
+    file, cases = ModelFile.read(DIGITS), [{}, *each_changed(Options)]
+    keys = {Options.resolve(file, "cortex-m4", **case).cache_key(file) for case in cases}
+    assert len(keys) == len(cases)
+
+
+def test_each_option_changes_a_baselines_key():
+    cases = [{}, *(case for case in each_changed(*api.BUILDING) if "zephyr" not in case)]
+    keys = {Key.of(DIGITS, case, ROOT).whole for case in cases}
+    assert len(keys) == len(cases)
+    assert not any(str(ROOT) in key for key in keys)
+
+
+def test_only_a_baseline_with_short_keys_lends_an_entry_to_further_options(tmp_path):
+    plain, tuned = (Key.of(DIGITS, case, DIGITS.parent) for case in ({}, {"tuning": TUNING}))
+    new, old = tmp_path / "new.json", tmp_path / "old.json"
+    update_baseline(new, "host", plain, {"ram": 5})
+    assert Baseline.read(new).figures("host", tuned) == {}
+    old.write_text(json.dumps({"format": 1, "boards": {"host": {"digits.tflite": {"ram": 5}}}}))
+    assert Baseline.read(old).figures("host", tuned) == {"ram": 5}
+    update_baseline(old, "host", tuned, {"ram": 6})
+    assert [Baseline.read(old).figures("host", key)["ram"] for key in (plain, tuned)] == [5, 6]
+
+
+def test_the_reference_is_what_the_declarations_give():
+    text = option_table.PAGE.read_text("utf-8")
+    assert option_table.with_tables(text) == text, "run scripts/option_table.py"
+    assert all(f"| `{keyword}` |" in text for keyword in declared(*api.DEPLOYING))
+
+
+@pytest.mark.parametrize("function", ["compile", "load", "build", "deploy", "profile", "tune"])
+def test_a_misspelt_keyword_is_refused_whatever_its_value(function, tmp_path):
+    rest = {"compile": [], "load": [], "tune": ["host", tmp_path / "t"]}.get(function, ["host"])
+    with pytest.raises(TypeError, match="'optimise'; did you mean 'optimize'"):
+        getattr(tk, function)(tk.compile(DIGITS), *rest, optimise=None)
+
+
+def test_a_wrong_choice_is_refused():
+    with pytest.raises(InputError, match="optimize can be speed or ram, not 'size'"):
+        tk.compile(DIGITS, optimize="size")
+
+
+def test_profiling_a_bundle_says_which_options_came_too_late():
+    with pytest.warns(UserWarning, match="already compiled, so these do not apply: optimize"):
+        tk.profile(tk.compile(DIGITS), "host", optimize="ram")
+
+
+def test_a_layers_arithmetic_is_shown_and_a_fallback_is_warned_of_once(tmp_path, monkeypatch):
+    """The manifest in the cache is given both, so each use here is a cache hit."""
+    model = shutil.copy(DIGITS, tmp_path)
+    monkeypatch.setenv("TENSORKILN_CACHE", str(tmp_path / "cache"))
+    bundle = tk.compile(model)
+    for layer in bundle.manifest["layers"][1:]:
+        layer |= {"arithmetic": "float32", "fallback": "It has no integer kernel."}
+    write_folder(bundle.path, {"manifest.json": json.dumps(bundle.manifest).encode()})
+    for use in (tk.compile, tk.load):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            use(model)
+        (message,) = (str(each.message) for each in caught)
+        assert message.count("It has no integer kernel.") == 1
+        assert ["hidden" in message, "logits" in message, "scores" in message] == [
+            False,
+            True,
+            True,
+        ]
+    done = kiln("inspect", model, "--cpu", "generic")
+    assert (done.stdout.count("float32"), done.stderr.count("warning")) == (2, 1)
+    assert tk.profile(bundle, "host").table().count("float32") == 2
