@@ -108,13 +108,14 @@ def verify_command(options: Namespace, report: Report) -> int:
     from tensorkiln.verify import first_departure, verify
 
     model, files = ModelFile.read(options.model), _input_files(options)
+    given = keywords(options, Options)
     with open_device(options) as device:
         batch = _batch(device.inputs, files, options, seeded=options.samples)
-        verdict = verify(device, model, batch, options.weights)
+        verdict = verify(device, model, batch, **given)
     lines, departure = [str(verdict)], None
     if not verdict.agrees and options.board:
         note("Looking for the first layer that differs, with builds that end at each.")
-        departure = first_departure(model, batch, partial(deploy, options), options.weights)
+        departure = first_departure(model, batch, partial(deploy, options), **given)
         lines.append(f"The first layer that differs is {departure}." if departure else "")
     elif not verdict.agrees:
         lines.append("To find the first layer that differs, let it flash a --board.")

@@ -13,9 +13,11 @@ from tensorkiln.errors import InputError
 from tensorkiln.hil.baseline import Baseline, Key, update_baseline
 from tensorkiln.hil.figures import FROM_THE_IMAGE, SOURCES, Figure
 from tensorkiln.model_file import ModelFile, PathLike
+from tensorkiln.options import Options
 from tensorkiln.project.project import Project
 from tensorkiln.rpc.device import Device
 from tensorkiln.samples import seeded_inputs
+from tensorkiln.support.keywords import only
 from tensorkiln.tensors import Values, order_inputs
 from tensorkiln.verify import Verdict, verify
 
@@ -72,12 +74,8 @@ class DeviceUnderTest:
         __tracebackhide__ = True
         specs = self._device.inputs
         data = order_inputs(specs, inputs, {}) if inputs else seeded_inputs(specs, samples)
-        verdict = verify(
-            self._device,
-            ModelFile.read(self._model),
-            Batch(specs, data, values),
-            self.project.bundle.manifest["weights"],
-        )
+        model, batch = ModelFile.read(self._model), Batch(specs, data, values)
+        verdict = verify(self._device, model, batch, **only(self._keywords, Options))
         _fail_on([] if verdict.agrees else [str(verdict)])
         return verdict
 

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -88,8 +89,10 @@ class Verdict:
         return "\n  ".join([head, *map(str, self.outputs)])
 
 
-def verify(device: Device, model: ModelFile, batch: Batch, weights: str | None = None) -> Verdict:
-    """Both sides start from the initial state. `weights` is the option that the build had."""
+def verify(
+    device: Device, model: ModelFile, batch: Batch, weights: str | None = None, **options: Any
+) -> Verdict:
+    """Both sides start from the initial state. The keywords are the build's compile options."""
     reference, expected = _run_reference(model, batch)
     device.reset()
     actual = device.run_batch(batch)

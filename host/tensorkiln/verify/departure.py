@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tensorkiln.batches import Batch
 from tensorkiln.errors import DoesNotFitError, ModelError, WrongBuildError
@@ -19,7 +20,7 @@ Cut = tuple[str, Callable[[], bytes]]  # a node, and the file that ends with it
 
 
 def first_departure(
-    model: ModelFile, batch: Batch, deploy: Callable[[Path], Device], weights: str | None = None
+    model: ModelFile, batch: Batch, deploy: Callable[[Path], Device], **options: Any
 ) -> str | None:
     cuts = _onnx_cuts(model) if model.format == "onnx" else _tflite_cuts(model)
     with tempfile.TemporaryDirectory() as folder:
@@ -29,7 +30,7 @@ def first_departure(
             path.write_bytes(cut[1]())
             try:
                 with deploy(path) as device:
-                    return not verify(device, ModelFile.read(path), batch, weights).agrees
+                    return not verify(device, ModelFile.read(path), batch, **options).agrees
             except (ModelError, DoesNotFitError, WrongBuildError):  # this one cannot be tried
                 return False
 
