@@ -35,6 +35,8 @@ def written(path, data):
         "0.5, -1.25, 3\r0.001, +20, \N{MINUS SIGN}0.75\r",
         "sep=;\nRun 7;;\n\na;b;c\n0,5;-1,25;3;\n;;\n0,001;20;-0,75;\n;;;\n",
         '"0,5","-1,25",3\n"0,001",20,"-0,75"\n',
+        ",0,1,2\n0,0.5,-1.25,3\n1,0.001,20,-0.75\n",
+        '"","x","y","z"\n"1",0.5,-1.25,3\n"2",0.001,20,-0.75\n',
         "°C,µs,é\r\n0.5,-1.25,3\r\n0.001,20,-0.75\r\n".encode("cp1252"),
         "a\tb\tc\r\n0.5\t-1.25\t3\r\n0.001\t20\t-0.75\r\n".encode("utf-16"),
     ],
@@ -62,6 +64,17 @@ def test_tables_as_they_are_saved(tmp_path, data):
 def test_tables_that_could_mean_two_things_or_none(tmp_path, text, phrase):
     with pytest.raises(InputError, match=phrase):
         read(written(tmp_path / "x.csv", text), CODED)
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 4])
+@pytest.mark.parametrize("cell", ["0.5", "7"])
+def test_pandas_default_header_is_never_a_sample(tmp_path, width, cell):
+    spec, numbers = TensorSpec("x", "float32", (1, width)), [*map(str, range(width))]
+    text = ",".join(numbers) + "\n" + ",".join([cell] * width) + "\n"
+    with pytest.raises(InputError, match=r"line 1 looks like column numbers.*header=False"):
+        read(written(tmp_path / "x.csv", text), spec)
+    named = ",".join("abcd"[:width]) + "\n" + text
+    assert read(written(tmp_path / "x.csv", named), spec)[0].tolist() == [*range(width)]
 
 
 def test_whole_numbers_once_their_meaning_is_given(tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorkiln.errors import InputError
+from tensorkiln.support.text import decoded
 from tensorkiln.tensors import Array
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.I | re.A)
@@ -17,10 +18,8 @@ Rows = list[tuple[int, list[str]]]  # with their line numbers
 
 def read_numbers(path: Path, data: bytes) -> Array:
     """[row, column], as integers if all are whole. Titles and headers above them are skipped."""
-    text = _text(data).replace("\N{MINUS SIGN}", "-")
-    rows = _rows(path, text, _delimiter(text))
-    while rows and not any(map(_NUMBER.fullmatch, rows[0][1])):
-        del rows[0]
+    text = decoded(data).replace("\N{MINUS SIGN}", "-")
+    rows = _without_headers(path, _rows(path, text, _delimiter(text)))
     if not rows:
         raise InputError(f"{path} holds no rows of numbers with commas, semicolons or tabs between")
     first, width = rows[0][0], len(rows[0][1])
@@ -34,9 +33,6 @@ def read_numbers(path: Path, data: bytes) -> Array:
                 raise InputError(f"{path}: line {line} has {cell!r}, which is not a number")
     _check_decimal_commas(path, rows)
     values = np.array([[cell.replace(",", ".") for cell in cells] for _, cells in rows], float)
-    counts = (np.array_equal(values[0], np.arange(width) + start) for start in (0, 1))
-    if width > 3 and len(rows) > 1 and any(counts):
-        raise InputError(f"{path}: line {first} looks like column numbers, not a sample; remove it")
     is_whole = np.all(np.abs(values) < 2**53) and np.array_equal(values, np.trunc(values))
     return values.astype(np.int64) if is_whole else values
 
@@ -44,7 +40,7 @@ def read_numbers(path: Path, data: bytes) -> Array:
 def read_labels(path: Path) -> list[str]:
     """One on each line. Only a .csv file's commas and semicolons divide columns."""
     try:
-        text = _text(path.read_bytes())
+        text = decoded(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     rows = _rows(path, text, _delimiter(text) if path.suffix.lower() == ".csv" else "\t")
@@ -54,10 +50,31 @@ def read_labels(path: Path) -> list[str]:
     return [label for _, (label,) in rows]
 
 
-def _text(data: bytes) -> str:
-    from bs4.dammit import UnicodeDammit  # slow to import
+def _without_headers(path: Path, rows: Rows) -> Rows:
+    """Also without the column of row numbers that pandas and R write under an empty name."""
+    start = 0
+    while start < len(rows) and not any(map(_NUMBER.fullmatch, rows[start][1])):
+        start += 1
+    if start < len(rows) - 1 and rows[start][1][0] == "" and _counts(rows[start][1][1:], 0):
+        start += 1
+    header, body = rows[start - 1][1] if start else [], rows[start:]
+    if body and len(header) == len(body[0][1]):
+        numbers = [cells[0] for _, cells in body]
+        if header[0] == "" and (_counts(numbers, 0) or _counts(numbers, 1)):
+            return [(line, cells[1:]) for line, cells in body]
+    elif len(body) > 1:
+        line, cells = body[0]
+        if _counts(cells, 0) or (len(cells) > 3 and _counts(cells, 1)):
+            raise InputError(
+                f"{path}: line {line} looks like column numbers, which pandas writes as a header "
+                "unless told `header=False`. Remove it; or if it is a sample, put a line with a "
+                "name for each column above it."
+            )
+    return body
 
-    return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+
+def _counts(cells: list[str], start: int) -> bool:
+    return cells == [str(start + index) for index in range(len(cells))]
 
 
 def _delimiter(text: str) -> str:
