@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from tensorkiln.errors import ModelError, summary
+from tensorkiln.support import c_arrays
 from tensorkiln.support.cache import digest
 
 if TYPE_CHECKING:
@@ -52,6 +53,8 @@ class ModelFile:
         for magic, what in _LOOKALIKES.items():
             if data.startswith(magic):
                 raise ModelError(f"{path} is {what}")
+        if data and path.suffix.lower() in c_arrays.SUFFIXES:
+            return cls(path, _model_in_source(path, data), "tflite")
         raise ModelError(f"{path} is {'not a TFLite or ONNX model' if data else 'empty'}")
 
     @cached_property
@@ -74,6 +77,19 @@ class ModelFile:
         except Exception as error:  # protobuf, the checker and the file system each have their own
             raise ModelError(f"{self.path} is not a valid ONNX model: {summary(error)}") from None
         return model
+
+
+def _model_in_source(path: Path, source: bytes) -> bytes:
+    models = [(name, data) for name, data in c_arrays.byte_arrays(source) if data[4:8] == b"TFL3"]
+    if not models:
+        raise ModelError(
+            f"{path} holds no whole array of bytes that is a TFLite model. If it only declares "
+            "one, give the file that defines it."
+        )
+    if len({data for _, data in models}) > 1:
+        names = ", ".join(name for name, _ in models)
+        raise ModelError(f"{path} holds several models ({names}); give each a file of its own")
+    return models[0][1]
 
 
 def _inlined_size(model: "onnx.ModelProto") -> int:
