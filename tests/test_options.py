@@ -1,7 +1,6 @@
 """An option's flag, keyword, cache key, baseline key and documentation follow from one place."""
 
 import json
-import shutil
 import warnings
 
 import pytest
@@ -15,7 +14,6 @@ from tensorkiln.errors import InputError
 from tensorkiln.hil.baseline import Baseline, Key, update_baseline
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
-from tensorkiln.support.folders import write_folder
 from tensorkiln.support.keywords import declared
 from tests.support import DIGITS, ROOT, TEST_CALLS, kiln
 
@@ -95,17 +93,22 @@ def test_profiling_a_bundle_says_which_options_came_too_late():
 
 
 def test_a_layers_arithmetic_is_shown_and_a_fallback_is_warned_of_once(tmp_path, monkeypatch):
-    """The manifest in the cache is given both, so each use here is a cache hit."""
-    model = shutil.copy(DIGITS, tmp_path)
-    monkeypatch.setenv("TENSORKILN_CACHE", str(tmp_path / "cache"))
-    bundle = tk.compile(model)
-    for layer in bundle.manifest["layers"][1:]:
-        layer |= {"arithmetic": "float32", "fallback": "It has no integer kernel."}
-    write_folder(bundle.path, {"manifest.json": json.dumps(bundle.manifest).encode()})
-    for use in (tk.compile, tk.load):
+    """The compiler is made to report both. Each use after the first is a cache hit."""
+    from tensorkiln.compiler import pipeline
+
+    def compile_model(*arguments, real=pipeline.compile_model):
+        files = real(*arguments)
+        manifest = json.loads(files["manifest.json"])
+        for layer in manifest["layers"][1:]:
+            layer |= {"arithmetic": "float32", "fallback": "It has no integer kernel."}
+        return files | {"manifest.json": json.dumps(manifest).encode()}
+
+    monkeypatch.setattr(pipeline, "compile_model", compile_model)
+    monkeypatch.setenv("TENSORKILN_CACHE", str(tmp_path))
+    for use in (tk.compile, tk.compile, tk.load):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            use(model)
+            use(DIGITS)
         (message,) = (str(each.message) for each in caught)
         assert message.count("It has no integer kernel.") == 1
         assert ["hidden" in message, "logits" in message, "scores" in message] == [
@@ -113,6 +116,7 @@ def test_a_layers_arithmetic_is_shown_and_a_fallback_is_warned_of_once(tmp_path,
             True,
             True,
         ]
-    done = kiln("inspect", model, "--cpu", "generic")
+    done = kiln("inspect", DIGITS, "--cpu", "generic")
     assert (done.stdout.count("float32"), done.stderr.count("warning")) == (2, 1)
-    assert tk.profile(bundle, "host").table().count("float32") == 2
+    with pytest.warns(UserWarning, match="run in float"):
+        assert tk.profile(DIGITS, "host").table().count("float32") == 2

@@ -1,14 +1,16 @@
 """A compiled model on disk: C sources, a header and manifest.json."""
 
+import contextlib
 import json
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, cast
 
-from tensorkiln.errors import InputError
+from tensorkiln.errors import InputError, OutputError
 from tensorkiln.manifest import FORMAT, Manifest
 from tensorkiln.model_file import PathLike
-from tensorkiln.support.folders import read_files, write_folder
+from tensorkiln.support.folders import edited_files, read_files, write_folder
 from tensorkiln.tensors import TensorSpec
 
 MANIFEST = "manifest.json"
@@ -27,7 +29,15 @@ class Bundle:
 
     @classmethod
     def open(cls, folder: PathLike) -> Self:
-        return cls(Path(folder), cast(Manifest, read_versioned(Path(folder, MANIFEST), FORMAT)))
+        """Refuses a bundle that is half replaced. The user may edit one, and is reminded."""
+        path, edited = Path(folder), []
+        with contextlib.suppress(OutputError):  # without its digests, a bundle is the user's own
+            edited = edited_files(path)
+        manifest = cast(Manifest, read_versioned(path / MANIFEST, FORMAT))
+        own = [MANIFEST, *manifest.get("sources", []), *manifest.get("headers", [])]
+        if names := ", ".join(name for name in edited if name in own):
+            warnings.warn(f"in {path}, these were edited after compiling: {names}", stacklevel=2)
+        return cls(path, manifest)
 
     @property
     def name(self) -> str:
@@ -70,6 +80,9 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
         version = int(fields["format"])
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"{path} is damaged, or is not JSON: {place}: {error.msg}") from None
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{path} is damaged, or was not written by Tensorkiln") from None
     if version > newest:

@@ -6,6 +6,7 @@ Libraries are imported late, as the client needs only `digest` and has to start 
 import contextlib
 import functools
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -54,8 +55,8 @@ def cache_root() -> Path:
 def cached(kind: str, key: str, make: Callable[[Path], object], title: str = "") -> Path:
     """The folder that `make` filled for this key, calling it now, under `title`, if none has.
 
-    Entries are made in place, because CMake's build folders cannot move. A marker tells a
-    finished entry from one whose maker was killed.
+    Entries are made in place, because CMake's build folders cannot move. A marker lists a
+    finished entry's files, so one whose maker was killed, or that was damaged since, is made again.
     """
     from filelock import FileLock
 
@@ -71,7 +72,7 @@ def cached(kind: str, key: str, make: Callable[[Path], object], title: str = "")
             "Set TENSORKILN_CACHE to a folder that you can write to."
         ) from None
     with lock:
-        if not (finished.exists() and entry.is_dir()):
+        if not _is_whole(entry, finished):
             finished.unlink(missing_ok=True)
             shutil.rmtree(entry, ignore_errors=True)
             entry.mkdir()
@@ -81,8 +82,23 @@ def cached(kind: str, key: str, make: Callable[[Path], object], title: str = "")
             except BaseException:
                 shutil.rmtree(entry, ignore_errors=True)
                 raise
-            finished.touch()
+            files = (path.relative_to(entry) for path in entry.rglob("*") if path.is_file())
+            finished.write_text(json.dumps({str(name): _seal(entry, name) for name in files}))
     return entry
+
+
+def _is_whole(entry: Path, finished: Path) -> bool:
+    try:
+        seals = dict(json.loads(finished.read_bytes()))
+        return entry.is_dir() and all(_seal(entry, Path(name)) == seals[name] for name in seals)
+    except (OSError, ValueError, TypeError):
+        return False
+
+
+def _seal(entry: Path, name: Path) -> str | bool:
+    """Tools go on working in a build folder, so its files need only stay other than empty."""
+    path = entry / name
+    return path.stat().st_size > 0 if "build" in name.parts[:-1] else digest(path.read_bytes())
 
 
 def size() -> int:

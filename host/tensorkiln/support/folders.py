@@ -1,8 +1,10 @@
 """Writes generated files into a user's folder without harming what is there."""
 
+import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +16,7 @@ Files = Mapping[str, bytes]  # contents by relative path
 
 # Digests of what we wrote. A file that no longer matches has become the user's.
 RECORD = ".kiln-files.json"
+_STAGING = re.compile(r"\.kiln-(?:(\d+)\.)?\w{8}")
 
 
 def read_files(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
@@ -24,10 +27,18 @@ def read_files(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
 
 
 def edited_files(folder: Path) -> list[str]:
-    """Those that we wrote there, and that have changed since."""
-    record = _read_record(folder)
+    """Those that we wrote there, and that the user has changed since. Damage is refused."""
+    record = _read_record(folder / RECORD)
     present = ((name, _read(folder / name)) for name in record)
-    return [name for name, data in present if data is not None and _digest(data) != record[name]]
+    changed = {n: data for n, data in present if data is not None and _digest(data) != record[n]}
+    if changed.keys() & _half_written(folder):
+        raise InputError(
+            f"{folder} holds a mix of old and new files, as writing it was interrupted; "
+            "run the command that made it again"
+        )
+    if emptied := [name for name, data in changed.items() if not data]:
+        raise InputError(f"{folder / emptied[0]} is empty; run the command that made it again")
+    return list(changed)
 
 
 def nested(prefix: str, files: Files) -> dict[str, bytes]:
@@ -35,15 +46,16 @@ def nested(prefix: str, files: Files) -> dict[str, bytes]:
 
 
 def write_folder(folder: Path, files: Files) -> None:
-    """Write all of `files` or none. Unchanged files keep their timestamps."""
+    """Unchanged files keep their timestamps. What an interrupted write left is mended."""
     missing = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
     try:
-        record = _read_record(folder)
+        record = _read_record(folder / RECORD) | _half_written(folder)
         changed = {name: data for name, data in files.items() if _read(folder / name) != data}
         _refuse_foreign(folder, changed, record)
         record |= {name: _digest(data) for name, data in files.items()}
         text = json.dumps({"format": 1, "files": record}, indent=1, sort_keys=True) + "\n"
         _stage_and_move(folder, changed | {RECORD: text.encode()})
+        _remove_abandoned(folder)
     except OSError as error:
         if missing:
             shutil.rmtree(folder, ignore_errors=True)
@@ -70,7 +82,9 @@ def _refuse_foreign(folder: Path, files: Files, record: Mapping[str, str]) -> No
     foreign = [
         name
         for name in files
-        if os.path.lexists(folder / name) and record.get(name) != _digest(_read(folder / name))
+        if os.path.lexists(folder / name)
+        and (data := _read(folder / name)) != b""  # which holds nothing to lose
+        and record.get(name) != _digest(data)
     ]
     parents = {parent for name in files for parent in Path(name).parents[:-1]}
     foreign += sorted(str(parent) for parent in parents if (folder / parent).is_file())
@@ -82,9 +96,11 @@ def _refuse_foreign(folder: Path, files: Files, record: Mapping[str, str]) -> No
 
 
 def _stage_and_move(folder: Path, files: Files) -> None:
+    """If the moves are interrupted, the staging folder stays as the evidence."""
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".kiln-", dir=folder) as staging:
-        staged = {name: Path(staging, str(index)) for index, name in enumerate(files)}
+    staging = Path(tempfile.mkdtemp(prefix=f".kiln-{os.getpid()}.", dir=folder))
+    staged = {name: staging / str(index) for index, name in enumerate(files)}
+    try:
         for name, path in staged.items():
             path.write_bytes(files[name])
             if name.endswith(".elf"):
@@ -92,13 +108,45 @@ def _stage_and_move(folder: Path, files: Files) -> None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
         for name, path in staged.items():
             path.replace(folder / name)
+    finally:
+        if not any(staging.iterdir()) or (staging / "0").exists():
+            shutil.rmtree(staging)
 
 
-def _read_record(folder: Path) -> dict[str, str]:
+def _stagings(folder: Path) -> dict[Path, int]:
+    """With the process that made each, or 0 where the name does not say."""
+    found = ((path, _STAGING.fullmatch(path.name)) for path in folder.glob(".kiln-*/"))
+    return {
+        path: int(name[1] or 0)
+        for path, name in found
+        if name and all(file.name.isdecimal() for file in path.glob("*"))
+    }
+
+
+def _half_written(folder: Path) -> dict[str, str]:
+    """Digests of the files that an unfinished write has moved in. It stages its record last."""
+    moved: dict[str, str] = {}
+    for staging in _stagings(folder):
+        last = max(staging.glob("*"), key=lambda path: int(path.name), default=staging)
+        with contextlib.suppress(OutputError):  # it ended before it had staged everything
+            record = _read_record(last)
+            moved |= {n: d for n, d in record.items() if _digest(_read(folder / n)) == d}
+    return moved
+
+
+def _remove_abandoned(folder: Path) -> None:
+    for staging, process in _stagings(folder).items():
+        import psutil  # slow to import, and seldom needed
+
+        if process in (0, os.getpid()) or not psutil.pid_exists(process):
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _read_record(path: Path) -> dict[str, str]:
     try:
-        return dict(json.loads(_read(folder / RECORD) or '{"files": {}}')["files"])
+        return dict(json.loads(_read(path) or '{"files": {}}')["files"])
     except (ValueError, KeyError, TypeError):
-        raise OutputError(f"{folder / RECORD} is damaged; delete it") from None
+        raise OutputError(f"{path} is damaged; delete it") from None
 
 
 def _read(path: Path) -> bytes | None:
