@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -61,6 +61,20 @@ class Batch:
             output.reshape(self.shape + spec.shape[self._in_place and spec.shape[:1] == (1,) :])
             for spec, output in zip(specs, outputs, strict=True)
         ]
+
+
+class Runner(Protocol):
+    """A compiled model, on a device or loaded into this process."""
+
+    @property
+    def inputs(self) -> list[TensorSpec]: ...
+
+    @property
+    def outputs(self) -> list[TensorSpec]: ...
+
+    def reset(self) -> None: ...
+
+    def run_batch(self, batch: Batch) -> list[Array]: ...
 
 
 def as_result(specs: Sequence[TensorSpec], outputs: Sequence[Array], dequantize: bool) -> Any:

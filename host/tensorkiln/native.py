@@ -45,10 +45,12 @@ class LoadedModel:
         **named: Any,
     ) -> Any:
         batch = Batch(self.inputs, order_inputs(self.inputs, inputs, named), values, broadcast=True)
-        with self._lock:
-            outputs = batch.collect(self.outputs, map(self._infer, batch))
-        result = as_result(self.outputs, outputs, dequantize)
+        result = as_result(self.outputs, self.run_batch(batch), dequantize)
         return result if out is None else _copy_into(out, result)
+
+    def run_batch(self, batch: Batch) -> list[Array]:
+        with self._lock:
+            return batch.collect(self.outputs, map(self._infer, batch))
 
     def reset(self) -> None:
         """Put the model's state back to what it was when loaded."""

@@ -1,7 +1,7 @@
 """What each command does. Its docstring is its help."""
 
 from argparse import Namespace
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 import numpy as np
@@ -105,22 +105,23 @@ def run_command(options: Namespace, report: Report) -> None:
 
 def verify_command(options: Namespace, report: Report) -> int:
     """Compare a board's answers with the reference runtime's. Exits with 1 if they differ."""
-    from tensorkiln.verify import first_departure, verify
+    from tensorkiln.verify import first_departure, require_references, verify
 
     model, files = ModelFile.read(options.model), _input_files(options)
     given = keywords(options, Options)
+    require_references(model)
     with open_device(options) as device:
         batch = _batch(device.inputs, files, options, seeded=options.samples)
         verdict = verify(device, model, batch, **given)
-    lines, departure = [str(verdict)], None
-    if not verdict.agrees and options.board:
-        note("Looking for the first layer that differs, with builds that end at each.")
-        departure = first_departure(model, batch, partial(deploy, options), **given)
-        lines.append(f"The first layer that differs is {departure}." if departure else "")
-    elif not verdict.agrees:
-        lines.append("To find the first layer that differs, let it flash a --board.")
-    fields = {"agrees": verdict.agrees, "first_differing_layer": departure, **asdict(verdict)}
-    report.result("\n".join(lines).strip(), **fields)
+    hint = ""
+    if not (verdict.agrees or verdict.first_differing_layer):
+        if options.board:
+            note("Looking for the first layer that differs, with builds that end at each.")
+            departure = first_departure(model, batch, partial(deploy, options), **given)
+            verdict = replace(verdict, first_differing_layer=departure)
+        else:
+            hint = "\nTo find the first layer that differs, let it flash a --board."
+    report.result(f"{verdict}{hint}", agrees=verdict.agrees, **asdict(verdict))
     return 0 if verdict.agrees else 1
 
 

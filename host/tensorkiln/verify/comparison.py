@@ -1,25 +1,26 @@
-"""Runs both sides on the same inputs, and measures how far apart they are."""
+"""How far apart two sides' answers are, and how far they may be."""
 
-import importlib.util
-import sys
-import tempfile
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensorkiln.batches import Batch
-from tensorkiln.errors import MissingToolError, ModelError
-from tensorkiln.model_file import ModelFile
-from tensorkiln.rpc.device import Device
-from tensorkiln.support.tools import run_tool
 from tensorkiln.tensors import Array
-from tensorkiln.verify.leeway import EXACT, Leeway, leeways
 
 # Float rounding: sums that cancel leave errors in proportion to their terms, not to their result,
 # so the tolerance is a share of the largest value in the same output of the same sample.
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-4, 1e-6
+_CLEARLY_VARIED = 4  # so many distinct answers are no flicker of the last bit
+
+
+@dataclass(frozen=True)
+class Leeway:
+    wording: str = "to float rounding"
+    absolute: float = 0
+    relative: float = 0  # to the largest value of the same output and sample
+    must_vary: bool = True  # so that it does not excuse a device that ignores its input
+
+
+EXACT = Leeway()
 
 
 @dataclass(frozen=True)
@@ -31,45 +32,43 @@ class Comparison:
     values: int
     differing: int
     largest_difference: float
-    distinct_answers: int  # a model that always says the same has shown little
+    distinct_answers: int  # of the reference; a model that always says the same has shown little
     first_difference: str | None
+    distinct_on_device: int = 0
 
     @classmethod
     def of(cls, name: str, actual: Array, expected: Array, leeway: Leeway = EXACT) -> "Comparison":
-        """Both have a sample in each row."""
+        """Both have a leading axis of samples."""
+        actual, expected = rows(actual), rows(expected)
+        if actual.shape != expected.shape:
+            size = f"its size: got {actual.shape[1]:,} values, expected {expected.shape[1]:,}"
+            count = max(actual.size, expected.size)
+            return cls(name, leeway.wording, count, count, np.inf, 0, size)
         is_exact = actual.dtype.kind != "f" and not leeway.absolute
-        got, wanted = actual.astype(np.float64), expected.astype(np.float64)
-        is_same = (actual == expected) | (np.isnan(got) & np.isnan(wanted))
-        with np.errstate(invalid="ignore"):
-            distance = np.where(is_same, 0, np.nan_to_num(np.abs(got - wanted), nan=np.inf))
+        distance, wanted = distances(actual, expected), expected.astype(np.float64)
         peak = np.abs(wanted).max(axis=1, keepdims=True, initial=0, where=np.isfinite(wanted))
-        tolerance = (
-            ABSOLUTE_TOLERANCE + leeway.absolute + max(RELATIVE_TOLERANCE, leeway.relative) * peak
-        )
-        wrong = np.argwhere(~is_same if is_exact else distance > tolerance)
+        rounding = (ABSOLUTE_TOLERANCE + RELATIVE_TOLERANCE * peak) * (actual.dtype.kind == "f")
+        on_device, distinct = (len({row.tobytes() for row in side}) for side in (actual, expected))
+        is_stuck = leeway.must_vary and on_device == 1 and distinct >= _CLEARLY_VARIED
+        tolerance = rounding + (0 if is_stuck else leeway.absolute + leeway.relative * peak)
+        wrong = np.argwhere(actual != expected if is_exact else distance > tolerance)
         first = None
         if len(wrong):
             at = tuple(wrong[0])
             first = f"sample {at[0]}, element {at[1]}: got {actual[at]}, expected {expected[at]}"
-        distinct = len({row.tobytes() for row in expected})
+        agreement = "bit for bit" if is_exact else leeway.wording
         largest = float(distance.max(initial=0))
-        return cls(
-            name,
-            "bit for bit" if is_exact else leeway.wording,
-            actual.size,
-            len(wrong),
-            largest,
-            distinct,
-            first,
-        )
+        return cls(name, agreement, actual.size, len(wrong), largest, distinct, first, on_device)
 
     def __str__(self) -> str:
         largest = f"largest difference {self.largest_difference:.3g}"
+        distinct = f"{self.distinct_answers} distinct answer(s)"
+        if self.distinct_on_device != self.distinct_answers:
+            distinct += f" from the reference and {self.distinct_on_device} from the device"
         if self.differing:
             counts = f"{self.differing:,} of {self.values:,} values differ"
-            return f"{self.name}: {counts}, {largest}; first at {self.first_difference}"
+            return f"{self.name}: {counts}, {largest}; first at {self.first_difference}; {distinct}"
         agreement = f"{self.agreement} ({largest})" if self.largest_difference else self.agreement
-        distinct = f"{self.distinct_answers} distinct answer(s)"
         return f"{self.name}: {self.values:,} values agree {agreement}; {distinct}"
 
 
@@ -78,6 +77,8 @@ class Verdict:
     reference: str
     samples: int
     outputs: list[Comparison]
+    notes: list[str] = field(default_factory=list)  # on how it was reached
+    first_differing_layer: str | None = None  # if that came to light
 
     @property
     def agrees(self) -> bool:
@@ -86,46 +87,19 @@ class Verdict:
     def __str__(self) -> str:
         relation = "agrees with" if self.agrees else "DIFFERS from"
         head = f"The device {relation} {self.reference} on {self.samples} sample(s)."
-        return "\n  ".join([head, *map(str, self.outputs)])
+        lines = ["\n  ".join([head, *map(str, self.outputs)]), *self.notes]
+        if self.first_differing_layer:
+            lines.append(f"The first layer that differs is {self.first_differing_layer}.")
+        return "\n".join(lines)
 
 
-def verify(
-    device: Device, model: ModelFile, batch: Batch, weights: str | None = None, **options: Any
-) -> Verdict:
-    """Both sides start from the initial state. The keywords are the build's compile options."""
-    reference, expected = _run_reference(model, batch)
-    device.reset()
-    actual = device.run_batch(batch)
-
-    def rows(values: Array) -> Array:
-        return values.reshape(len(batch), values.size // len(batch))
-
-    outputs = [
-        Comparison.of(spec.name, rows(got), rows(wanted), leeway)
-        for spec, got, wanted, leeway in zip(
-            device.outputs, actual, expected, leeways(model, weights), strict=False
-        )
-    ]
-    return Verdict(reference, len(batch), outputs)
+def rows(samples: Array) -> Array:
+    return samples.reshape(len(samples), samples.size // len(samples))
 
 
-def _run_reference(model: ModelFile, batch: Batch) -> tuple[str, list[Array]]:
-    """In a process of its own, because the runtimes abort on models that they dislike."""
-    from tensorkiln.verify import runtimes
-
-    name = runtimes.reference_for(model)
-    if not importlib.util.find_spec(runtimes.RUNTIMES[name][0]):
-        raise MissingToolError(
-            f"{name} is not installed. It is in the extra `verify`: run `pip install '.[verify]'` "
-            "in Tensorkiln's folder."
-        )
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(Path(folder, "inputs.npz"), *map(np.stack, zip(*batch, strict=True)))
-        program = [sys.executable, "-P", "-m", runtimes.__name__]
-        try:
-            run_tool([*program, name, model.path.resolve(), folder, str(len(batch))], ModelError)
-        except ModelError as error:
-            reason = error.log.strip().rpartition("\n")[2] or "it crashed"
-            raise ModelError(f"{name} cannot run {model.path}: {reason}") from None
-        with np.load(Path(folder, "outputs.npz")) as archive:
-            return name, list(archive.values())
+def distances(actual: Array, expected: Array) -> Array:
+    """Two NaNs are alike, and one is infinitely far from any number."""
+    got, wanted = actual.astype(np.float64), expected.astype(np.float64)
+    is_same = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
+    with np.errstate(invalid="ignore"):
+        return np.where(is_same, 0, np.nan_to_num(np.abs(got - wanted), nan=np.inf))

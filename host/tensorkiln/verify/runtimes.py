@@ -1,16 +1,15 @@
-"""The outside references. As a program, it runs one on arrays in a folder."""
+"""The outside references."""
 
-import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tensorkiln.model_file import ModelFile
 from tensorkiln.tensors import Array
-from tensorkiln.verify.survey import Survey
 
+MICRO, LITERT, ONNX_RUNTIME = "TensorFlow Lite Micro", "LiteRT", "ONNX Runtime"
 Inference = Callable[[list[Array]], list[Array]]
 
 
@@ -33,13 +32,26 @@ def tflite_micro(model: ModelFile) -> Inference:
 def litert(model: ModelFile) -> Inference:
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-    interpreter = Interpreter(
-        model_content=model.data, experimental_op_resolver_type=OpResolverType.BUILTIN_REF
-    )
-    interpreter.allocate_tensors()
+    from tensorkiln.verify.survey import with_float_weights
+
+    start = partial(Interpreter, model_content=with_float_weights(model).data)
+    try:
+        interpreter = start(experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
+    except (ValueError, RuntimeError):  # the reference kernels lack the newest of some operators
+        ordinary = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        interpreter = start(experimental_op_resolver_type=ordinary)
+    is_allocated = False
 
     def infer(inputs: list[Array]) -> list[Array]:
-        for details, array in zip(interpreter.get_input_details(), inputs, strict=True):
+        nonlocal is_allocated
+        given = list(zip(interpreter.get_input_details(), inputs, strict=True))
+        if not is_allocated:  # only once, as it resets the state
+            for details, array in given:
+                if tuple(details["shape"]) != np.shape(array):
+                    interpreter.resize_tensor_input(details["index"], np.shape(array))
+            interpreter.allocate_tensors()
+            is_allocated = True
+        for details, array in given:
             interpreter.set_tensor(details["index"], np.array(array))
         interpreter.invoke()
         return [interpreter.get_tensor(d["index"]) for d in interpreter.get_output_details()]
@@ -50,18 +62,17 @@ def litert(model: ModelFile) -> Inference:
 def onnx_runtime(model: ModelFile) -> Inference:
     import onnxruntime
 
-    def start(option: str) -> Any:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        options.add_session_config_entry(option, "1")
-        return onnxruntime.InferenceSession(model.path, options, ["CPUExecutionProvider"])
+    from tensorkiln.verify.unsigned_sums import make_unsigned
 
-    # On some x86 CPUs its sums of 8-bit products saturate at 16 bits. The option against that
-    # breaks some graphs, and the second avoids those kernels wherever the file allows.
-    try:
-        session = start("session.x64quantprecision")
-    except Exception:
-        session = start("session.disable_quant_qdq")
+    proto, options = model.load_onnx(), onnxruntime.SessionOptions()
+    make_unsigned(proto.graph)
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1  # the models are small
+    # The optimizer swaps in kernels that round otherwise than the file says, or that wrap.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(
+        proto.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
     names = [argument.name for argument in session.get_inputs()]
     return lambda inputs: list(
         session.run(None, dict(zip(names, map(np.array, inputs), strict=True)))
@@ -70,27 +81,26 @@ def onnx_runtime(model: ModelFile) -> Inference:
 
 # By name: the module that must be installed, and how to start it.
 RUNTIMES = {
-    "TensorFlow Lite Micro": ("tflite_micro", tflite_micro),
-    "LiteRT": ("ai_edge_litert", litert),
-    "ONNX Runtime": ("onnxruntime", onnx_runtime),
+    MICRO: ("tflite_micro", tflite_micro),
+    LITERT: ("ai_edge_litert", litert),
+    ONNX_RUNTIME: ("onnxruntime", onnx_runtime),
 }
 
 
 def reference_for(model: ModelFile) -> str:
+    """The first choice, as far as the file shows."""
     if model.format == "onnx":
-        return "ONNX Runtime"
+        return ONNX_RUNTIME
+    from tensorkiln.verify.survey import Survey
+
     survey = Survey.of(model)
-    is_for_micro = survey.computes_codes and not survey.is_beyond_micro
-    return "TensorFlow Lite Micro" if is_for_micro else "LiteRT"
+    return MICRO if survey.computes_codes and not survey.obstacle_to_micro else LITERT
 
 
-def _main(name: str, model: str, folder: str, count: str) -> None:
-    infer = RUNTIMES[name][1](ModelFile.read(model))
+def main(name: str, folder: str, count: str) -> None:
+    """Runs the model in a folder on the arrays beside it."""
+    infer = RUNTIMES[name][1](ModelFile.read(Path(folder, "model")))
     with np.load(Path(folder, "inputs.npz")) as archive:
         inputs = list(archive.values())
     results = [infer([array[index] for array in inputs]) for index in range(int(count))]
     np.savez(Path(folder, "outputs.npz"), *map(np.stack, zip(*results, strict=True)))
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])

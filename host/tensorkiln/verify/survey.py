@@ -1,62 +1,97 @@
-"""What decides a TFLite model's reference, and how closely it must be met."""
+"""What decides a TFLite model's reference. Every subgraph counts."""
 
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
+from tensorkiln.edits import tflite_schema as tfl
 from tensorkiln.model_file import ModelFile
+from tensorkiln.tensors import Array
+
+_WEIGHTED = frozenset(
+    """BATCH_MATMUL BIDIRECTIONAL_SEQUENCE_LSTM CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED LSTM RNN
+    SVDF TRANSPOSE_CONV UNIDIRECTIONAL_SEQUENCE_LSTM UNIDIRECTIONAL_SEQUENCE_RNN""".split()
+)
 
 
 @dataclass(frozen=True)
 class Survey:
     computes_codes: bool
-    has_quantized_weights: bool
-    is_beyond_micro: bool  # which never resizes a tensor, and lacks some integer operators
-    rounding_operators: int
-    output_steps: list[float]  # in each output's own unit, or 0 if it never was a code
+    has_hybrid_layers: bool  # with quantized weights and float activations
+    has_open_inputs: bool  # beyond the batch axis
+    obstacle_to_micro: str | None  # one that TensorFlow Lite Micro might not report by itself
 
     @classmethod
-    def of(cls, model: ModelFile) -> Self:
-        import tflite
-
-        root = tflite.Model.GetRootAs(model.data)
-        graph = root.Subgraphs(0)
-        tensors = list(map(graph.Tensors, range(graph.TensorsLength())))
-        scales = list(map(_scale, tensors))
-        is_constant = {
-            bool(root.Buffers(tensor.Buffer()).DataLength())
-            for tensor, scale in zip(tensors, scales, strict=True)
-            if scale and tensor.Type() != tflite.TensorType.FLOAT32
-        }
-        operators = [graph.Operators(index) for index in range(graph.OperatorsLength())]
-        makers = {op.Outputs(0): op for op in operators if op.OutputsLength()}
-        sources = {index: op.Inputs(0) for index, op in makers.items() if op.InputsLength()}
+    def of(cls, file: ModelFile) -> Self:
+        model = tfl.load(file)
+        tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
+        operators = [(graph, each) for graph in model.subgraphs for each in graph.operators]
+        inputs = [model.subgraphs[0].tensors[index] for index in model.subgraphs[0].inputs]
         return cls(
-            False in is_constant,
-            True in is_constant,
-            any(
-                _lacks(root.OperatorCodes(op.OpcodeIndex()), tensors[i]) for i, op in makers.items()
-            ),
-            sum(bool(scales[index]) for index in makers),
-            [
-                1 if scales[i] else scales[sources.get(i, i)]
-                for i in graph.OutputsAsNumpy().tolist()
-            ],
+            any(tfl.scales(each).any() and not tfl.is_constant(model, each) for each in tensors),
+            any(_hybrid_weights(model, *each) for each in operators),
+            any(-1 in tfl.integers(tensor.shapeSignature)[1:] for tensor in inputs),
+            next(filter(None, (_obstacle(model, *each) for each in operators)), None),
         )
 
 
-def _scale(tensor: Any) -> float:
-    quantization = tensor.Quantization()
-    return float(quantization.Scale(0)) if quantization and quantization.ScaleLength() else 0
+def with_float_weights(file: ModelFile) -> ModelFile:
+    """LiteRT would quantize a hybrid layer's activations on the fly, and be the less exact side."""
+    model, is_changed = tfl.load(file), False
+    for graph in model.subgraphs:
+        for operator in graph.operators:
+            for place in _hybrid_weights(model, graph, operator):
+                tensor, is_changed = graph.tensors[operator.inputs[place]], True
+                buffer = tfl.add_buffer(model, _real_values(model, tensor))
+                real = type(tensor)(tensor.shape, tfl.Type.FLOAT32, buffer, tensor.name)
+                operator.inputs[place] = tfl.add_tensor(graph, real)
+    return tfl.saved(file, model) if is_changed else file
 
 
-def _lacks(code: Any, result: Any) -> bool:
-    """Whether TensorFlow Lite Micro cannot run such an operator."""
-    import tflite
+def _hybrid_weights(model: Any, graph: Any, operator: Any) -> list[int]:
+    """Their places among the operator's inputs."""
+    if tfl.kind(model, operator) not in _WEIGHTED:
+        return []
+    if graph.tensors[operator.outputs[0]].type != tfl.Type.FLOAT32:
+        return []
+    inputs = ((place, graph.tensors[i]) for place, i in enumerate(operator.inputs) if i >= 0)
+    return [
+        place
+        for place, tensor in inputs
+        if tensor.type in (tfl.Type.INT8, tfl.Type.INT4)
+        and tfl.scales(tensor).size
+        and tfl.is_constant(model, tensor)
+        and not tensor.sparsity
+    ]
 
-    kind, kinds = max(code.BuiltinCode(), code.DeprecatedBuiltinCode()), tflite.BuiltinOperator
-    if kind in (kinds.EXP, kinds.GELU, kinds.LOG, kinds.REDUCE_PROD):
-        return bool(result.Type() != tflite.TensorType.FLOAT32)
-    if kind in (kinds.REDUCE_MAX, kinds.REDUCE_MIN):
-        return bool(result.Type() == tflite.TensorType.INT16)
-    is_open = result.ShapeSignatureLength() and result.ShapeSignatureAsNumpy().min() < 0
-    return bool(kind in (kinds.FILL, kinds.SPACE_TO_BATCH_ND) and is_open)
+
+def _real_values(model: Any, tensor: Any) -> Array:
+    codes = np.asarray(model.buffers[tensor.buffer].data).view(np.int8)
+    if tensor.type == tfl.Type.INT4:  # the low half of a byte comes first
+        codes = np.stack([codes << 4, codes], axis=1).ravel()[: np.prod(tensor.shape)] >> 4
+    along = [1] * len(tensor.shape)
+    along[tensor.quantization.quantizedDimension] = -1
+    zero_points = np.reshape(tfl.integers(tensor.quantization.zeroPoint) or 0, along)
+    real = (codes.reshape(tensor.shape) - zero_points) * tfl.scales(tensor).reshape(along)
+    return np.asarray(real, np.float32)
+
+
+def _obstacle(model: Any, graph: Any, operator: Any) -> str | None:
+    kind = tfl.kind(model, operator)
+    if _hybrid_weights(model, graph, operator):
+        return f"it has no {kind} with quantized weights and float activations"
+    if any(graph.tensors[index].sparsity for index in operator.inputs if index >= 0):
+        return "it has no sparse weights"
+    if not operator.outputs:
+        return None
+    result = graph.tensors[operator.outputs[0]]
+    if kind in _WEIGHTED and result.type == tfl.Type.UINT8:
+        return f"it has no uint8 {kind}"
+    if kind in ("EXP", "GELU", "LOG", "REDUCE_PROD", "SQRT") and result.type != tfl.Type.FLOAT32:
+        return f"it has no integer {kind}"
+    if kind in ("REDUCE_MAX", "REDUCE_MIN") and result.type == tfl.Type.INT16:
+        return f"it has no int16 {kind}"
+    if kind in ("FILL", "SPACE_TO_BATCH_ND") and -1 in tfl.integers(result.shapeSignature):
+        return f"it does not work out the size of a {kind} that depends on an open axis"
+    return None

@@ -1,0 +1,84 @@
+"""Runs both sides on the same inputs, and decides whether the device is right."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.batches import Batch, Runner
+from tensorkiln.edits import Editor, editor_for
+from tensorkiln.errors import ModelError
+from tensorkiln.model_file import ModelFile
+from tensorkiln.tensors import Array
+from tensorkiln.verify.comparison import EXACT, Comparison, Leeway, Verdict, distances, rows
+from tensorkiln.verify.layers import NARROW_WEIGHTS, Twin, doubtful, judge_layers
+from tensorkiln.verify.reference import ask_reference, require_references
+from tensorkiln.verify.runtimes import MICRO
+
+
+def verify(
+    device: Runner, model: ModelFile, batch: Batch, weights: str | None = None, **options: Any
+) -> Verdict:
+    """Both sides start from the initial state. The keywords are the build's compile options."""
+    require_references(model)
+    editor, samples, options = editor_for(model), len(batch), options | {"weights": weights}
+    inputs = [np.stack(arrays) for arrays in zip(*batch, strict=True)]
+    try:
+        answers = ask_reference(model, inputs, samples, **options)
+    except ModelError:
+        if not doubtful(editor):
+            raise
+        answers = None
+    device.reset()
+    names = [spec.name for spec in device.outputs]
+    actual = [array.reshape(samples, array.size // samples) for array in device.run_batch(batch)]
+
+    def compared(expected: Sequence[Array], leeways: Sequence[Leeway]) -> list[Comparison]:
+        return [Comparison.of(*each) for each in zip(names, actual, expected, leeways, strict=True)]
+
+    if answers:
+        rounds_otherwise = answers.runtime != MICRO and any(p.roundings for p in editor.probes)
+        leeways = [_direct_leeway(step * rounds_otherwise, weights) for step in _steps(editor)]
+        direct = Verdict(
+            answers.runtime, samples, compared(answers.outputs, leeways), answers.notes
+        )
+        if direct.agrees or not (rounds_otherwise or doubtful(editor)):
+            return direct
+
+    twin = judge_layers(editor, inputs, samples, options)
+    if twin.fault:
+        verdict = direct if answers else Verdict(twin.runtime, samples, [twin.fault], twin.notes)
+        note = f"Given the same inputs on both sides, {twin.fault}"
+        return replace(verdict, notes=[*verdict.notes, note], first_differing_layer=twin.fault.name)
+    outputs = compared(
+        twin.outputs, _twin_leeways(editor, twin, answers.outputs if answers else None)
+    )
+    note = (
+        f"A build for this machine has each of {twin.layers} layers within one step of the "
+        "reference, given the same inputs. The device was compared with that build."
+    )
+    return Verdict(twin.runtime, samples, outputs, [*twin.notes, note])
+
+
+def _steps(editor: Editor) -> list[float]:
+    steps = {probe.tensor: probe.step for probe in editor.probes}
+    return [steps.get(tensor, 0) for tensor in editor.outputs]
+
+
+def _direct_leeway(step: float, weights: str | None) -> Leeway:
+    if weights:
+        return Leeway(f"within {weights}'s rounding", step, NARROW_WEIGHTS)
+    return Leeway("within one step", step) if step else EXACT
+
+
+def _twin_leeways(editor: Editor, twin: Twin, reference: list[Array] | None) -> list[Leeway]:
+    """Integers are the same on every core. With floats among them, the device may be as far from
+    its twin as that is from the reference, since both pairs differ by their rounding alone."""
+    if not (twin.has_float_layers and reference):
+        return [Leeway("layer by layer")] * len(twin.outputs)
+    drifts = [distances(rows(a), rows(b)) for a, b in zip(twin.outputs, reference, strict=True)]
+    return [
+        Leeway("layer by layer", max(step, drift.max(initial=0, where=np.isfinite(drift))))
+        for step, drift in zip(_steps(editor), drifts, strict=True)
+    ]

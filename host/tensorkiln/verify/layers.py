@@ -1,0 +1,128 @@
+"""Judges a quantized model layer by layer.
+
+Two right implementations round differently now and then, and the layers that follow spread each
+such step. So no tight bound holds for the outputs of a deep model, but one does for each layer that
+is given the same inputs on both sides. A device shows no inner tensors. Its twin does: the same
+model with those as further outputs, compiled for this machine.
+"""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorkiln import api
+from tensorkiln.edits import Editor, Probe
+from tensorkiln.model_file import ModelFile
+from tensorkiln.native import LoadedModel
+from tensorkiln.tensors import Array, TensorSpec, round_half_away
+from tensorkiln.verify.comparison import Comparison, Leeway
+from tensorkiln.verify.reference import ask_reference
+from tensorkiln.verify.runtimes import MICRO
+
+# Both TFLite runtimes get the integer forms of these wrong at extreme scales, or have no answer for
+# some values. They are judged against the same runtime's float forms.
+_DOUBTFUL = ("DIV", "HARD_SWISH", "RSQRT")
+_OF_THE_MEANING = ("shapes", "constants", "weights")  # the options that change what is computed
+_BYTES_AT_ONCE = 2**27
+NARROW_WEIGHTS = 0.05  # of the largest value, for all that `--weights` rounds
+
+
+@dataclass(frozen=True)
+class Twin:
+    runtime: str
+    notes: list[str]
+    layers: int
+    outputs: list[Array]
+    has_float_layers: bool  # whose last bits, and so the codes after them, may vary with the core
+    fault: Comparison | None  # the first layer that is wrong, named as such
+
+
+def doubtful(editor: Editor) -> list[Probe]:
+    return [probe for probe in editor.probes if probe.operator in _DOUBTFUL and probe.roundings]
+
+
+def judge_layers(
+    editor: Editor, inputs: Sequence[Array], samples: int, options: Mapping[str, Any]
+) -> Twin:
+    options = {name: options.get(name) for name in _OF_THE_MEANING if options.get(name)}
+    probes = [p for p in editor.probes if p.is_boundary or p.tensor in editor.outputs]
+    tensors = [*editor.outputs, *(p.tensor for p in probes if p.tensor not in editor.outputs)]
+    twin, places = (
+        _load(editor.with_outputs(tensors), options),
+        [tensors.index(p.tensor) for p in probes],
+    )
+    specs = [twin.outputs[place] for place in places]
+    in_float = doubtful(editor)
+    apart = editor.taken_apart(dict(zip(probes, specs, strict=True)), in_float)
+    manifest = twin.bundle.manifest
+    at_once = max(_BYTES_AT_ONCE // max(sum(spec.nbytes for spec in specs), 1), 1)
+    at_once = samples if manifest["state_bytes"] else at_once  # each reference starts afresh
+    outputs, fault = [], None
+    for start in range(0, samples, at_once):
+        given, count = (
+            [array[start : start + at_once] for array in inputs],
+            min(at_once, samples - start),
+        )
+        ours = _run(twin, given, count)
+        outputs.append(ours[: len(editor.outputs)])
+        fed = [ours[place] for place in places]
+        answers = ask_reference(apart, [*given, *fed], count, **options)
+        for probe, spec, got, wanted in zip(probes, specs, fed, answers.outputs, strict=True):
+            is_exact = answers.runtime == MICRO and probe not in in_float
+            steps = 0 if is_exact else probe.roundings * (probe.step or _least_step(wanted))
+            leeway = Leeway(
+                absolute=steps, relative=NARROW_WEIGHTS * ("weights" in options), must_vary=False
+            )
+            wanted = _codes(spec, wanted, got) if probe in in_float else wanted
+            if not fault and (found := Comparison.of(probe.layer, got, wanted, leeway)).differing:
+                fault = found
+    notes = answers.notes
+    if kinds := " and ".join(sorted({probe.operator for probe in in_float})):
+        notes = [*notes, f"Its integer {kinds} can be wrong, so its float form was the reference."]
+    return Twin(
+        answers.runtime,
+        notes,
+        len(probes),
+        [np.concatenate(parts) for parts in zip(*outputs, strict=True)],
+        any(
+            layer.get("fallback")
+            or (layer.get("arithmetic") == "float32" and layer["multiply_adds"])
+            for layer in manifest["layers"]
+        )
+        or any(probe.operator.startswith("DynamicQuantize") for probe in probes),
+        fault,
+    )
+
+
+def _load(model: ModelFile, options: Mapping[str, Any]) -> LoadedModel:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "twin")
+        path.write_bytes(model.data)
+        return LoadedModel(api.cached_bundle(path, "generic", options))
+
+
+def _run(twin: LoadedModel, inputs: Sequence[Array], samples: int) -> list[Array]:
+    results = [twin(*(array[index] for array in inputs)) for index in range(samples)]
+    return (
+        [np.stack(arrays) for arrays in zip(*results, strict=True)]
+        if twin.nout > 1
+        else [np.stack(results)]
+    )
+
+
+def _least_step(values: Array) -> float:
+    """For what a loop or a branch has dequantized, where the file shows no one scale."""
+    gaps = np.diff(np.unique(values[np.isfinite(values)]).astype(np.float64))
+    return float(gaps.min()) if gaps.size > 1 else 0
+
+
+def _codes(spec: TensorSpec, real: Array, ours: Array) -> Array:
+    """Where there is no answer, as for 0 / 0, any is right."""
+    assert spec.scale
+    limits = np.iinfo(spec.dtype)
+    steps = np.clip(real.astype(np.float64) / spec.scale + spec.zero_point, limits.min, limits.max)
+    return np.where(np.isnan(steps), ours, round_half_away(steps)).astype(spec.dtype)
