@@ -32,8 +32,7 @@ __attribute__((used, noreturn)) void kiln_report_fault(const uint32_t *frame) {
     for (;;) __asm__ volatile("dsb");
 }
 
-/* The other faults are left disabled, so they all escalate to this one. It starts over at the top of
- * the stack, which may have overflowed. */
+/* Every fault comes here. It starts over at the top of the stack, which may have overflowed. */
 __attribute__((naked)) void HardFault_Handler(void) {
     __asm__("mov r0, sp\n"
             "ldr r1, =kiln_stack_top\n"

@@ -19,4 +19,9 @@ extern uint32_t kiln_stack_bottom[], kiln_stack_top[];
 /* Sleeps until `irq` is pending, or returns early. The interrupt needs no handler. */
 void kiln_sleep_until(unsigned irq);
 
+/* ---- Nordic ---- */
+
+/* A fraction of 16 MHz in units of 2^-32, of which the top 20 bits count. */
+#define KILN_NRF_BAUDRATE (uint32_t)((((uint64_t)KILN_BAUD << 20) + 8000000) / 16000000 << 12)
+
 #endif

@@ -44,8 +44,7 @@ void kiln_port_init(void) {
     GPIO_PIN_CNF(KILN_RX_PIN) = PIN_INPUT_PULLED_UP;
     UART_PSELTXD = KILN_TX_PIN;
     UART_PSELRXD = KILN_RX_PIN;
-    /* A fraction of the clock in units of 2^-32, of which the top 20 bits count. */
-    UART_BAUDRATE = (uint32_t)((((uint64_t)KILN_BAUD << 20) + CLOCK_HZ / 2) / CLOCK_HZ << 12);
+    UART_BAUDRATE = KILN_NRF_BAUDRATE;
     UART_ENABLE = UART_ENABLED;
     UART_INTENSET = INT_RXDRDY;
     UART_STARTTX = 1;

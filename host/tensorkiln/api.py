@@ -6,10 +6,10 @@ Stages are imported where they are needed, so that talking to a board starts at 
 import os
 import warnings
 from argparse import BooleanOptionalAction
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorkiln.bundle import MANIFEST, Bundle
 from tensorkiln.cpus import can_run
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from tensorkiln.boards import Board
     from tensorkiln.native import LoadedModel
     from tensorkiln.project.project import Project
+
+_Built = TypeVar("_Built")
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,12 @@ class ConnectionOptions:
         page="boards.md#flashing",
         metavar="RUNNER",
     )
+    emulate: bool = option(
+        "Needs no board: boots its very image in an emulator, or models its cycles for profile and "
+        "tune.",
+        default=False,
+        page="boards.md#emulation",
+    )
     force: bool = option("Flashes even a board that already runs this build.", default=False)
     timeout: float = option(
         f"Says how long the board may be silent, {DEFAULT_TIMEOUT:g} seconds by default. "
@@ -127,13 +135,12 @@ def build(
     model: "PathLike | Bundle", board: PathLike, *, output: PathLike | None = None, **keywords: Any
 ) -> "Project":
     """Build RPC firmware from a model or a bundle. It is in `output`, or else in the cache."""
-    from tensorkiln.project import fit
     from tensorkiln.project.application import Application, read_sources
     from tensorkiln.project.bare_metal import build_bare_metal
     from tensorkiln.project.zephyr import build_zephyr
 
     options, keywords = BuildOptions(**checked(keywords, BuildOptions)), only(keywords, Options)
-    sources, target = read_sources(options.functions), _board(board, options.zephyr, options.usb)
+    sources, target = read_sources(options.functions), board_to_build(board, options)
 
     def around(bundle: Bundle) -> "Project":
         application = Application(bundle, target, sources, options.profiled)
@@ -142,17 +149,8 @@ def build(
         assert target.zephyr
         return build_zephyr(application, target.zephyr)
 
-    if isinstance(model, Bundle) or Path(model, MANIFEST).is_file():
-        project = around(_compiled(model, str(target.cpu), keywords))
-    else:
-        project = fit.fitted(
-            lambda hardware: cached_bundle(
-                model, str(target.cpu), keywords | {"hardware": hardware}
-            ),
-            around,
-            target,
-            target.chip.overridden(keywords.get("hardware")),
-        )
+    project = fitted(model, target, keywords, around)
+    if not _is_bundle(model):
         _warn_of_fallbacks(project.bundle)
     return project if output is None else project.save(output)
 
@@ -163,14 +161,14 @@ def deploy(
 ) -> Device:
     """Build, flash and connect. A board that runs this build is flashed only with `force`.
 
-    An emulated board runs until the device is closed.
+    An emulated board, or a real one with `emulate`, runs until the device is closed.
     """
     from tensorkiln.flash.deployment import Attachment, deploy_project
 
     connection = checked(keywords, ConnectionOptions)
     force = connection.pop("force", False)
-    project = as_project(model, board, only(keywords, *BUILDING))
-    return deploy_project(project, Attachment(**connection), force)
+    attachment = Attachment(**connection)
+    return deploy_project(as_project(model, board, only(keywords, *BUILDING)), attachment, force)
 
 
 def connect(
@@ -192,7 +190,7 @@ def load(model: "PathLike | Bundle", **keywords: Any) -> "LoadedModel":
     """The model's C, compiled for this machine, as a function on arrays."""
     from tensorkiln.native import LoadedModel
 
-    if isinstance(model, Bundle) or Path(model, MANIFEST).is_file():
+    if isinstance(model, Bundle) or _is_bundle(model):
         return LoadedModel(_compiled(model, "generic", keywords))
     return LoadedModel(compile(model, **keywords))
 
@@ -209,6 +207,25 @@ def cached_bundle(model: PathLike, cpu: str, keywords: Mapping[str, Any]) -> Bun
 
     title = f"Compiling {options.name} for {cpu}"
     return Bundle.open(cached("bundles", options.cache_key(file), make, title))
+
+
+def fitted(
+    model: "PathLike | Bundle",
+    board: "Board",
+    keywords: Mapping[str, Any],
+    around: Callable[[Bundle], _Built],
+) -> _Built:
+    """What `around` makes of a bundle, or of a model that is compiled to fit the board."""
+    from tensorkiln.project import fit
+
+    if isinstance(model, Bundle) or _is_bundle(model):
+        return around(_compiled(model, str(board.cpu), keywords))
+    return fit.fitted(
+        lambda hardware: cached_bundle(model, str(board.cpu), {**keywords, "hardware": hardware}),
+        around,
+        board,
+        board.chip.overridden(keywords.get("hardware")),
+    )
 
 
 def as_project(
@@ -237,12 +254,13 @@ def as_project(
     return model
 
 
-def _board(name: PathLike, zephyr: bool, usb: bool | None) -> "Board":
+def board_to_build(name: PathLike, options: BuildOptions) -> "Board":
     """The board with its CPU known, and with only the system that is to be built."""
     from tensorkiln.boards import find_board
     from tensorkiln.project.workspace import Workspace
     from tensorkiln.project.zephyr import survey_cpu
 
+    zephyr, usb = options.zephyr, options.usb
     board = find_board(name, or_zephyrs=zephyr or Workspace.exists())
     if board.bare_metal and not zephyr and not (board.zephyr and board.zephyr.board == name):
         if usb:
@@ -253,6 +271,10 @@ def _board(name: PathLike, zephyr: bool, usb: bool | None) -> "Board":
     settings = board.zephyr if usb is None else board.zephyr.model_copy(update={"usb": usb})
     cpu = board.cpu or survey_cpu(board)
     return board.model_copy(update={"bare_metal": None, "zephyr": settings, "cpu": cpu})
+
+
+def _is_bundle(model: "PathLike | Bundle") -> bool:
+    return isinstance(model, Bundle) or Path(model, MANIFEST).is_file()
 
 
 def _compiled(model: "PathLike | Bundle", cpu: str, keywords: Mapping[str, Any]) -> Bundle:

@@ -77,6 +77,19 @@ class Emulator(Table):
     command: list[str] = Field(min_length=1)
 
 
+class Emulate(Table):
+    """What boots a real board's own image."""
+
+    qemu: Annotated[list[str], Field(min_length=1)] | None = None
+    renode: str | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _one(self) -> Self:
+        if bool(self.qemu) == bool(self.renode):
+            raise ValueError("give either `qemu` or `renode`")
+        return self
+
+
 class Drive(Table):
     marker: str
     contains: str = ""
@@ -127,6 +140,7 @@ class Board(Table):
     bare_metal: BareMetal | None = None
     zephyr: Zephyr | None = None
     emulator: Emulator | None = None
+    emulate: Emulate | None = None
     programming: Programming = Programming()
 
     @pydantic.field_validator("cpu")
@@ -178,6 +192,23 @@ class Board(Table):
     @property
     def is_emulated(self) -> bool:
         return self.is_native or self.emulator is not None
+
+    @property
+    def emulator_command(self) -> list[str]:
+        """What boots it, or nothing."""
+        if self.emulator:
+            return self.emulator.command
+        return self.emulate.qemu or ["renode"] if self.emulate else []
+
+    def renode_platform(self) -> bytes | None:
+        """From beside the board file, or else from among the shipped ones."""
+        if not (self.emulate and self.emulate.renode):
+            return None
+        own, shipped = self.folder / self.emulate.renode, BOARDS / "renode" / self.emulate.renode
+        try:
+            return (shipped if shipped.is_file() and not own.is_file() else own).read_bytes()
+        except OSError as error:
+            raise BoardError(f"cannot read {own}: {error.strerror}") from None
 
     def answers_to(self, board: PathLike) -> bool:
         names = {self.name, self.zephyr.board if self.zephyr else self.name}

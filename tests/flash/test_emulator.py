@@ -1,6 +1,5 @@
 import json
 import signal
-import socket
 import subprocess
 import time
 from pathlib import Path
@@ -9,6 +8,7 @@ import pytest
 
 import tensorkiln as tk
 from tests.support import DIGITS, KILN
+from tests.support.qemu import listening_addresses
 
 
 def children(pid):
@@ -31,9 +31,8 @@ def test_flash_holds_a_board_and_leaves_no_process(board, ending):
             port = json.loads(flash.stdout.readline())["port"]
             with tk.connect(port) as device:
                 assert device.info.board == board
-            with socket.socket() as other:  # a listener on every address would answer here too
-                assert other.connect_ex(("127.0.0.2", int(port.rpartition(":")[2]))) != 0
             started = children(flash.pid)
+            assert listening_addresses(started) == {"127.0.0.1"}
         finally:
             flash.send_signal(ending)
         assert flash.wait() == (-9 if ending == signal.SIGKILL else 0)

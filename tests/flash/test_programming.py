@@ -67,27 +67,35 @@ def test_the_stm32_is_set_up_as_silicon_needs(tmp_path):
     assert (written["GPIOA", 0x00], written["GPIOA", 0x24]) == (0b1010 << 18, 0x770)
 
 
-def test_an_image_that_does_not_fit_is_refused_before_any_flashing(tmp_path):
+@pytest.fixture
+def no_server():
+    """An address that is ours, and where nothing listens."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{held.getsockname()[1]}"
+
+
+def test_an_image_that_does_not_fit_is_refused_before_any_flashing(tmp_path, no_server):
     model = onnx_model(tmp_path / "m.onnx", "(float[9000] x) => (float[9000] y) { y = Neg(x) }")
-    done = kiln("flash", model, "--board", "microbit", "--runner", "gdb", "--probe", "127.0.0.1:1")
+    done = kiln("flash", model, "--board", "microbit", "--runner", "gdb", "--probe", no_server)
     assert_refused(done, "does not fit microbit", "peak at layer #0 Neg")
 
 
-def test_a_gdb_server_that_is_absent_or_hangs():
+def test_a_gdb_server_that_is_absent_or_hangs(no_server):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         probe = f"127.0.0.1:{mute.getsockname()[1]}"
         with pytest.raises(errors.FlashError, match="did not finish within 1 s"):
             tk.deploy(DIGITS, "microbit", runner="gdb", probe=probe, flash_timeout=1)
     with pytest.raises(errors.FlashError, match="refused"):
-        tk.deploy(DIGITS, "microbit", runner="gdb", probe=probe)
+        tk.deploy(DIGITS, "microbit", runner="gdb", probe=no_server)
 
 
-def test_a_busy_port_is_reported_before_flashing():
+def test_a_busy_port_is_reported_before_flashing(no_server):
     with tk.deploy(DIGITS, "host") as other:
         other.disconnect()
         with Relay(other.port, "pty") as relay, tk.connect(relay.port):  # noqa: SIM117
             with pytest.raises(errors.PortBusyError):
-                tk.deploy(DIGITS, "microbit", port=relay.port, runner="gdb", probe="127.0.0.1:1")
+                tk.deploy(DIGITS, "microbit", port=relay.port, runner="gdb", probe=no_server)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from tensorkiln import errors
 from tensorkiln.flash import usb
 from tensorkiln.flash.runners import west_flags
 from tests.support import DIGITS, run
+from tests.support.optional import needs_zephyr
 
-needs_zephyr = pytest.mark.skipif(not os.environ.get("ZEPHYR_BASE"), reason="set ZEPHYR_BASE")
 JLINK = usb.UsbDevice("1366:1051", "001050012345", "J-Link", "/no/such/port")
 
 _SHOW_RUNNER = """

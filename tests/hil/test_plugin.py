@@ -197,3 +197,17 @@ def test_a_tests_own_mistake_is_a_failure_and_a_missing_tool_an_error(pytester, 
     result = pytester.runpytest_subprocess(M4, "--kiln-board=mine.toml")
     result.assert_outcomes(failed=1, errors=1)
     result.stdout.fnmatch_lines(["no-such-qemu was not found*", "E*a later deploy replaced it"])
+
+
+def test_a_real_boards_image_in_emulation_leaves_its_baseline_whole(pytester, project):
+    project("""
+        def test_it(kiln):
+            kiln.deploy("digits.tflite").assert_no_regression("baseline.json")""")
+    path, stored = pytester.path / "baseline.json", {"digits.tflite": {"milliseconds": 1.5}}
+    path.write_text(json.dumps({"format": 1, "boards": {"microbit": stored}}))
+    options = ["--kiln-board=microbit", "--kiln-emulate", "--kiln-update-baseline"]
+    result = pytester.runpytest_subprocess(*options)
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["microbit * latency * counted in emulation"])
+    figures = json.loads(path.read_text())["boards"]["microbit"]["digits.tflite"]
+    assert figures.keys() == {"ram", "flash", "instructions", "milliseconds"}

@@ -76,8 +76,8 @@ def test_on_a_board_it_is_timed_by_the_device(model):
     with blank_board("netduinoplus2", "-icount", "shift=3") as board:
         connection = {"port": board.port, "probe": board.probe, "runner": "gdb"}
         found = tk.profile(model, "stm32f405", **connection)
-    assert (found.times.source, found.times.hz) == ("hardware", 168_000_000)
-    assert "measured on hardware" in str(found)
+    assert (found.times.source, found.times.hz) == ("device", 168_000_000)
+    assert "the device's own clock" in str(found)
     assert min(layer["cycles"] for layer in found.layers) > 0
 
 

@@ -15,11 +15,9 @@ from tensorkiln.project.workspace import Toolchain, Workspace
 from tensorkiln.project.zephyr import build_folder
 from tensorkiln.samples import seeded_inputs
 from tests.support import DIGITS, ROOT, TEST_CALLS, assert_refused, kiln, shared
+from tests.support.optional import needs_zephyr
 from tests.support.tflite_models import reference
 
-needs_zephyr = pytest.mark.skipif(
-    not os.environ.get("ZEPHYR_BASE"), reason="set ZEPHYR_BASE to a Zephyr tree; see docs/zephyr.md"
-)
 KWS = "models/mlperf-tiny/kws_int8.tflite"
 
 

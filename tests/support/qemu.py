@@ -5,6 +5,8 @@ import socket
 import subprocess
 from dataclasses import dataclass
 
+import psutil
+
 
 @dataclass
 class BlankBoard:
@@ -29,3 +31,8 @@ def blank_board(machine, *options, program="qemu-system-arm"):
             yield BlankBoard(f"socket://{uart_at}", stub_at, process)
         finally:
             process.kill()
+
+
+def listening_addresses(pids):
+    sockets = [each for pid in pids for each in psutil.Process(int(pid)).net_connections()]
+    return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}

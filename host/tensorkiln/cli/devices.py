@@ -31,9 +31,9 @@ def deploy(options: Namespace, model: Path | None = None) -> Device:
 
 def open_device(options: Namespace) -> Device:
     """A port alone means firmware that is running. With a board as well, it may be flashed."""
-    if options.model and (not options.port or options.board or options.runner):
+    if options.model and (not options.port or options.board or options.runner or options.emulate):
         return deploy(options)
-    if not options.port:
+    if not options.port or options.emulate:
         raise InputError("give a MODEL and a --board, or the --port of running firmware")
     elf = Path(options.model or "", "firmware.elf")
     device = api.connect(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tensorkiln.errors import (
     DeviceError,
+    InputError,
     PortDeniedError,
     PortError,
     PortNotFoundError,
@@ -41,12 +42,18 @@ class Attachment:
     runner: str | None = None
     timeout: float = DEFAULT_TIMEOUT
     flash_timeout: float | None = None
+    emulate: bool = False
+
+    def __post_init__(self) -> None:
+        if self.emulate and (self.port or self.probe or self.runner):
+            raise InputError("--emulate needs no board, so it takes no --port, --probe or --runner")
 
 
 def deploy_project(project: Project, attachment: Attachment, force: bool = False) -> Device:
     """An emulated board is booted, unless the attachment says that it is running elsewhere."""
     force = project.was_rebuilt() or force
-    if project.board.is_emulated and not (attachment.port or attachment.runner):
+    is_elsewhere = attachment.port or attachment.runner
+    if attachment.emulate or (project.board.is_emulated and not is_elsewhere):
         with contextlib.ExitStack() as cleanup:
             emulator = cleanup.enter_context(Emulator(project.board, project.elf))
             device = emulator.connect(attachment.timeout)

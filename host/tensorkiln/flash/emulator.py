@@ -1,70 +1,123 @@
-"""Runs an image in QEMU or as a native process, with its UART on a loopback socket."""
+"""Runs an image in QEMU, in Renode or as a native process, with its UART on a local port."""
 
 import contextlib
+import os
+import signal
 import socket
 import subprocess
 import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 from tensorkiln.boards import ICOUNT_SHIFT, Board
-from tensorkiln.errors import DeviceError, PortError, PortLostError
+from tensorkiln.errors import BoardError, DeviceError, PortError, PortLostError
+from tensorkiln.flash import renode
 from tensorkiln.rpc.device import Device
 from tensorkiln.support.tools import find_tool, last_lines
 
-# Kills the process when the pipe from us closes, which it does even if we are killed.
-_GUARD = 'read _; kill -9 "$0"'
+# Kills the process's group when the pipe from us closes, which it does even if we are killed.
+_GUARD = 'read _; kill -9 "-$0"'
+_RENODE_SECONDS = 120  # to start, on a busy machine
 
 
 class Emulator:
     """A booted board, until it is closed or this process ends."""
 
     def __init__(self, board: Board, elf: Path) -> None:
-        self._elf, self._cleanup = elf, contextlib.ExitStack()
-        self._log = self._cleanup.enter_context(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
+        self._elf, self._patience = elf, 1
+        self._ns_per_instruction = None if board.is_native else 2**ICOUNT_SHIFT
+        with contextlib.ExitStack() as self._cleanup:
+            self._log = self._cleanup.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+            if board.is_emulated or (board.emulate and board.emulate.qemu):
+                self._boot_on_socket(board, elf.resolve())
+            elif board.emulate:
+                self._boot_in_renode(board, elf.resolve())
+            else:
+                raise BoardError(
+                    f"{board.name} cannot be emulated: its board file has no [emulate] table"
+                )
+            self._cleanup = self._cleanup.pop_all()
+
+    def _boot_on_socket(self, board: Board, elf: Path) -> None:
         # We listen and hand the socket over, so nobody can take the port in between.
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            self.port = f"socket://127.0.0.1:{listener.getsockname()[1]}"
-            self._command = _command(board, elf.resolve(), listener.fileno())
-            try:
-                self.process = self._start(
-                    self._command,
-                    stdin=listener if board.is_native else subprocess.DEVNULL,
-                    pass_fds=[listener.fileno()],
-                )
-            except OSError as error:
-                raise DeviceError(f"cannot start {self._command[0]}: {error.strerror}") from None
-        self._start(["/bin/sh", "-c", _GUARD, str(self.process.pid)], stdin=subprocess.PIPE)
+            self.port, line = f"socket://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
+            if board.is_native:
+                self._boot([str(elf)], stdin=line, descriptors=(line,))
+            else:
+                self._boot(_qemu_command(board, elf, line), descriptors=(line,))
+
+    def _boot_in_renode(self, board: Board, elf: Path) -> None:
+        """Its sockets listen on every address, so the line is a pseudo-terminal."""
+        folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="kiln-")))
+        self.port, self._ns_per_instruction = str(folder / renode.LINE), renode.NS_PER_INSTRUCTION
+        self._patience = renode.PATIENCE
+        command = renode.prepare(folder, board, elf)
+        self._boot(command, subprocess.PIPE, environment={"TMPDIR": str(folder)})
+        deadline = time.monotonic() + _RENODE_SECONDS
+        while not renode.has_started(self._said()):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise DeviceError(f"Renode did not start:\n{last_lines(self._said(), 6)}")
+            time.sleep(0.05)
+        renode.check_start(self._said(), board)
+
+    def _boot(
+        self,
+        command: list[str],
+        stdin: int = subprocess.DEVNULL,
+        descriptors: tuple[int, ...] = (),
+        environment: Mapping[str, str] = {},
+    ) -> None:
+        self._name = Path(command[0]).name
+        try:
+            self.process = self._start(command, stdin, descriptors, environment)
+        except OSError as error:
+            raise DeviceError(f"cannot start {command[0]}: {error.strerror}") from None
+        self._start(["/bin/sh", "-c", _GUARD, str(self.process.pid)], subprocess.PIPE, (), {})
 
     def _start(
-        self, command: list[str], stdin: int | socket.socket, pass_fds: list[int] | None = None
+        self,
+        command: list[str],
+        stdin: int,
+        descriptors: tuple[int, ...],
+        environment: Mapping[str, str],
     ) -> subprocess.Popen[bytes]:
         process = subprocess.Popen(
             command,
-            stdin=stdin if isinstance(stdin, int) else stdin.fileno(),
+            stdin=stdin,
             stdout=self._log,
             stderr=self._log,
-            pass_fds=pass_fds or [],
+            pass_fds=descriptors,
+            env={**os.environ, **environment},
             start_new_session=True,  # Ctrl-C is ours to handle
         )
         self._cleanup.enter_context(process)
-        self._cleanup.callback(process.kill)
+        self._cleanup.callback(_kill, process)
         return process
+
+    def _said(self) -> str:
+        """Without moving the file's position, which the emulator shares."""
+        log = self._log.fileno()
+        return os.pread(log, os.fstat(log).st_size, 0).decode(errors="replace")
 
     def connect(self, timeout: float) -> Device:
         try:
-            return Device(self.port, timeout=timeout, elf=self._elf)
+            device = Device(self.port, timeout=timeout * self._patience, elf=self._elf)
         except (DeviceError, PortError):
             with contextlib.suppress(subprocess.TimeoutExpired):  # it runs, so it is not the cause
                 raise self.wait(timeout=0.2) from None
             raise
+        # An image for a real board does not know that its clock now counts instructions.
+        device.info = replace(device.info, ns_per_instruction=self._ns_per_instruction)
+        return device
 
     def wait(self, timeout: float | None = None) -> DeviceError:
         """Waits until the emulator stops by itself, and returns why it did."""
-        status = self.process.wait(timeout)
-        self._log.seek(0)
-        name, said = Path(self._command[0]).name, last_lines(self._log.read(), 4)
-        return PortLostError(f"{name} stopped with status {status}\n{said}".strip())
+        status, said = self.process.wait(timeout), last_lines(self._said(), 4)
+        return PortLostError(f"{self._name} stopped with status {status}\n{said}".strip())
 
     def close(self) -> None:
         self._cleanup.close()
@@ -76,10 +129,14 @@ class Emulator:
         self.close()
 
 
-def _command(board: Board, elf: Path, listener: int) -> list[str]:
-    if board.emulator is None:
-        return [str(elf)]
-    program, *machine = board.emulator.command
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """With its children, since Renode's launcher may be a script."""
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def _qemu_command(board: Board, elf: Path, listener: int) -> list[str]:
+    program, *machine = board.emulator_command
     return [
         *(find_tool(program), *machine, "-kernel", str(elf)),
         *("-display", "none", "-monitor", "none", "-nic", "none"),

@@ -11,10 +11,11 @@ import pytest
 from tensorkiln.batches import Batch
 from tensorkiln.errors import InputError
 from tensorkiln.hil.baseline import Baseline, Key, update_baseline
-from tensorkiln.hil.figures import FROM_THE_IMAGE, SOURCES, Figure
+from tensorkiln.hil.figures import FROM_THE_IMAGE, Figure
 from tensorkiln.model_file import ModelFile, PathLike
 from tensorkiln.options import Options
 from tensorkiln.project.project import Project
+from tensorkiln.rpc.description import SOURCES
 from tensorkiln.rpc.device import Device
 from tensorkiln.samples import seeded_inputs
 from tensorkiln.support.keywords import only
@@ -102,7 +103,9 @@ class DeviceUnderTest:
             answers.append(device.run_batch(Batch(device.inputs, sample))[0].argmax())
         wrong = np.flatnonzero(answers != wanted)
         assert device.timing
-        figure = Figure("accuracy", 1 - len(wrong) / len(wanted), SOURCES[device.timing.source])
+        is_unknown = device.timing.source == "device"
+        source = "measured on the device" if is_unknown else SOURCES[device.timing.source]
+        figure = Figure("accuracy", 1 - len(wrong) / len(wanted), source)
         self._measured.append(figure)
         if figure.is_worse_than(at_least, tolerance=1e-12):
             cases = ", ".join(f"#{i} is {wanted[i]}, not {answers[i]}" for i in wrong[:5])
@@ -118,7 +121,7 @@ class DeviceUnderTest:
         milliseconds: float | None = None,
         instructions: int | None = None,
     ) -> None:
-        """Budgets for the image in bytes, and for latency: time on hardware, a count in QEMU."""
+        """Budgets for the image in bytes, and for latency: a time, or in emulation a count."""
         __tracebackhide__ = True
         named = {
             "ram": ram,

@@ -2,14 +2,9 @@
 
 from dataclasses import dataclass
 
-from tensorkiln.rpc.description import Timing
+from tensorkiln.rpc.description import SOURCES, Timing
 
 FROM_THE_IMAGE = "read from the image"
-SOURCES = {
-    "emulation": "counted in emulation",
-    "hardware": "measured on hardware",
-    "host": "measured on the host",
-}
 _LABELS_AND_FORMATS = {
     "ram": ("RAM", "{:,.0f} bytes"),
     "flash": ("flash", "{:,.0f} bytes"),

@@ -18,6 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--kiln-board", action="append", default=[], metavar="BOARD", help="once for each board")
     add("--kiln-zephyr", action="store_true", help="build Zephyr applications")
     add("--kiln-build-only", action="store_true", help="build and check sizes; use no board")
+    add("--kiln-emulate", action="store_true", help="boot real boards' images in emulators")
     add("--kiln-port", metavar="PORT", help="the one board's serial port")
     add("--kiln-probe", metavar="PROBE", help="the one board's debug probe")
     add("--kiln-runner", metavar="RUNNER", help="what programs the one board")

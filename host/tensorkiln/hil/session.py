@@ -31,6 +31,10 @@ class Session:
         self._boards = {board.name: (board, given) for board, given in found}
         self.boards = list(self._boards)
         self.asked_for = self.boards if wanted else []
+        if self._options.kiln_emulate and (self._own_unit("") or self._options.kiln_labgrid):
+            raise pytest.UsageError(
+                "--kiln-emulate needs no board, so it takes no port, probe, runner or labgrid"
+            )
         if self._own_unit("") and len(self.boards) > 1:
             raise pytest.UsageError(
                 "--kiln-port, --kiln-probe and --kiln-runner are for one board; "
@@ -105,6 +109,8 @@ class Session:
         return Unit(board=board, **fields) if any(fields.values()) else None
 
     def _make_rig(self, board: Board) -> Rig:
+        if self._options.kiln_emulate:
+            return EmulatedRig()
         own, wait = self._own_unit(board.name), self._options.kiln_wait
         units = [own] if own else [u for u in self._map.boards if board.answers_to(u.board)]
         if self._options.kiln_labgrid and not units and not board.is_native:

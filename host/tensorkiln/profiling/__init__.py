@@ -47,4 +47,4 @@ def profile(
     if not len(batch):
         raise InputError("the input holds no samples")
     times = stopwatch.time(project, next(iter(batch)))
-    return Profile(bundle.manifest, project.board.name, times, flash_by_part(project))
+    return Profile(bundle.manifest, project.board.name, times, flash_by_part(project, times))

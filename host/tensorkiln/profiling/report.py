@@ -6,8 +6,9 @@ from typing import Any
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
+from tensorkiln.cpus import find_cpu
 from tensorkiln.manifest import Manifest
-from tensorkiln.profiling.timers import Times
+from tensorkiln.profiling.timers import Subject, Times
 from tensorkiln.project.project import Project
 
 
@@ -30,18 +31,30 @@ class Profile:
                 "cycles": cycles,
                 "share": cycles / max(self.cycles, 1),
                 "cycles_per_multiply_add": _each(cycles, layer["multiply_adds"]),
+                **self._split(cycles, slice(index, index + 1)),
             }
-            for layer, cycles in zip(self.manifest["layers"], self.times.layers, strict=True)
+            for index, (layer, cycles) in enumerate(
+                zip(self.manifest["layers"], self.times.layers, strict=True)
+            )
         ]
 
+    def _split(self, cycles: int, layers: slice = slice(None)) -> dict[str, int]:
+        """Modelled cycles as work, and as waiting for flash."""
+        if self.times.source != "modelled":
+            return {}
+        code, data = sum(self.times.code_waits[layers]), sum(self.times.data_waits[layers])
+        waits = {"waiting": code + data, "waiting_for_code": code, "waiting_for_data": data}
+        return {"work": cycles - code - data, **waits}
+
     def seconds(self, mhz: float | None = None) -> float | None:
-        """As measured, or else what modelled cycles come to at that clock."""
+        """As measured, or what modelled cycles come to at that clock, or else at the board's."""
         hz = mhz * 1e6 if mhz and self.times.source == "modelled" else self.times.hz
         return self.cycles / hz if hz else None
 
     def to_json(self, mhz: float | None = None) -> dict[str, Any]:
         return {
             "cycles": self.cycles,
+            **self._split(self.cycles),
             "unit": self.times.unit,
             "source": self.times.source,
             "seconds": self.seconds(mhz),
@@ -52,7 +65,7 @@ class Profile:
         }
 
     def rows(self) -> list[list[str]]:
-        """With a head, and with totals at the end."""
+        """With a head, and with totals at the end. Work and waiting come last, if any waits."""
         work = sum(layer["multiply_adds"] for layer in self.layers)
         total = {
             "name": "in all",
@@ -63,10 +76,12 @@ class Profile:
             "cycles_per_multiply_add": _each(self.cycles, work),
             "parameter_bytes": self.flash["parameters"],
             "live_bytes": self.manifest["arena_bytes"],
+            **self._split(self.cycles),
         }
+        parts = ["work", "waiting"] if self.times.code_waits else []
         unit = self.times.unit.split(",")[0].split(" of ")[0]
         figures = [unit, "share", "multiply-adds", "for each", "weights", "live RAM"]
-        return [[*figures, "layer", "kernel", "arithmetic"]] + [
+        return [[*figures, "layer", "kernel", "arithmetic", *parts]] + [
             [
                 f"{layer['cycles']:,}",
                 f"{layer['share']:.1%}",
@@ -77,6 +92,7 @@ class Profile:
                 layer["name"],
                 layer["kernel"],
                 layer.get("arithmetic", ""),
+                *(f"{layer[part]:,}" for part in parts),
             ]
             for layer in (*self.layers, total)
         ]
@@ -85,18 +101,33 @@ class Profile:
         text = f"{self.manifest['name']} on {self.board}: {self.cycles:,} {self.times.unit}."
         seconds = self.seconds(mhz)
         if self.times.source == "modelled":
-            text += f" That is {seconds * 1000:.2f} ms at {mhz:g} MHz." if seconds else ""
-            return f"{text} The model leaves out flash wait states and caches."
+            if seconds:
+                text += f" That is {seconds * 1000:.2f} ms at {self.cycles / seconds / 1e6:g} MHz."
+            return f"{text} {self._waiting()}"
         if seconds:
             return f"{text} That is {seconds * 1000:.3f} ms."
-        return f"{text} Instructions tell no latency." if mhz else text
+        if not find_cpu(cpu := self.manifest["cpu"]).pipeline:
+            text += f" There is no cycle model for {cpu}, nor for its flash."
+        return f"{text} Instructions tell no latency."
+
+    def _waiting(self) -> str:
+        if not self.times.code_waits:
+            return "The memory that is modelled has no wait states."
+        split = self._split(self.cycles)
+        return (
+            f"Waiting for flash takes {split['waiting'] / max(self.cycles, 1):.1%}: "
+            f"{split['waiting_for_code']:,} cycles for code and {split['waiting_for_data']:,} for "
+            "constants."
+        )
 
     def table(self, mhz: float | None = None) -> str:
-        rows = [[*row[:6], _shortened(row[6]), row[8], row[7]] for row in self.rows()]
+        rows = [
+            [row[0], *row[9:], *row[1:6], _shortened(row[6]), row[8], row[7]] for row in self.rows()
+        ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join(
-                [*map(str.rjust, row[:6], widths), *map(str.ljust, row[6:], widths[6:])]
+                [*map(str.rjust, row[:-3], widths), *map(str.ljust, row[-3:], widths[-3:])]
             ).rstrip()
             for row in rows
         ]
@@ -106,8 +137,12 @@ class Profile:
         return self.table()
 
 
-def flash_by_part(project: Project) -> dict[str, int]:
+def flash_by_part(project: Subject, times: Times) -> dict[str, int]:
     bundle = project.bundle
+    if not isinstance(project, Project):
+        assert times.model_flash
+        code = times.model_flash - bundle.parameter_bytes
+        return {"parameters": bundle.parameter_bytes, "kernels": code}
     with project.elf.open("rb") as stream:
         table = ELFFile(stream).get_section_by_name(".symtab")
         symbols = list(table.iter_symbols()) if isinstance(table, SymbolTableSection) else []

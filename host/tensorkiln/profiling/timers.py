@@ -2,81 +2,125 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from tensorkiln import api, meter
-from tensorkiln.boards import Board, find_board
+from tensorkiln.boards import Board
 from tensorkiln.bundle import Bundle
-from tensorkiln.errors import BoardError
+from tensorkiln.errors import InputError, MissingToolError
+from tensorkiln.flash.deployment import Attachment
 from tensorkiln.meter.rig import RIGS, Rig
 from tensorkiln.model_file import PathLike
-from tensorkiln.project.project import Project
+from tensorkiln.options import Options
+from tensorkiln.project import fit
+from tensorkiln.project.project import Project, Usage
+from tensorkiln.rpc.description import SOURCES
 from tensorkiln.rpc.device import Device
-from tensorkiln.support.keywords import only
+from tensorkiln.support.keywords import checked, only
 from tensorkiln.support.progress import working
 from tensorkiln.tensors import Array
 
 _RUNS = 3  # the least time of each layer counts, which leaves out most interrupts
+_INSTRUCTIONS = f"instructions, {SOURCES['emulation']}"
 
 
 @dataclass(frozen=True)
 class Times:
-    source: Literal["hardware", "modelled", "instructions", "host"]
+    source: Literal["hardware", "device", "modelled", "instructions", "host"]
     unit: str
     layers: list[int]
     total: int
     hz: int | None  # of the unit, where it is one of time
     outputs: list[Array]
+    # The part of each layer that waits for flash, where the meter models any.
+    code_waits: list[int] = field(default_factory=list)
+    data_waits: list[int] = field(default_factory=list)
+    model_flash: int | None = None  # code and constants, as the meter linked them
+
+
+@dataclass(frozen=True)
+class Unbuilt:
+    """A bundle on a board with no firmware around it, so that the meter needs no Zephyr."""
+
+    bundle: Bundle
+    board: Board
+
+    def __post_init__(self) -> None:
+        fit.check_model_fits(self.bundle, self.board)
+
+    @property
+    def usage(self) -> Usage:
+        bundle, chip = self.bundle, self.board.chip
+        return Usage(bundle.parameter_bytes, bundle.arena_bytes, chip.flash_bytes, chip.ram_bytes)
+
+
+Subject = Project | Unbuilt
 
 
 class Stopwatch:
     def __init__(self, board: PathLike, keywords: Mapping[str, Any]) -> None:
         """`keywords` are as for `deploy`."""
-        self._board = board
-        self._connection = only(keywords, api.ConnectionOptions)
+        self._name, self._connection = board, only(keywords, api.ConnectionOptions)
         self.keywords = only(keywords, *api.BUILDING)
-        is_elsewhere = keywords.get("port") or keywords.get("runner")
-        self._rig = None if is_elsewhere else _rig(board)
+        self._attachment = Attachment(**{k: v for k, v in self._connection.items() if k != "force"})
+        self._board = api.board_to_build(
+            board, api.BuildOptions(**checked(keywords, api.BuildOptions))
+        )
+        self._rig = self._choose_rig()
 
-    def build(self, model: PathLike | Bundle) -> Project:
+    def build(self, model: PathLike | Bundle) -> Subject:
         keywords: dict[str, Any] = self.keywords | {"profiled": not self._rig}
         if isinstance(model, Bundle):
             # The user's functions may call the model, which a bundle of trials does not hold.
             keywords = only(keywords | {"functions": None}, api.BuildOptions)
-        return api.build(model, self._board, **keywords)
+        if self._rig and self._board.zephyr:
+            board = self._board
+            return api.fitted(model, board, only(keywords, Options), lambda b: Unbuilt(b, board))
+        return api.build(model, self._name, **keywords)
 
-    def time(self, project: Project, sample: Sequence[Array]) -> Times:
-        if not self._rig:
-            with api.deploy(project, **self._connection) as device:
-                return _on_device(device, sample, len(project.bundle.manifest["layers"]))
-        inputs = [array[None] for array in sample]
-        with working(f"Measuring {project.bundle.name}"):
-            found = meter.measure(project.bundle, project.board.cpu, inputs, self._rig)
+    def time(self, subject: Subject, sample: Sequence[Array]) -> Times:
+        if self._rig:
+            return self._metered(subject.bundle, sample)
+        assert isinstance(subject, Project)
+        with api.deploy(subject, **self._connection) as device:
+            return _on_device(device, sample, len(subject.bundle.manifest["layers"]))
+
+    def _choose_rig(self) -> Rig | None:
+        """The meter's machine for the board's CPU, with the board's compiler if it names one."""
+        board, attachment = self._board, self._attachment
+        is_modelled = attachment.emulate and not board.is_emulated
+        if not is_modelled and (not board.emulator or attachment.port or attachment.runner):
+            return None
+        rig = RIGS[board.core.name]
+        if not rig.qemu:
+            if is_modelled:
+                raise InputError(f"{board.name} cannot be modelled: its CPU is {board.core.name}")
+            return None
+        if board.bare_metal:
+            flags = [flag for flag in board.bare_metal.flags if flag != "--specs=nano.specs"]
+            rig = replace(rig, toolchain=board.bare_metal.toolchain, flags=flags)
+        if not (obstacle := meter.obstacle(rig)):
+            return rig
+        if is_modelled:
+            raise MissingToolError(f"{board.name} cannot be modelled: {obstacle}")
+        warnings.warn(f"{obstacle}, so the figures are instructions, not cycles", stacklevel=3)
+        return None
+
+    def _metered(self, bundle: Bundle, sample: Sequence[Array]) -> Times:
+        board, inputs = self._board, [array[None] for array in sample]
+        hardware = board.chip.overridden(self.keywords.get("hardware"))
+        with working(f"Measuring {bundle.name}"):
+            found = meter.measure(bundle, board.cpu, inputs, self._rig, hardware)
         outputs = [array[0] for array in found.outputs]
+        times = Times("modelled", found.unit, found.layers, found.cycles, board.clock_hz, outputs)
         if found.unit == "instructions":
-            unit = "instructions, counted in emulation"
-            return Times("instructions", unit, found.layers, found.cycles, None, outputs)
-        return Times("modelled", found.unit, found.layers, found.cycles, None, outputs)
-
-
-def _rig(name: PathLike) -> Rig | None:
-    """For an emulated board: the meter's machine for its CPU, with the board's compiler."""
-    try:
-        board: Board = find_board(name)
-    except BoardError:  # only Zephyr knows it, or building will say what is wrong
-        return None
-    rig = RIGS.get(str(board.cpu))
-    if not (board.emulator and board.bare_metal and rig and rig.qemu):
-        return None
-    flags = [flag for flag in board.bare_metal.flags if flag != "--specs=nano.specs"]
-    rig = replace(rig, toolchain=board.bare_metal.toolchain, flags=flags)
-    if obstacle := meter.obstacle(rig):
-        warnings.warn(f"{obstacle}, so the figures are instructions, not cycles", stacklevel=2)
-        return None
-    return rig
+            times = replace(times, source="instructions", unit=_INSTRUCTIONS, hz=None)
+        elif hardware.flash_wait_states:
+            times = replace(times, code_waits=found.code_waits, data_waits=found.data_waits)
+        return replace(times, model_flash=found.flash)
 
 
 def _on_device(device: Device, sample: Sequence[Array], count: int) -> Times:
@@ -95,14 +139,15 @@ def _on_device(device: Device, sample: Sequence[Array], count: int) -> Times:
 
     if step := device.info.ns_per_instruction:
         instructions = ticks * (1e9 / tick_hz / step)
-        return times("instructions", "instructions, counted in emulation", instructions, None)
-    if device.info.board == "host":
-        return times("host", "nanoseconds, measured on the host", ticks, tick_hz)
+        return times("instructions", _INSTRUCTIONS, instructions, None)
+    assert device.timing
+    source, whose = device.timing.source, SOURCES[device.timing.source]
+    if source == "host":
+        return times(source, f"nanoseconds, {whose}", ticks, tick_hz)
     if not counter_hz:
-        unit = f"cycles of a {tick_hz / 1e6:g} MHz clock, measured on hardware"
-        return times("hardware", unit, ticks, tick_hz)
+        return times(source, f"cycles of a {tick_hz / 1e6:g} MHz clock, {whose}", ticks, tick_hz)
     cycles = unwrapped(counted, ticks * (counter_hz / tick_hz))
-    return times("hardware", "cycles, measured on hardware", cycles, counter_hz)
+    return times(source, f"cycles, {whose}", cycles, counter_hz)
 
 
 def unwrapped(counted: Array, roughly: Array) -> Array:

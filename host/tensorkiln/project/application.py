@@ -16,6 +16,8 @@ from tensorkiln.support.cache import digest, product_digest
 from tensorkiln.support.folders import Files, nested
 from tensorkiln.support.templating import render
 
+RENODE_PLATFORM = "platform.repl"
+
 
 @dataclass(frozen=True)
 class Application:
@@ -43,7 +45,7 @@ class Application:
 
     def build_id(self, *toolchain: object) -> str:
         contents = self.bundle.files().values()
-        board = self.board.model_dump_json()
+        board = self.board.model_dump_json(), self.board.renode_platform()
         return digest(product_digest(), *contents, board, self._own, *toolchain)
 
     def files(self, build_id: str, port: Sequence[str]) -> dict[str, bytes]:
@@ -58,8 +60,10 @@ class Application:
         server = {
             path.relative_to(resources.ROOT).as_posix(): path.read_bytes() for path in shipped
         }
+        platform = self.board.renode_platform()
         return {
             "main.c": self._main(build_id),
+            **({RENODE_PLATFORM: platform} if platform else {}),
             **nested("model", self.bundle.files()),
             **nested("functions", self._own),
             **nested("tensorkiln", server),

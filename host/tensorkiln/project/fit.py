@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
@@ -12,18 +13,19 @@ from tensorkiln.boards import Board
 from tensorkiln.bundle import Bundle
 from tensorkiln.errors import ArenaError, BuildError, DoesNotFitError, KilnError
 from tensorkiln.hardware import Hardware
-from tensorkiln.project.project import Project, Usage
+from tensorkiln.project.project import Usage
 from tensorkiln.support.tools import last_lines
 
 Stack = tuple[int, int]  # the bound for the model, and what the firmware reserves
+_Built = TypeVar("_Built")
 
 
 def fitted(
     compiled: Callable[[Hardware], Bundle],
-    built: Callable[[Bundle], Project],
+    built: Callable[[Bundle], _Built],
     board: Board,
     hardware: Hardware,
-) -> Project:
+) -> _Built:
     """Only a link tells how much RAM the rest of the firmware leaves, so it may take several."""
     while True:
         try:

@@ -8,6 +8,14 @@ from tensorkiln.errors import DeviceError
 from tensorkiln.rpc.frames import PROTOCOL_VERSION
 from tensorkiln.tensors import TensorSpec
 
+Source = Literal["hardware", "device", "emulation", "host"]
+SOURCES: dict[Source, str] = {
+    "hardware": "measured on hardware",
+    "device": "by the device's own clock, which may be an emulator's",
+    "emulation": "counted in emulation",
+    "host": "measured on the host",
+}
+
 
 class Signature(NamedTuple):
     """A letter for each value: uint32, int32, float, truth value or bytes."""
@@ -55,21 +63,22 @@ class Description:
 class Timing:
     """One inference, or the mean of several, by the device's own clock."""
 
-    source: Literal["hardware", "emulation", "host"]
-    seconds: float | None  # QEMU models no time
-    instructions: int | None  # only QEMU counts them
+    source: Source
+    seconds: float | None  # an emulator models no time
+    instructions: int | None  # only an emulator counts them
 
     @classmethod
-    def of(cls, seconds: float, device: Description) -> Self:
+    def of(cls, seconds: float, device: Description, is_physical: bool = True) -> Self:
         if device.ns_per_instruction:
             return cls("emulation", None, round(seconds * 1e9 / device.ns_per_instruction))
-        return cls("host" if device.board == "host" else "hardware", seconds, None)
+        if device.board == "host":
+            return cls("host", seconds, None)
+        return cls("hardware" if is_physical else "device", seconds, None)
 
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if value is not None}
 
     def __str__(self) -> str:
         if self.seconds is None:
-            return f"{self.instructions:,} instructions, counted in emulation"
-        where = "the host" if self.source == "host" else "hardware"
-        return f"{self.seconds * 1000:.3f} ms, measured on {where}"
+            return f"{self.instructions:,} instructions, {SOURCES[self.source]}"
+        return f"{self.seconds * 1000:.3f} ms, {SOURCES[self.source]}"

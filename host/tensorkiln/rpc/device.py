@@ -14,7 +14,7 @@ from tensorkiln.model_file import PathLike
 from tensorkiln.rpc.boxing import box, unbox
 from tensorkiln.rpc.description import Description, Signature, Timing
 from tensorkiln.rpc.link import Link, Traffic
-from tensorkiln.rpc.ports import DEFAULT_BAUD
+from tensorkiln.rpc.ports import DEFAULT_BAUD, is_physical
 from tensorkiln.tensors import Array, TensorSpec, Values, order_inputs
 
 DEFAULT_TIMEOUT = 3.0
@@ -114,7 +114,7 @@ class Device:
             )
         seconds: list[float] = []
         outputs = batch.collect(self.outputs, (self._infer(sample, seconds) for sample in samples))
-        self.timing = Timing.of(sum(seconds) / len(seconds), self.info) if seconds else None
+        self.timing = self._timing(sum(seconds) / len(seconds)) if seconds else None
         return outputs
 
     def benchmark(self, runs: int = 10) -> Timing:
@@ -125,7 +125,7 @@ class Device:
         while left:
             *ticks, done = self.call("benchmark", left)
             seconds, left = seconds + _seconds(*ticks), left - done
-        return Timing.of(seconds / runs, self.info)
+        return self._timing(seconds / runs)
 
     def reset(self) -> None:
         """Put the model's state back to what it was at boot."""
@@ -169,6 +169,9 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<Device {self.info} at {self.port}>"
+
+    def _timing(self, seconds: float) -> Timing:
+        return Timing.of(seconds, self.info, is_physical(self.port))
 
     def _open(self) -> Description:
         self._link.open()

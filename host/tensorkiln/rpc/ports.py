@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import socket
 from typing import cast
 
@@ -14,6 +15,7 @@ DEFAULT_BAUD = 115200
 PERMISSION_FIX = "`sudo usermod -aG dialout $USER` and log in again"
 QUIET_SECONDS = 0.01  # a read that brings nothing for this long means that the line is quiet
 _WRITE_SECONDS = 3.0
+_PSEUDO_TERMINALS = ("/dev/pts/", "/dev/ttys")  # on Linux and on macOS
 
 
 class _Socket(protocol_socket.Serial):
@@ -51,6 +53,11 @@ def open_port(name: str, baud: int) -> serial.Serial:
         )
     except (OSError, ValueError) as error:
         raise _explain(name, error) from None
+
+
+def is_physical(name: str) -> bool:
+    """Whether it is a serial device of this machine. Behind any other, an emulator may answer."""
+    return "://" not in name and not os.path.realpath(name).startswith(_PSEUDO_TERMINALS)
 
 
 def _explain(name: str, error: Exception) -> PortError:

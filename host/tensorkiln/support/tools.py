@@ -23,6 +23,7 @@ INSTALL = {
     "pyocd": "pip install pyocd",
     "qemu-system-arm": "apt install qemu-system-arm",
     "qemu-system-riscv32": "apt install qemu-system-misc",
+    "renode": "conda install -c conda-forge renode-cli",
     "riscv64-unknown-elf-gcc": "apt install gcc-riscv64-unknown-elf picolibc-riscv64-unknown-elf",
     "west": "pip install west",
 }

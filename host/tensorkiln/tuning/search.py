@@ -18,8 +18,7 @@ from tensorkiln.compiler.trials import (
 from tensorkiln.errors import CpuFaultError, DoesNotFitError, InputError
 from tensorkiln.model_file import ModelFile, PathLike
 from tensorkiln.options import CompileKeywords, Options
-from tensorkiln.profiling.timers import Stopwatch
-from tensorkiln.project.project import Project
+from tensorkiln.profiling.timers import Stopwatch, Subject
 from tensorkiln.records import Records, TaskRecord
 from tensorkiln.samples import seeded_inputs
 from tensorkiln.support.folders import write_folder
@@ -112,9 +111,12 @@ class Search:
             return 0
         return sum(not str(result).startswith("not run") for result in record.trials.values()) - 1
 
-    def _time_whole(self, project: Project) -> int:
+    def _time_whole(self, project: Subject) -> int:
         sample = [array[0] for array in seeded_inputs(project.bundle.inputs, 1)]
         times = self._stopwatch.time(project, sample)
+        is_modelled, was_modelled = ("modelled" in u for u in (times.unit, self._records.unit))
+        if self._records.tasks and is_modelled != was_modelled:
+            raise InputError(f"{self._path} holds {self._records.unit}; choose another file")
         self._records.unit = times.unit
         return times.total
 
@@ -152,7 +154,7 @@ class Search:
             with tempfile.TemporaryDirectory() as scratch:
                 write_folder(Path(scratch), trial_files(trials, self._options))
                 project = self._stopwatch.build(Bundle.open(scratch))
-            times = self._stopwatch.time(project, [])
+                times = self._stopwatch.time(project, [])
         except (DoesNotFitError, CpuFaultError) as error:
             if len(trials) > 1:
                 self._measure(trials[: len(trials) // 2])
@@ -176,7 +178,7 @@ class Search:
             record.best = schedule
 
 
-def _resumed(path: Path, project: Project) -> Records:
+def _resumed(path: Path, project: Subject) -> Records:
     manifest = project.bundle.manifest
     fresh = Records(
         board=project.board.name,
