@@ -4,15 +4,27 @@ import re
 from pathlib import Path
 
 from tensorkiln.api import BuildOptions, ConnectionOptions
+from tensorkiln.datafiles import Conversion
+from tensorkiln.evaluation.options import Scoring
 from tensorkiln.options import Options
+from tensorkiln.quantization.options import Quantizing
 from tensorkiln.support.keywords import Option, declared
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/reference.md"
-GROUPS = {"Compiling": Options, "Building": BuildOptions, "Connecting": ConnectionOptions}
+GROUPS = {
+    "Compiling": Options,
+    "Building": BuildOptions,
+    "Connecting": ConnectionOptions,
+    "Data": Conversion,
+    "Scoring": Scoring,
+    "Quantizing": Quantizing,
+}
 
 
 def row(keyword: str, option: Option) -> str:
-    value = option.argument.get("metavar") or r"\|".join(option.argument.get("choices", ()))
+    value = option.argument.get("metavar") or r"\|".join(
+        map(str, option.argument.get("choices", ()))
+    )
     flag = option.flag_for(keyword)
     usage = f"`{' '.join(filter(None, [flag, value]))}`" if flag else ""
     link = f" [More]({option.page})." if option.page else ""

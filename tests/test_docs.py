@@ -1,5 +1,6 @@
 """The docs' snippets run, and their links lead somewhere."""
 
+import importlib.util
 import os
 import re
 import shutil
@@ -34,6 +35,26 @@ def test_python_snippets_and_commands(page, checkout):
         run(sys.executable, "test_snippet.py", cwd=checkout)
     for commands in blocks(page, "sh"):
         assert shell(commands, checkout)
+
+
+@pytest.mark.parametrize(
+    ("module", "setup"),
+    [
+        ("torch", "import torch; model = torch.nn.Conv2d(1, 2, 3)"),
+        (
+            "tensorflow",
+            "import tensorflow as tf\n"
+            "model = tf.keras.Sequential([tf.keras.Input([4]), tf.keras.layers.Dense(2)])",
+        ),
+    ],
+    ids=["PyTorch", "Keras"],
+)
+def test_the_lines_that_export_a_model(module, setup, tmp_path):
+    if not importlib.util.find_spec(module):
+        pytest.skip(f"{module} is not installed")
+    lines = blocks("docs/first-steps.md", "py")[module == "tensorflow"]
+    run(sys.executable, "-c", f"{setup}\n{lines}", cwd=tmp_path)
+    assert kiln("inspect", *tmp_path.glob("model.*[xe]")).returncode == 0
 
 
 def test_c_snippets(checkout):

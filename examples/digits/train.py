@@ -1,4 +1,4 @@
-"""Trains a small network on scikit-learn's digits, and writes it as an int8 TFLite file.
+"""Trains a small network on scikit-learn's digits, and writes it as TFLite, in int8 and in float.
 
     pip install scikit-learn ai-edge-litert && python examples/digits/train.py
 
@@ -63,6 +63,20 @@ def dense(name, source, weights, bias, seen, activation):
     return operator(Op.FULLY_CONNECTED, inputs, output, Options.FullyConnectedOptions, options)
 
 
+def save(name):
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    (HERE / name).write_bytes(builder.Output())
+
+
+def make_float(parameters):
+    """The same graph with no quantization, and with these values for its constants."""
+    for each in graph.tensors:
+        each.type, each.quantization = Type.FLOAT32, None
+    for buffer, values in zip(model.buffers[1:], parameters, strict=True):
+        buffer.data = np.frombuffer(values.astype(np.float32).tobytes(), np.uint8)
+
+
 def main():
     pixels, labels = load_digits(return_X_y=True)
     x, test_x, y, test_y = train_test_split(pixels / 16, labels, test_size=200, random_state=0)
@@ -77,9 +91,11 @@ def main():
     operator(Op.SOFTMAX, [value], scores, Options.SoftmaxOptions, schema.SoftmaxOptionsT(1.0))
     graph.inputs, graph.outputs = [image], [scores]
 
-    builder = flatbuffers.Builder()
-    builder.Finish(model.Pack(builder), b"TFL3")
-    (HERE / "digits.tflite").write_bytes(builder.Output())
+    save("digits.tflite")
+    make_float([w1.T, b1, w2.T, b2])
+    save("digits_float.tflite")
+    calibration = x[:200].reshape(-1, 8, 8, 1).astype(np.float32)
+    np.savez_compressed(HERE / "calibration.npz", images=calibration, labels=y[:200])
     images = test_x.reshape(-1, 8, 8, 1).astype(np.float32)
     np.save(HERE / "seven.npy", images[test_y == 7][:1])
     seven = images[test_y == 7][0, ..., 0]

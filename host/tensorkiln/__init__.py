@@ -9,8 +9,10 @@ from tensorkiln.errors import DeviceError, KilnError
 if TYPE_CHECKING:
     from tensorkiln.api import build, compile, connect, deploy, load
     from tensorkiln.bundle import Bundle
+    from tensorkiln.evaluation import evaluate
     from tensorkiln.hardware import Hardware
     from tensorkiln.profiling import profile
+    from tensorkiln.quantization import quantize
     from tensorkiln.rpc.device import Device
     from tensorkiln.tuning import tune
 
@@ -25,11 +27,19 @@ __all__ = [
     "connect",
     "deploy",
     "errors",
+    "evaluate",
     "load",
     "profile",
+    "quantize",
     "tune",
 ]
-_MODULES = {"Hardware": "hardware", "profile": "profiling", "tune": "tuning"}
+_MODULES = {
+    "Hardware": "hardware",
+    "evaluate": "evaluation",
+    "profile": "profiling",
+    "quantize": "quantization",
+    "tune": "tuning",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -132,6 +132,11 @@ class Options:
 CompileKeywords = keyword_types("CompileKeywords", Options)
 
 
+def meaning_of(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that a model cannot be understood without, whatever it is compiled for."""
+    return {name: keywords[name] for name in ("shapes", "constants") if keywords.get(name)}
+
+
 def _schedules(path: Path, model: ModelFile, cpu: str) -> dict[str, str]:
     from tensorkiln.records import Records
 

@@ -13,10 +13,11 @@ from tensorkiln.cli.outputs import check_labels, check_output, top_classes, writ
 from tensorkiln.cli.report import Report, note
 from tensorkiln.datafiles import Conversion, InputFiles, read_labels
 from tensorkiln.errors import InputError
+from tensorkiln.evaluation.options import EXAMINING
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
 from tensorkiln.samples import seeded_inputs
-from tensorkiln.support import cache
+from tensorkiln.support import cache, pages
 from tensorkiln.support.resources import CMAKE_MODULE
 from tensorkiln.tensors import TensorSpec
 
@@ -125,13 +126,51 @@ def verify_command(options: Namespace, report: Report) -> int:
     return 0 if verdict.agrees else 1
 
 
+def quantize_command(options: Namespace, report: Report) -> int:
+    """Quantize a float model with sample data, and show what that saves and loses."""
+    from tensorkiln.quantization import KEYWORDS, quantize
+
+    given = {name: getattr(options, name) for name in ("truth", "cpu", "board")}
+    result = quantize(
+        options.model, options.input, options.output, **given, **keywords(options, *KEYWORDS)
+    )
+    report.result(str(result), **result.to_json())
+    if not result.is_within_loss:
+        note(f"kiln: no recipe loses at most {result.max_loss:g} points; {result.path} is the best")
+    return 0 if result.is_within_loss else 1
+
+
+def eval_command(options: Namespace, report: Report) -> int:
+    """Score a model on labelled data, on this machine or on a board."""
+    from tensorkiln.evaluation import Exam, default_board, page
+
+    exam = Exam(
+        options.input, options.truth, options.against, keywords(options, *EXAMINING, Options)
+    )
+    if options.html:
+        pages.check_destination(options.html)
+    if options.model and not options.port:
+        options.board = options.board or default_board(options.model)
+    with open_device(options) as device:
+        result = exam.sit(
+            device, needs_accuracy="--at-least" if options.at_least is not None else None
+        )
+    if options.html:
+        page.save(result, options.html)
+    report.result(str(result), **result.to_json())
+    if options.at_least is not None and not result.reaches(options.at_least):
+        note(f"kiln: the accuracy, {result.accuracy:.2%}, is below {options.at_least:.2%}")
+        return 1
+    return 0
+
+
 def profile_command(options: Namespace, report: Report) -> None:
     """Show where a model's time and memory go, layer by layer."""
     from tensorkiln.profiling import page, profile
 
     files = _input_files(options)
     if options.html:
-        page.check_destination(options.html)
+        pages.check_destination(options.html)
     inputs = files.arrays if options.input else ()
     given = keywords(options, *api.DEPLOYING)
     found = profile(options.model, options.board, inputs=inputs, values=options.values, **given)
@@ -199,8 +238,7 @@ def cmake_module_command(options: Namespace, report: Report) -> None:
 
 
 def _input_files(options: Namespace) -> InputFiles:
-    conversion = Conversion(options.resize, options.scale, options.offset, options.bin_type)
-    return InputFiles(options.input, conversion)
+    return InputFiles(options.input, Conversion(**keywords(options, Conversion)))
 
 
 def _batch(

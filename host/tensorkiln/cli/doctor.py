@@ -1,6 +1,5 @@
 """What `kiln doctor` finds, and the command that fixes each gap."""
 
-import importlib.util
 import os
 import platform
 from dataclasses import asdict, dataclass
@@ -13,10 +12,14 @@ from tensorkiln.boards import Board, find_board, shipped_boards
 from tensorkiln.errors import BuildError, KilnError
 from tensorkiln.project.workspace import Workspace
 from tensorkiln.rpc.ports import PERMISSION_FIX
+from tensorkiln.support import extras
 from tensorkiln.support.cache import cache_root
 from tensorkiln.support.tools import INSTALL, locate, run_tool
 
-_REFERENCES = ("tflite_micro", "ai_edge_litert", "onnxruntime")
+_EXTRAS = {
+    "verify": ("tflite_micro", "ai_edge_litert", "onnxruntime"),
+    "quantize": ("ai_edge_quantizer", "onnxruntime"),
+}
 _ZEPHYR_FIX = "west init zephyrproject && cd zephyrproject && west update, then set ZEPHYR_BASE"
 
 
@@ -28,7 +31,7 @@ class Finding:
 
 
 def examine() -> tuple[str, dict[str, Any]]:
-    tools = [*map(_tool, INSTALL), _zephyr(), _references()]
+    tools = [*map(_tool, INSTALL), _zephyr(), *map(_extra, _EXTRAS)]
     fixes = {tool.name: tool.fix for tool in tools}
     sections = {
         "tools": tools,
@@ -72,13 +75,10 @@ def _zephyr() -> Finding:
         return Finding("Zephyr", "not found", _ZEPHYR_FIX)
 
 
-def _references() -> Finding:
-    missing = [name for name in _REFERENCES if not importlib.util.find_spec(name)]
-    if missing:
-        return Finding(
-            "kiln verify", f"lacks {', '.join(missing)}", "pip install 'tensorkiln[verify]'"
-        )
-    return Finding("kiln verify", ", ".join(_REFERENCES))
+def _extra(name: str) -> Finding:
+    if missing := extras.missing(*_EXTRAS[name]):
+        return Finding(f"kiln {name}", f"lacks {', '.join(missing)}", extras.install_command(name))
+    return Finding(f"kiln {name}", ", ".join(_EXTRAS[name]))
 
 
 def _board(board: Board, fixes: dict[str, str]) -> Finding:

@@ -8,12 +8,14 @@ from typing import Any, NoReturn
 from tensorkiln.api import BuildOptions, ConnectionOptions
 from tensorkiln.cli import commands
 from tensorkiln.cpus import CPUS
+from tensorkiln.datafiles import Conversion
+from tensorkiln.datafiles.folders import KINDS
 from tensorkiln.errors import InputError
+from tensorkiln.evaluation.options import Scoring
 from tensorkiln.options import Options
-from tensorkiln.support.arguments import positive, ratio
+from tensorkiln.quantization.options import Quantizing
+from tensorkiln.support.arguments import positive, share
 from tensorkiln.support.keywords import declared
-
-_BIN_TYPES = ("uint8", "int8", "uint16", "int16", "int32", "float32", "float64")
 
 
 class Parser(argparse.ArgumentParser):
@@ -74,6 +76,30 @@ def make_parser() -> Parser:
         "--samples", type=positive(int), default=8, metavar="N", help="seeded, without --input"
     )
 
+    parser = command(commands.quantize_command, "kws.onnx --input clips.npy -o kws_int8.onnx")
+    _model(parser, "a float .tflite or .onnx file")
+    _inputs(parser, is_data_set=True)
+    add = parser.add_argument_group("quantizing").add_argument
+    add(
+        "-o", "--output", required=True, type=Path, metavar="FILE", help="in the model's own format"
+    )
+    _flags(add, Quantizing)
+    add("--cpu", choices=CPUS, metavar="CPU", help="give the costs for this core (cortex-m4)")
+    add("--board", help="or for this board, with its flash and its clock")
+
+    parser = command(commands.eval_command, "kws.tflite --input clips.npy --truth labels.npy")
+    _model(parser, "as for run; it runs on the board `host` unless told otherwise", nargs="?")
+    _board(parser, required=False)
+    _connection(parser)
+    _inputs(parser, is_data_set=True)
+    parser.add_argument("--against", metavar="FLOAT_MODEL", help="also score this, on this machine")
+    parser.add_argument(
+        "--at-least", type=share, metavar="SHARE", help="exit with 1 below this, as 0.95 or 95%%"
+    )
+    parser.add_argument(
+        "--html", type=Path, metavar="FILE", help="also write a page with the matrix"
+    )
+
     parser = command(commands.profile_command, "kws.tflite --board qemu-m4 --html kws.html")
     _model(parser, "a model file, or a bundle's folder")
     _board(parser, required=True)
@@ -131,18 +157,23 @@ def _flags(add: Callable[..., object], group: type) -> None:
             add(flag, dest=keyword, default=None, help=option.help, **option.argument)
 
 
-def _inputs(parser: Parser) -> None:
+def _inputs(parser: Parser, is_data_set: bool = False) -> None:
     add = parser.add_argument_group("data").add_argument
+    many = {"action": "extend", "nargs": "+", "required": True}
     add(
         "--input",
-        action="append",
         default=[],
         type=Path,
-        metavar="FILE",
-        help=".npy, .npz, .bin, .csv, .png, .jpg or a folder of them; one for each input, in order",
+        metavar="DATA" if is_data_set else "FILE",
+        help=f"{', '.join(KINDS)} or a folder of them; one for each input, in order",
+        **many if is_data_set else {"action": "append"},
     )
-    add("--values", choices=["raw", "real"], help="what the numbers for a quantized input are")
-    add("--resize", action="store_true", help="stretch images to the input's size")
-    add("--scale", type=ratio, metavar="X", help="multiply the data by this, such as 1/255")
-    add("--offset", type=ratio, metavar="X", help="and then add this")
-    add("--bin-type", choices=_BIN_TYPES, metavar="TYPE", help="of .bin files, if not the input's")
+    _flags(add, Conversion)
+    if is_data_set:
+        add(
+            "--truth",
+            type=Path,
+            metavar="LABELS",
+            help="the right answers, in an .npy file or a table; by default the subfolders' names",
+        )
+        _flags(add, Scoring)

@@ -11,7 +11,7 @@ from tensorkiln.errors import InputError
 from tensorkiln.support.text import decoded
 from tensorkiln.tensors import Array
 
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.I | re.A)
+NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.I | re.A)
 _MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 Rows = list[tuple[int, list[str]]]  # with their line numbers
 
@@ -19,7 +19,7 @@ Rows = list[tuple[int, list[str]]]  # with their line numbers
 def read_numbers(path: Path, data: bytes) -> Array:
     """[row, column], as integers if all are whole. Titles and headers above them are skipped."""
     text = decoded(data).replace("\N{MINUS SIGN}", "-")
-    rows = _without_headers(path, _rows(path, text, _delimiter(text)))
+    rows = _without_headers(path, split_rows(path, text, delimiter_of(text)))
     if not rows:
         raise InputError(f"{path} holds no rows of numbers with commas, semicolons or tabs between")
     first, width = rows[0][0], len(rows[0][1])
@@ -29,9 +29,9 @@ def read_numbers(path: Path, data: bytes) -> Array:
                 f"{path}: line {line} has {len(cells)} values, but line {first} {width}"
             )
         for cell in cells:
-            if not _NUMBER.fullmatch(cell):
+            if not NUMBER.fullmatch(cell):
                 raise InputError(f"{path}: line {line} has {cell!r}, which is not a number")
-    _check_decimal_commas(path, rows)
+    check_decimal_commas(path, rows)
     values = np.array([[cell.replace(",", ".") for cell in cells] for _, cells in rows], float)
     is_whole = np.all(np.abs(values) < 2**53) and np.array_equal(values, np.trunc(values))
     return values.astype(np.int64) if is_whole else values
@@ -43,7 +43,7 @@ def read_labels(path: Path) -> list[str]:
         text = decoded(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    rows = _rows(path, text, _delimiter(text) if path.suffix.lower() == ".csv" else "\t")
+    rows = split_rows(path, text, delimiter_of(text) if path.suffix.lower() == ".csv" else "\t")
     for line, cells in rows:
         if len(cells) > 1:
             raise InputError(f"{path}: line {line} has {len(cells)} columns; keep only the names")
@@ -53,18 +53,18 @@ def read_labels(path: Path) -> list[str]:
 def _without_headers(path: Path, rows: Rows) -> Rows:
     """Also without the column of row numbers that pandas and R write under an empty name."""
     start = 0
-    while start < len(rows) and not any(map(_NUMBER.fullmatch, rows[start][1])):
+    while start < len(rows) and not any(map(NUMBER.fullmatch, rows[start][1])):
         start += 1
-    if start < len(rows) - 1 and rows[start][1][0] == "" and _counts(rows[start][1][1:], 0):
+    if start < len(rows) - 1 and rows[start][1][0] == "" and counts_up(rows[start][1][1:], 0):
         start += 1
     header, body = rows[start - 1][1] if start else [], rows[start:]
     if body and len(header) == len(body[0][1]):
         numbers = [cells[0] for _, cells in body]
-        if header[0] == "" and (_counts(numbers, 0) or _counts(numbers, 1)):
+        if header[0] == "" and (counts_up(numbers, 0) or counts_up(numbers, 1)):
             return [(line, cells[1:]) for line, cells in body]
     elif len(body) > 1:
         line, cells = body[0]
-        if _counts(cells, 0) or (len(cells) > 3 and _counts(cells, 1)):
+        if counts_up(cells, 0) or (len(cells) > 3 and counts_up(cells, 1)):
             raise InputError(
                 f"{path}: line {line} looks like column numbers, which pandas writes as a header "
                 "unless told `header=False`. Remove it; or if it is a sample, put a line with a "
@@ -73,17 +73,17 @@ def _without_headers(path: Path, rows: Rows) -> Rows:
     return body
 
 
-def _counts(cells: list[str], start: int) -> bool:
+def counts_up(cells: list[str], start: int) -> bool:
     return cells == [str(start + index) for index in range(len(cells))]
 
 
-def _delimiter(text: str) -> str:
+def delimiter_of(text: str) -> str:
     """A comma may be a decimal sign, so the others come first."""
     last = text.strip().rpartition("\n")[2]
     return next((mark for mark in ";\t" if mark in last), ",")
 
 
-def _rows(path: Path, text: str, delimiter: str) -> Rows:
+def split_rows(path: Path, text: str, delimiter: str) -> Rows:
     """Without empty rows, the empty cells at a row's end, or Excel's hint at the delimiter."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     rows = []
@@ -99,7 +99,7 @@ def _rows(path: Path, text: str, delimiter: str) -> Rows:
     return rows
 
 
-def _check_decimal_commas(path: Path, rows: Rows) -> None:
+def check_decimal_commas(path: Path, rows: Rows) -> None:
     commas = [(line, cell) for line, cells in rows for cell in cells if "," in cell]
     has_points = any("." in cell for _, cells in rows for cell in cells)
     if commas and (has_points or all(_MAY_BE_THOUSANDS.fullmatch(cell) for _, cell in commas)):

@@ -24,6 +24,9 @@ def load(file: ModelFile) -> Any:
             if buffer.offset > 1:  # it lies after the flatbuffer, and would be left behind
                 buffer.data = np.frombuffer(file.data, np.uint8, buffer.size, buffer.offset)
                 buffer.offset = buffer.size = 0
+        for code in model.operatorCodes or []:  # some tools write only one, and some read only one
+            code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)
+            code.deprecatedBuiltinCode = min(code.builtinCode, 127)
         for graph in model.subgraphs:
             graph.tensors, graph.operators = graph.tensors or [], graph.operators or []
             for each in (graph, *graph.operators):
@@ -44,8 +47,7 @@ def integers(vector: Any) -> list[int]:
 
 
 def kind(model: Any, operator: Any) -> str:
-    code = model.operatorCodes[operator.opcodeIndex]
-    return _OPERATORS.get(max(code.builtinCode, code.deprecatedBuiltinCode), "CUSTOM")
+    return _OPERATORS.get(model.operatorCodes[operator.opcodeIndex].builtinCode, "CUSTOM")
 
 
 def name(tensor: Any) -> str:

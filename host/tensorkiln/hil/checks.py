@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import pytest
 
 from tensorkiln.batches import Batch
 from tensorkiln.errors import InputError
+from tensorkiln.evaluation import Exam
 from tensorkiln.hil.baseline import Baseline, Key, update_baseline
 from tensorkiln.hil.figures import FROM_THE_IMAGE, Figure
 from tensorkiln.model_file import ModelFile, PathLike
@@ -85,32 +85,19 @@ class DeviceUnderTest:
     ) -> float:
         """The first output is largest at the label for this share of a batch of inputs.
 
-        For several inputs, `inputs` is a tuple or a dict. The state is reset for each sample.
+        Both are as for `tk.evaluate`. The state is reset for each sample.
         """
         __tracebackhide__ = True
-        device, wanted = self._device, np.ravel(labels)
-        given = inputs if isinstance(inputs, tuple) else (inputs,)
-        batch = Batch(device.inputs, order_inputs(device.inputs, given, {}), values)
-        classes = device.outputs[0].count
-        if not len(batch) == len(wanted) > 0 or not np.isin(wanted, range(classes)).all():
-            raise InputError(
-                f"{len(batch)} samples need as many labels from 0 to {classes - 1}, "
-                f"but got {len(wanted)}: {wanted[:5].tolist()}..."
-            )
-        answers = []
-        for sample in batch:
-            device.reset()
-            answers.append(device.run_batch(Batch(device.inputs, sample))[0].argmax())
-        wrong = np.flatnonzero(answers != wanted)
+        device = self._device
+        result = Exam(inputs, labels, None, {"values": values}).sit(device, "assert_accuracy")
         assert device.timing
+        assert result.accuracy is not None
         is_unknown = device.timing.source == "device"
         source = "measured on the device" if is_unknown else SOURCES[device.timing.source]
-        figure = Figure("accuracy", 1 - len(wrong) / len(wanted), source)
+        figure = Figure("accuracy", result.accuracy, source)
         self._measured.append(figure)
-        if figure.is_worse_than(at_least, tolerance=1e-12):
-            cases = ", ".join(f"#{i} is {wanted[i]}, not {answers[i]}" for i in wrong[:5])
-            share = f"{len(wrong)} of {len(wanted)} are wrong: {cases}"
-            _fail_on([figure.against("the least allowed", at_least), share])
+        if not result.reaches(at_least):
+            _fail_on([figure.against("the least allowed", at_least), result.mistakes()])
         return figure.value
 
     def assert_within(

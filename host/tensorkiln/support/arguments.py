@@ -27,6 +27,13 @@ def ratio(text: str) -> float:
         raise ArgumentTypeError(f"expected a number such as 0.5 or 1/255, not {text!r}") from None
 
 
+def share(text: str) -> float:
+    value = ratio(f"{text[:-1].strip()}/100" if text.endswith("%") else text)
+    if not 0 <= value <= 1:
+        raise ArgumentTypeError(f"expected a share such as 0.95 or 95%, not {text!r}")
+    return value
+
+
 def settings(text: str) -> list[tuple[str, int]]:
     words = {"false": 0, "true": 1, "0": 0}
     pairs = (setting.partition("=")[::2] for setting in text.split(","))

@@ -68,7 +68,7 @@ def checked(keywords: Mapping[str, Any], group: Any) -> dict[str, Any]:
     for name, value in values.items():
         choices = options[name].argument.get("choices")
         if choices and value not in choices:
-            raise InputError(f"{name} can be {' or '.join(choices)}, not {value!r}")
+            raise InputError(f"{name} can be {' or '.join(map(str, choices))}, not {value!r}")
         if check := options[name].check:
             values[name] = check(value)
     return values

@@ -4,7 +4,10 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+_T = TypeVar("_T")
 
 
 @contextlib.contextmanager
@@ -32,3 +35,10 @@ def working(title: str) -> Iterator[None]:
         finally:
             is_done.set()
             ticker.join()
+
+
+def counting(items: Iterable[_T], title: str, unit: str) -> Iterable[_T]:
+    """The items, with a bar that shows how many are done."""
+    from tqdm import tqdm
+
+    return tqdm(items, title, unit=unit, leave=False, disable=None)

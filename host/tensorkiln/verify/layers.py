@@ -18,6 +18,7 @@ from tensorkiln import api
 from tensorkiln.edits import Editor, Probe
 from tensorkiln.model_file import ModelFile
 from tensorkiln.native import LoadedModel
+from tensorkiln.options import meaning_of
 from tensorkiln.tensors import Array, TensorSpec, round_half_away
 from tensorkiln.verify.comparison import Comparison, Leeway
 from tensorkiln.verify.reference import ask_reference
@@ -26,7 +27,6 @@ from tensorkiln.verify.runtimes import MICRO
 # Both TFLite runtimes get the integer forms of these wrong at extreme scales, or have no answer for
 # some values. They are judged against the same runtime's float forms.
 _DOUBTFUL = ("DIV", "HARD_SWISH", "RSQRT")
-_OF_THE_MEANING = ("shapes", "constants", "weights")  # the options that change what is computed
 _BYTES_AT_ONCE = 2**27
 NARROW_WEIGHTS = 0.05  # of the largest value, for all that `--weights` rounds
 
@@ -48,7 +48,8 @@ def doubtful(editor: Editor) -> list[Probe]:
 def judge_layers(
     editor: Editor, inputs: Sequence[Array], samples: int, options: Mapping[str, Any]
 ) -> Twin:
-    options = {name: options.get(name) for name in _OF_THE_MEANING if options.get(name)}
+    weights = options.get("weights")
+    options = meaning_of(options) | {"weights": weights}
     probes = [p for p in editor.probes if p.is_boundary or p.tensor in editor.outputs]
     tensors = [*editor.outputs, *(p.tensor for p in probes if p.tensor not in editor.outputs)]
     twin, places = (
@@ -75,7 +76,7 @@ def judge_layers(
             is_exact = answers.runtime == MICRO and probe not in in_float
             steps = 0 if is_exact else probe.roundings * (probe.step or _least_step(wanted))
             leeway = Leeway(
-                absolute=steps, relative=NARROW_WEIGHTS * ("weights" in options), must_vary=False
+                absolute=steps, relative=NARROW_WEIGHTS * bool(weights), must_vary=False
             )
             wanted = _codes(spec, wanted, got) if probe in in_float else wanted
             if not fault and (found := Comparison.of(probe.layer, got, wanted, leeway)).differing:

@@ -1,0 +1,106 @@
+"""Runs a data set through a model, and through another to compare it with."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorkiln import api
+from tensorkiln.batches import Runner
+from tensorkiln.errors import InputError
+from tensorkiln.evaluation.data_set import DataSet
+from tensorkiln.evaluation.report import Against, Disagreement, Evaluation
+from tensorkiln.evaluation.scores import Regression, score
+from tensorkiln.evaluation.targets import Targets, chosen_classes, gives_class_number
+from tensorkiln.model_file import PathLike
+from tensorkiln.native import LoadedModel
+from tensorkiln.options import meaning_of
+from tensorkiln.tensors import Array, TensorSpec, unique_names
+
+NO_TRUTH = "give the right answers with --truth, or a folder with a subfolder for each class"
+
+
+class Exam:
+    def __init__(
+        self, inputs: Any, truth: Any, against: PathLike | None, keywords: Mapping[str, Any]
+    ) -> None:
+        self._data, self._other_name = DataSet(inputs, truth, keywords), Path(against or "").name
+        self._other = api.load(against, **meaning_of(keywords)) if against else None
+
+    def sit(self, model: Runner, needs_accuracy: str | None = None) -> Evaluation:
+        """All is checked before the first sample runs. `needs_accuracy` says what does."""
+        data, other = self._data, self._other
+        batch, place = data.batch(model.inputs), data.scored(model.outputs)
+        output = model.outputs[place]
+        names = [each.name for each in data.origins] or [f"#{i}" for i in range(len(batch))]
+        targets = data.targets(output, len(batch))
+        if not targets and (needs_accuracy or not other):
+            raise InputError(NO_TRUTH)
+        if needs_accuracy and targets and targets.classes is None:
+            raise InputError(f"{needs_accuracy} needs classes, but float targets mean regression")
+        others = None
+        if other:
+            counterpart = self._counterpart(other, output, place)
+            others = data.run(
+                other, data.batch_like(other.inputs, model.inputs), counterpart, self._other_name
+            )
+        title, board = _describe(model)
+        rows = data.run(model, batch, place, title)
+        against = None
+        if others is not None:
+            against = Against(
+                self._other_name,
+                score(output, others, targets),
+                Regression.of(rows, others),
+                self._disagreements(output, rows, others, targets, names),
+            )
+        return Evaluation(title, board, names, score(output, rows, targets), against)
+
+    def _counterpart(self, other: Runner, output: TensorSpec, place: int) -> int:
+        names = unique_names(other.outputs)
+        place = names.index(output.name) if output.name in names else place
+        if place >= len(names) or other.outputs[place].count != output.count:
+            outputs = ", ".join(map(str, other.outputs))
+            raise InputError(f"{self._other_name} has no output like {output}, only {outputs}")
+        return place
+
+    def _disagreements(
+        self,
+        output: TensorSpec,
+        rows: Array,
+        others: Array,
+        targets: Targets | None,
+        names: list[str],
+    ) -> list[Disagreement] | None:
+        if not is_classifier(output, targets):
+            return None
+        classes = dict(enumerate((targets.classes if targets else self._data.class_names) or ()))
+        ours, theirs = chosen_classes(output, rows), chosen_classes(output, others)
+
+        def name(number: int) -> str:
+            return classes.get(number, str(number))
+
+        return [
+            Disagreement(
+                i,
+                names[i],
+                name(ours[i]),
+                name(theirs[i]),
+                name(targets.values[i]) if targets else None,
+            )
+            for i in np.flatnonzero(ours != theirs).tolist()
+        ]
+
+
+def is_classifier(output: TensorSpec, targets: Targets | None) -> bool:
+    """Without labels to tell, a vector is taken for the scores of classes."""
+    if targets:
+        return targets.classes is not None
+    return gives_class_number(output) or 1 < output.count == max(output.shape)
+
+
+def _describe(model: Any) -> tuple[str, str]:
+    if isinstance(model, LoadedModel):
+        return model.bundle.name, "this machine"
+    return model.info.model, model.info.board

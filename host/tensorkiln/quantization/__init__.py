@@ -1,0 +1,60 @@
+"""From a float model and some data to a small one."""
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tensorkiln.errors import InputError
+from tensorkiln.evaluation.data_set import DataSet
+from tensorkiln.evaluation.options import EXAMINING
+from tensorkiln.model_file import ModelFile, PathLike
+from tensorkiln.options import Options
+from tensorkiln.quantization.options import Quantizing
+from tensorkiln.quantization.recipe import SIGNATURE
+from tensorkiln.support.folders import check_file, write_file
+from tensorkiln.support.keywords import checked, only, takes
+
+if TYPE_CHECKING:
+    from tensorkiln.quantization.report import Quantization
+
+KEYWORDS = (Quantizing, *EXAMINING, Options)
+
+
+@takes(*KEYWORDS)
+def quantize(
+    model: PathLike,
+    inputs: Any,
+    output: PathLike,
+    *,
+    truth: Any = None,
+    cpu: str | None = None,
+    board: PathLike | None = None,
+    **keywords: Any,
+) -> "Quantization":
+    """Write a quantized copy of a float model, in its own format, and compare the two.
+
+    `inputs` and `truth` are as for `evaluate`. Costs are for the `cpu` or the `board`. If no recipe
+    is within `max_loss`, the best is written all the same, and `is_within_loss` is False.
+    """
+    from tensorkiln.quantization.costs import Target
+    from tensorkiln.quantization.job import Job
+
+    file, path = ModelFile.read(model), Path(output)
+    if path.suffix.lower() in {".tflite", ".onnx"} - {f".{file.format}"}:
+        raise InputError(f"{path} must end in .{file.format}, as the model keeps its format")
+    check_file(path, _is_ours)
+    wishes, target = (
+        Quantizing(**checked(keywords, Quantizing)),
+        Target.of(cpu, board, only(keywords, Options)),
+    )
+    data = DataSet(inputs, truth, keywords)
+    with tempfile.TemporaryDirectory() as scratch:
+        job = Job(file, data, wishes, target, Path(scratch, path.name))
+        chosen = job.best()
+        result = job.report(chosen, path)
+    write_file(path, chosen.file.data, _is_ours)
+    return result
+
+
+def _is_ours(path: Path) -> bool:
+    return SIGNATURE.encode() in path.read_bytes()

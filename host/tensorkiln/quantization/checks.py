@@ -1,0 +1,66 @@
+"""Signs that calibration data will give poor ranges."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tensorkiln.errors import InputError
+from tensorkiln.quantization.recipe import Sample
+from tensorkiln.tensors import Array, TensorSpec
+
+_FEW = 50
+_SCALED_AS_IN_TRAINING = "Is the data scaled as it was in training? See --scale and --offset."
+
+
+def check_samples(specs: Sequence[TensorSpec], samples: Sequence[Sample]) -> None:
+    if len(samples) < _FEW:
+        _warn(f"{len(samples)} sample(s) are too few to show each layer's range; give 100 or more")
+    for spec, arrays in zip(specs, zip(*samples, strict=True), strict=True):
+        if np.dtype(spec.dtype).kind == "f" and spec.count:
+            for problem in _problems(spec, np.stack(arrays).reshape(len(samples), -1)):
+                _warn(f"the data for input {spec.name} {problem}")
+
+
+def check_answers(scores: Array) -> None:
+    """Of the float model, with a row for each sample."""
+    if not np.isfinite(scores).all():
+        raise InputError(f"the float model gives NaN or infinity. {_SCALED_AS_IN_TRAINING}")
+    if len(scores) > 1 and np.allclose(scores, scores[0], rtol=1e-5, atol=1e-7):
+        _warn(f"the float model's output is constant over all samples. {_SCALED_AS_IN_TRAINING}")
+    elif (
+        scores.dtype.kind == "f"
+        and len(scores) > 9
+        and np.mean(np.isin(scores, (0, 1))) > 0.75
+        and (scores.max(axis=1) == 1).any()
+    ):
+        _warn(f"the float model's output is saturated at 0 and 1. {_SCALED_AS_IN_TRAINING}")
+
+
+def _problems(spec: TensorSpec, rows: Array) -> Iterator[str]:
+    if not np.isfinite(rows).all():
+        sample = np.argwhere(~np.isfinite(rows))[0, 0]
+        raise InputError(f"sample {sample} for input {spec.name} holds NaN or infinity")
+    low, high = rows.min(), rows.max()
+    if len(rows) > 1 and (rows == rows[0]).all():
+        yield "is constant: every sample is the same"
+    elif low == high:
+        yield f"is constant: every value is {low:g}"
+    else:
+        # Many values at the bottom alone are ordinary: a background, or silence.
+        at_low, at_high = np.mean(rows == low), np.mean(rows == high)
+        if rows.size >= 100 and (at_high > 0.25 or min(at_low, at_high) > 0.12):
+            yield (
+                f"looks saturated: {at_low:.0%} of it is at its least value, {low:g}, and "
+                f"{at_high:.0%} at its greatest, {high:g}"
+            )
+        bottom, top = np.quantile(rows, [0.001, 0.999])
+        if 0 < top - bottom < (high - low) / 16:
+            yield (
+                f"has outliers: nearly all of it lies from {bottom:.4g} to {top:.4g}, but its "
+                f"codes must reach from {low:.4g} to {high:.4g}"
+            )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=3)

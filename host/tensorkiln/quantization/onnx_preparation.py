@@ -1,0 +1,134 @@
+"""Brings a float ONNX file into the form that quantizes best. No value changes."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.version_converter
+import onnxruntime
+from onnx.helper import get_attribute_value, make_node
+from onnx.numpy_helper import from_array, to_array
+
+from tensorkiln.edits.onnx_editor import all_nodes, real_inputs
+from tensorkiln.tensors import Array, Shape
+
+_PER_CHANNEL_OPSET = 13
+
+
+def prepared(model: onnx.ModelProto, shapes: Sequence[Shape]) -> onnx.ModelProto:
+    _fix_inputs(model.graph, shapes)
+    model = _simplified(with_opset(model, _PER_CHANNEL_OPSET))
+    _replace_batch_norms(model.graph)
+    taken = set()  # the quantizer knows nodes by name
+    for node in model.graph.node:
+        node.name = (
+            node.name
+            if node.name and node.name not in taken
+            else f"{node.op_type}_{node.output[0]}"
+        )
+        taken.add(node.name)
+    return onnx.shape_inference.infer_shapes(model)
+
+
+def with_opset(model: onnx.ModelProto, least: int) -> onnx.ModelProto:
+    model.ir_version = max(
+        model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", least)])
+    )
+    if all(each.version >= least for each in model.opset_import if each.domain in ("", "ai.onnx")):
+        return model
+    return onnx.version_converter.convert_version(model, least)
+
+
+def drop_unused_opsets(model: onnx.ModelProto) -> None:
+    """ONNX Runtime lists all that it knows, which other runtimes may refuse."""
+    domains = {"", *(node.domain for node in all_nodes(model.graph))}
+    for each in [each for each in model.opset_import if each.domain not in domains]:
+        model.opset_import.remove(each)
+
+
+def _fix_inputs(graph: onnx.GraphProto, shapes: Sequence[Shape]) -> None:
+    """A batch axis stays open, unless arithmetic on shapes has to fold away."""
+    inputs, computes_shapes = real_inputs(graph), any(n.op_type == "Shape" for n in graph.node)
+    for value in [value for value in graph.input if value not in inputs]:
+        graph.input.remove(value)
+    for value, shape in zip(graph.input, shapes, strict=True):
+        for axis, (dimension, size) in enumerate(
+            zip(value.type.tensor_type.shape.dim, shape, strict=False)
+        ):
+            if axis or size != 1 or computes_shapes:
+                dimension.dim_value = size
+    del graph.value_info[:]
+
+
+def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The basic level keeps to standard operators. It folds constants, and steps after a Conv."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(Path(folder, "model.onnx"))
+        onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        simplified = onnx.load(options.optimized_model_filepath)
+    drop_unused_opsets(simplified)
+    return onnx.shape_inference.infer_shapes(simplified)
+
+
+def _replace_batch_norms(graph: onnx.GraphProto) -> None:
+    """Those that are left have no integer kernel. Each joins the Gemm before it, or becomes a
+    layer with a scale for each channel."""
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    ranks = {v.name: len(v.type.tensor_type.shape.dim) for v in (*graph.input, *graph.value_info)}
+    readers = Counter(
+        [*(v.name for v in graph.output), *(i for n in all_nodes(graph) for i in n.input)]
+    )
+    makers = {node.output[0]: node for node in graph.node}
+
+    def add(name: str, values: Array) -> str:
+        graph.initializer.append(from_array(np.asarray(values, np.float32), name))
+        return name
+
+    for norm in [node for node in graph.node if node.op_type == "BatchNormalization"]:
+        source, result = norm.input[0], norm.output[0]
+        if len(norm.output) > 1 or not constants.keys() >= set(norm.input[1:]):
+            continue
+        gamma, beta, mean, variance = (to_array(constants[name]) for name in norm.input[1:])
+        gain = gamma / np.sqrt(variance + _attribute(norm, "epsilon", 1e-5))
+        bias, gemm, rank = beta - mean * gain, makers.get(source), ranks.get(source, 0)
+        names = f"{result}_weights", f"{result}_bias"
+        if (
+            gemm
+            and gemm.op_type == "Gemm"
+            and readers[source] == 1
+            and constants.keys() >= set(gemm.input[1:])
+        ):
+            weights, *offset = (to_array(constants[name]) for name in gemm.input[1:])
+            weights = weights * (gain[:, None] if _attribute(gemm, "transB", 0) else gain)
+            bias = bias + sum(offset) * gain * _attribute(gemm, "beta", 1)
+            kept = {a.name: get_attribute_value(a) for a in gemm.attribute if a.name != "beta"}
+            inputs = [gemm.input[0], *map(add, names, (weights, bias))]
+            norm.CopyFrom(make_node("Gemm", inputs, [result], gemm.name, **kept))
+            graph.node.remove(gemm)
+        elif rank in (3, 4):
+            inputs = [source, *map(add, names, (gain.reshape(-1, *[1] * (rank - 1)), bias))]
+            shape = [1] * (rank - 2)
+            norm.CopyFrom(
+                make_node("Conv", inputs, [result], norm.name, group=len(gain), kernel_shape=shape)
+            )
+        elif rank == 2:
+            scaled = make_node("Mul", [source, add(names[0], gain)], [f"{result}_scaled"])
+            graph.node.insert(list(graph.node).index(norm), scaled)
+            norm.CopyFrom(
+                make_node("Add", [scaled.output[0], add(names[1], bias)], [result], norm.name)
+            )
+    used = {name for node in all_nodes(graph) for name in node.input} | {
+        v.name for v in graph.output
+    }
+    for name in constants.keys() - used:
+        graph.initializer.remove(constants[name])
+
+
+def _attribute(node: onnx.NodeProto, name: str, default: float) -> float:
+    return float(next((get_attribute_value(a) for a in node.attribute if a.name == name), default))

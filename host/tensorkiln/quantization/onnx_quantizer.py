@@ -1,0 +1,171 @@
+"""Drives ONNX Runtime's quantizer, which writes QuantizeLinear and DequantizeLinear pairs."""
+
+import copy
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnxruntime import quantization as ort
+from onnxruntime.quantization.registry import QDQRegistry, QLinearOpsRegistry
+
+from tensorkiln.edits.onnx_editor import all_nodes, real_inputs, saved
+from tensorkiln.model_file import ModelFile
+from tensorkiln.quantization.onnx_preparation import drop_unused_opsets, prepared, with_opset
+from tensorkiln.quantization.recipe import FLOAT, SIGNATURE, Layer, Precision, Recipe, Sample
+from tensorkiln.tensors import Array
+from tensorkiln.verify.runtimes import onnx_runtime
+
+_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+# We have integer kernels for these too, which its defaults would leave in float.
+_MORE = "Elu Gelu GlobalMaxPool HardSigmoid HardSwish ReduceMax ReduceMean Sub Tanh".split()
+_QUANTIZED = sorted(
+    {*QDQRegistry, *QLinearOpsRegistry, *_MORE} - {"ArgMax", "EmbedLayerNormalization"}
+)
+_ACTIVATIONS = {8: ort.QuantType.QInt8, 16: ort.QuantType.QInt16}
+_WIDE_TYPES_OPSET = 21  # of int16 and int4
+
+
+def is_quantized(file: ModelFile) -> bool:
+    operators = {node.op_type for node in all_nodes(file.load_onnx().graph)}
+    return any(
+        part in name for name in operators for part in ("uantize", "QLinear", "Integer", "NBits")
+    )
+
+
+class _Reader(ort.CalibrationDataReader):  # type: ignore[misc]
+    def __init__(self, names: Sequence[str], samples: Sequence[Sample]) -> None:
+        self._feeds = (dict(zip(names, sample, strict=True)) for sample in samples)
+
+    def get_next(self) -> dict[str, Array] | None:
+        return next(self._feeds, None)
+
+
+class OnnxQuantizer:
+    def __init__(self, file: ModelFile, samples: Sequence[Sample]) -> None:
+        self._model = prepared(file.load_onnx(), [array.shape for array in samples[0]])
+        self.prepared, self._samples = saved(file, self._model), samples
+        self._nodes = _nodes_by_layer(self._model.graph)
+        self.layers = list(self._nodes)
+        self._ranges: dict[bool, bytes] = {}  # by whether the opset was raised, which can add nodes
+
+    def quantize(self, recipe: Recipe) -> ModelFile:
+        chosen = {
+            node.name: recipe[layer] for layer, nodes in self._nodes.items() for node in nodes
+        }
+        is_wide = not set(recipe.values()) <= {Precision(8, 8), FLOAT}
+        model = with_opset(copy.deepcopy(self._model), _WIDE_TYPES_OPSET if is_wide else 13)
+        bits = min(each.activation_bits for each in recipe.values())
+        with tempfile.TemporaryDirectory() as folder:
+            source, result, ranges = (Path(folder, name) for name in ("f.onnx", "q.onnx", "ranges"))
+            onnx.save(model, source)
+            if is_wide in self._ranges:
+                ranges.write_bytes(self._ranges[is_wide])
+            ort.quantize_static(
+                source,
+                result,
+                _Reader([value.name for value in real_inputs(model.graph)], self._samples),
+                op_types_to_quantize=_QUANTIZED,
+                per_channel=True,
+                activation_type=_ACTIVATIONS[bits],
+                nodes_to_exclude=[name for name in chosen if chosen[name] == FLOAT],
+                calibration_cache_path=ranges,
+                extra_options={
+                    "ActivationSymmetric": bits == 16,  # as int16 kernels have no zero point
+                    "ForceQuantizeNoInputCheck": True,  # or a first Reshape would stay in float
+                    "TensorQuantOverrides": self._overrides(chosen, bits),
+                },
+            )
+            self._ranges[is_wide], quantized = ranges.read_bytes(), onnx.load(result)
+        drop_unused_opsets(quantized)
+        quantized.metadata_props.add(key="comment", value=SIGNATURE)
+        return saved(self.prepared, quantized)
+
+    def left_in_float(self, quantized: ModelFile) -> list[Layer]:
+        """Those that read a float that was never quantized, or that have no integer form."""
+        nodes = {node.name: node for node in quantized.load_onnx().graph.node}
+        coded = {node.output[0] for node in nodes.values() if node.op_type == "DequantizeLinear"}
+        return [
+            layer
+            for layer in self.layers
+            if (node := nodes.get(layer.key))
+            and (node.op_type not in _QUANTIZED or coded.isdisjoint(node.input))
+        ]
+
+    def start(self, model: ModelFile) -> Callable[[list[Array]], list[Array]]:
+        return onnx_runtime(model)
+
+    def _overrides(
+        self, chosen: dict[str, Precision], default: int
+    ) -> dict[str, list[dict[str, Any]]]:
+        """Each layer reads and writes one type, with a conversion wherever two types meet."""
+        graph, overrides = self._model.graph, {}
+        constants = {tensor.name: tensor for tensor in graph.initializer}
+        made: dict[str, int] = {}
+        readers: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+        for node in graph.node:
+            precision = chosen.get(node.name, FLOAT)
+            if precision == FLOAT or node.op_type not in _QUANTIZED:
+                continue
+            made |= dict.fromkeys(node.output, precision.activation_bits)
+            for name in node.input[
+                : 1 if node.op_type in _WEIGHTED and node.input[1] in constants else None
+            ]:
+                readers[name][precision.activation_bits].add(node.name)
+            if precision.weight_bits == 4 and _takes_4_bits(node, constants):
+                is_transposed = any(a.name == "transB" and a.i for a in node.attribute)
+                axis = 0 if node.op_type == "Conv" or is_transposed else 1
+                overrides[node.input[1]] = [
+                    {"quant_type": ort.QuantType.QInt4, "axis": axis, "symmetric": True}
+                ]
+        for name in _float_tensors(graph) & {*made, *readers}:
+            own = made.get(name) or max(readers[name])
+            override = _typed(own) if own != default else {}
+            for other in readers[name].keys() - {own} if name not in constants else ():
+                override = _typed(own) | {
+                    "convert": _typed(other) | {"recv_nodes": readers[name][other]}
+                }
+            if override:
+                overrides[name] = [override]
+        return overrides
+
+
+def _typed(bits: int) -> dict[str, Any]:
+    return {"quant_type": _ACTIVATIONS[bits], "symmetric": bits == 16}
+
+
+def _takes_4_bits(node: onnx.NodeProto, constants: dict[str, onnx.TensorProto]) -> bool:
+    """A depthwise layer has too few weights to gain from it, and loses the most."""
+    if node.op_type not in ("Conv", "Gemm", "MatMul") or node.input[1] not in constants:
+        return False
+    sizes = constants[node.input[1]].dims
+    if node.op_type == "Conv":
+        return sizes[1] > 1 or not any(a.name == "group" and a.i > 1 for a in node.attribute)
+    return len(sizes) == 2
+
+
+def _float_tensors(graph: onnx.GraphProto) -> set[str]:
+    values = (*graph.input, *graph.output, *graph.value_info)
+    types = {value.name: value.type.tensor_type.elem_type for value in values}
+    types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    return {name for name in types if types[name] == onnx.TensorProto.FLOAT}
+
+
+def _nodes_by_layer(graph: onnx.GraphProto) -> dict[Layer, list[onnx.NodeProto]]:
+    """A Relu or a Clip belongs to the layer before it, whose range it only narrows."""
+    floats = _float_tensors(graph)
+    layers: dict[Layer, list[onnx.NodeProto]] = {}
+    makers: dict[str, Layer] = {}
+    reads = [*(value.name for value in graph.output), *(i for n in graph.node for i in n.input)]
+    for node in (node for node in graph.node if floats.intersection(node.output)):
+        source = "".join(node.input[:1])
+        if node.op_type in ("Relu", "Clip") and source in makers and reads.count(source) == 1:
+            layers[makers[source]].append(node)
+        else:
+            layer = Layer(node.name, f"{node.op_type} {node.name!r}", node.op_type in _WEIGHTED)
+            layers[layer] = [node]
+            if node.op_type in _QUANTIZED:
+                makers[node.output[0]] = layer
+    return layers

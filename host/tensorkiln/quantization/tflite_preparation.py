@@ -1,0 +1,147 @@
+"""Brings a float TFLite file into the form that quantizes best. No value changes."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from tensorkiln.edits import tflite_schema as tfl
+from tensorkiln.quantization.recipe import SIGNATURE
+from tensorkiln.tensors import Array
+
+# By operator: the axis of its weights that runs along the output's channels.
+FILTER_AXES = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 0}
+
+
+def prepare(model: Any) -> None:
+    for graph in model.subgraphs:
+        _widen_constants(model, graph)
+        _fold_affine_steps(model, graph)
+        _spell_as_reshapes(model, graph)
+        _drop_unused_tensors(graph)
+    _name_uniquely(model)
+    _sign(model)
+    model.description = SIGNATURE.encode()
+    model.metadata = [m for m in model.metadata or [] if m.name != b"OfflineMemoryAllocation"]
+
+
+def _floats(model: Any, tensor: Any) -> Array:
+    dtype = np.float16 if tensor.type == tfl.Type.FLOAT16 else np.float32
+    data = np.frombuffer(bytes(model.buffers[tensor.buffer].data), dtype)
+    return data.astype(np.float32).reshape(tfl.integers(tensor.shape))
+
+
+def _widen_constants(model: Any, graph: Any) -> None:
+    """A float16 model has its weights behind DEQUANTIZE, where the quantizer would not see them."""
+    for operator in list(graph.operators):
+        if tfl.kind(model, operator) == "DEQUANTIZE":
+            source, result = graph.tensors[operator.inputs[0]], graph.tensors[operator.outputs[0]]
+            if source.type == tfl.Type.FLOAT16 and tfl.is_constant(model, source):
+                result.buffer = tfl.add_buffer(model, _floats(model, source))
+                graph.operators.remove(operator)
+
+
+def _fold_affine_steps(model: Any, graph: Any) -> None:
+    """A batch norm that was left as MUL and ADD would cost two more layers, and their rounding."""
+    readers = Counter([*graph.outputs, *(i for each in graph.operators for i in each.inputs)])
+    makers = {index: each for each in graph.operators for index in each.outputs}
+    for step in list(graph.operators):
+        kind = tfl.kind(model, step)
+        if kind not in ("MUL", "ADD", "SUB"):
+            continue
+        source, constant = step.inputs
+        if kind != "SUB" and source not in makers:
+            source, constant = constant, source
+        layer, operand = makers.get(source), graph.tensors[constant]
+        if not (
+            layer
+            and readers[source] == 1
+            and tfl.is_constant(model, operand)
+            and _is_linear(model, graph, layer)
+        ):
+            continue
+        values, axis = _floats(model, operand), FILTER_AXES[tfl.kind(model, layer)]
+        weights = _floats(model, graph.tensors[layer.inputs[1]])
+        filters = weights.shape[axis]
+        is_by_channel = values.size == 1 or values.size == values.shape[-1] == filters
+        if not is_by_channel or values.ndim > len(graph.tensors[source].shape):
+            continue
+        has_bias = len(layer.inputs) > 2 and layer.inputs[2] >= 0
+        bias = (
+            _floats(model, graph.tensors[layer.inputs[2]]) if has_bias else np.zeros(filters, "f4")
+        )
+        values = values.ravel()
+        if kind == "MUL":
+            weights, bias = (weights.swapaxes(axis, -1) * values).swapaxes(axis, -1), bias * values
+        else:
+            bias = bias + (values if kind == "ADD" else -values)
+        name = graph.tensors[layer.inputs[1]].name or b"weights"
+        layer.inputs[1:] = [
+            tfl.add_tensor(
+                graph,
+                schema.TensorT(each.shape, tfl.Type.FLOAT32, tfl.add_buffer(model, each), title),
+            )
+            for each, title in ((weights, name), (bias, name + b"/bias"))
+        ]
+        activation = getattr(step.builtinOptions, "fusedActivationFunction", 0)
+        layer.builtinOptions.fusedActivationFunction, layer.outputs = activation, step.outputs
+        makers[step.outputs[0]] = layer
+        graph.operators.remove(step)
+
+
+def _is_linear(model: Any, graph: Any, layer: Any) -> bool:
+    if tfl.kind(model, layer) not in FILTER_AXES or layer.builtinOptions is None:
+        return False
+    parameters = (graph.tensors[index] for index in layer.inputs[1:] if index >= 0)
+    is_fixed = all(tfl.is_constant(model, each) and not each.sparsity for each in parameters)
+    return is_fixed and not layer.builtinOptions.fusedActivationFunction
+
+
+def _spell_as_reshapes(model: Any, graph: Any) -> None:
+    """Keras wraps each Conv1D in these two, which the quantizer would leave in float."""
+    for place, operator in enumerate(graph.operators):
+        if tfl.kind(model, operator) in ("EXPAND_DIMS", "SQUEEZE"):
+            result = graph.tensors[operator.outputs[0]]
+            sizes = tfl.integers(result.shapeSignature) or tfl.integers(result.shape)
+            if sizes and sizes.count(-1) <= 1:
+                buffer = tfl.add_buffer(model, np.array(sizes, np.int32))
+                shape = tfl.add_tensor(graph, schema.TensorT([len(sizes)], tfl.Type.INT32, buffer))
+                inputs = [operator.inputs[0], shape]
+                graph.operators[place] = tfl.new_operator(
+                    model, "RESHAPE", inputs, operator.outputs
+                )
+
+
+def _drop_unused_tensors(graph: Any) -> None:
+    """They keep their places, since everything refers to tensors by number."""
+    used = {i for each in (graph, *graph.operators) for i in (*each.inputs, *each.outputs)}
+    used |= {i for each in graph.operators for i in tfl.integers(each.intermediates)}
+    for index in set(range(len(graph.tensors))) - used:
+        graph.tensors[index] = schema.TensorT([0], tfl.Type.INT32, name=b"unused")
+
+
+def _name_uniquely(model: Any) -> None:
+    """The quantizer knows tensors by name."""
+    taken: set[str] = set()
+    for tensor in (tensor for graph in model.subgraphs for tensor in graph.tensors):
+        name = (tensor.name or b"tensor").decode(errors="replace")[:1000]
+        while name in taken:
+            name += f"_{len(taken)}"
+        taken.add(name)
+        tensor.name = name.encode()
+    used = {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors}
+    for index in set(range(len(model.buffers))) - used - {m.buffer for m in model.metadata or []}:
+        model.buffers[index] = schema.BufferT()
+
+
+def _sign(model: Any) -> None:
+    """The quantizer runs a model through its signature, which older files lack."""
+    graph = model.subgraphs[0]
+    if not any(each.subgraphIndex == 0 for each in model.signatureDefs or []):
+        ends = (
+            [schema.TensorMapT(graph.tensors[index].name, index) for index in indices]
+            for indices in (graph.inputs, graph.outputs)
+        )
+        model.signatureDefs = [schema.SignatureDefT(*ends, b"serving_default")]
+    model.signatureDefs = [each for each in model.signatureDefs if each.subgraphIndex == 0][:1]
