@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensorkiln.bundle import MANIFEST, Bundle
+from tensorkiln.bundle import Bundle, manifest_path
 from tensorkiln.cpus import can_run
 from tensorkiln.errors import BoardError, InputError
 from tensorkiln.manifest import describe_fallbacks
@@ -21,7 +21,7 @@ from tensorkiln.rpc.device import DEFAULT_TIMEOUT, Device
 from tensorkiln.rpc.ports import DEFAULT_BAUD
 from tensorkiln.support.arguments import positive
 from tensorkiln.support.cache import cached
-from tensorkiln.support.folders import write_folder
+from tensorkiln.support.folders import freshen, write_folder
 from tensorkiln.support.keywords import checked, keyword_types, only, option, takes
 
 if TYPE_CHECKING:
@@ -112,11 +112,17 @@ BuildKeywords = keyword_types("BuildKeywords", *BUILDING)
 
 @takes(Options)
 def compile(
-    model: PathLike, cpu: str = "generic", *, output: PathLike | None = None, **keywords: Any
+    model: PathLike,
+    cpu: str = "generic",
+    *,
+    output: PathLike | None = None,
+    force: bool = False,
+    **keywords: Any,
 ) -> Bundle:
     """Compile a TFLite or ONNX file to C. The bundle is in `output`, or else in the cache.
 
-    An `output` that ends in .tar is written in microTVM's Model Library Format.
+    An `output` that ends in .tar is written in microTVM's Model Library Format. With `force`,
+    files in a folder are overwritten even if they were edited, or are not Tensorkiln's.
     """
     is_archive = output is not None and Path(output).suffix == ".tar"
     if is_archive:
@@ -127,7 +133,10 @@ def compile(
         from tensorkiln.microtvm import save_archive
 
         save_archive(bundle, Path(output))
-    return bundle if output is None or is_archive else bundle.save(output)
+    elif output is not None:
+        bundle = bundle.save(output, force)
+        freshen(bundle.saved_files(), map(Path, filter(None, (model, keywords.get("tuning")))))
+    return bundle
 
 
 @takes(*BUILDING)
@@ -274,7 +283,7 @@ def board_to_build(name: PathLike, options: BuildOptions) -> "Board":
 
 
 def _is_bundle(model: "PathLike | Bundle") -> bool:
-    return isinstance(model, Bundle) or Path(model, MANIFEST).is_file()
+    return isinstance(model, Bundle) or manifest_path(model).is_file()
 
 
 def _compiled(model: "PathLike | Bundle", cpu: str, keywords: Mapping[str, Any]) -> Bundle:

@@ -29,12 +29,16 @@ class Bundle:
 
     @classmethod
     def open(cls, folder: PathLike) -> Self:
-        """Refuses a bundle that is half replaced. The user may edit one, and is reminded."""
-        path, edited = Path(folder), []
+        """Refuses a bundle that is half replaced. The user may edit one, and is reminded.
+
+        In a folder of several, it is the last compiled, unless the path is a NAME.manifest.json.
+        """
+        file, edited = manifest_path(folder), []
+        path = file.parent
         with contextlib.suppress(OutputError):  # without its digests, a bundle is the user's own
             edited = edited_files(path)
-        manifest = cast(Manifest, read_versioned(path / MANIFEST, FORMAT))
-        own = [MANIFEST, *manifest.get("sources", []), *manifest.get("headers", [])]
+        manifest = cast(Manifest, read_versioned(file, FORMAT))
+        own = [file.name, *manifest.get("sources", []), *manifest.get("headers", [])]
         if names := ", ".join(name for name in edited if name in own):
             warnings.warn(f"in {path}, these were edited after compiling: {names}", stacklevel=2)
         return cls(path, manifest)
@@ -64,13 +68,23 @@ class Bundle:
         return [self.path / name for name in self.manifest["sources"]]
 
     def files(self) -> dict[str, bytes]:
-        return read_files(
-            self.path, [MANIFEST, *self.manifest["sources"], *self.manifest["headers"]]
-        )
+        files = read_files(self.path, [*self.manifest["sources"], *self.manifest["headers"]])
+        return {MANIFEST: json.dumps(self.manifest, indent=1).encode() + b"\n"} | files
 
-    def save(self, folder: PathLike) -> Self:
-        write_folder(Path(folder), self.files())
+    def save(self, folder: PathLike, force: bool = False) -> Self:
+        """With `force`, it overwrites even files that were edited, or are not Tensorkiln's."""
+        files = self.files()
+        write_folder(Path(folder), files | {f"{self.name}.{MANIFEST}": files[MANIFEST]}, force)
         return type(self)(Path(folder), self.manifest)
+
+    def saved_files(self) -> list[Path]:
+        return [self.path / name for name in (*self.files(), f"{self.name}.{MANIFEST}")]
+
+
+def manifest_path(location: PathLike) -> Path:
+    """Of a bundle that is given by its folder, or by its manifest."""
+    path = Path(location)
+    return path if path.name.endswith(MANIFEST) and not path.is_dir() else path / MANIFEST
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:

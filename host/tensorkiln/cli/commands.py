@@ -25,7 +25,9 @@ from tensorkiln.tensors import TensorSpec
 def compile_command(options: Namespace, report: Report) -> None:
     """Compile a model to a folder of C."""
     given = keywords(options, Options)
-    bundle = api.compile(options.model, options.cpu, output=options.output, **given)
+    bundle = api.compile(
+        options.model, options.cpu, output=options.output, force=options.force, **given
+    )
     bound = bundle.manifest["arena_lower_bound"]
     lines = [
         f"Compiled {bundle.name} for {options.cpu} into {options.output}",

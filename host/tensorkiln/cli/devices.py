@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln import api
-from tensorkiln.bundle import MANIFEST, Bundle
+from tensorkiln.bundle import Bundle, manifest_path
 from tensorkiln.cli.report import note
 from tensorkiln.errors import InputError, WrongBuildError
 from tensorkiln.model_file import ModelFile
@@ -56,10 +56,10 @@ def open_device(options: Namespace) -> Device:
 def _check_build(device: Device, options: Namespace) -> None:
     """Another model is an error. The same model, built otherwise, is worth a warning."""
     source, info = Path(options.model), device.info
-    if source.is_dir():
+    if source.is_dir() or manifest_path(source).is_file():
         from tensorkiln.project.project import Project
 
-        project = None if (source / MANIFEST).exists() else Project.open(source)
+        project = None if manifest_path(source).exists() else Project.open(source)
         manifest = (project.bundle if project else Bundle.open(source)).manifest
         model_id = manifest["model_id"]
         is_same = project.build_id == info.build_id if project else manifest["id"] == info.bundle_id

@@ -23,8 +23,17 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see `{self.prog} --help`")
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
+        from importlib import metadata  # slow to import
+
+        print(f"Tensorkiln {metadata.version('tensorkiln')}")
+        parser.exit()
+
+
 def make_parser() -> Parser:
     root = Parser(prog="kiln", description="Turn a trained model into microcontroller firmware.")
+    root.add_argument("--version", action=_Version, nargs=0, help="print the version")
     subparsers = root.add_subparsers(metavar="COMMAND", required=True)
 
     def command(run: Callable[..., Any], example: str) -> Parser:
@@ -46,6 +55,7 @@ def make_parser() -> Parser:
     parser.add_argument(
         "-o", "--output", required=True, metavar="DIR", help="the bundle's folder, or a .tar"
     )
+    parser.add_argument("--force", action="store_true", help="overwrite even edited files in DIR")
 
     parser = command(commands.build_command, "kws.tflite --board qemu-m4 -o project")
     _model(parser, "a model file, or a bundle's folder")

@@ -30,7 +30,7 @@ def edited_files(folder: Path) -> list[str]:
     """Those that we wrote there, and that the user has changed since. Damage is refused."""
     record = _read_record(folder / RECORD)
     present = ((name, _read(folder / name)) for name in record)
-    changed = {n: data for n, data in present if data is not None and _digest(data) != record[n]}
+    changed = {n: data for n, data in present if data is not None and not _matches(data, record[n])}
     if changed.keys() & _half_written(folder):
         raise InputError(
             f"{folder} holds a mix of old and new files, as writing it was interrupted; "
@@ -45,13 +45,16 @@ def nested(prefix: str, files: Files) -> dict[str, bytes]:
     return {f"{prefix}/{name}": content for name, content in files.items()}
 
 
-def write_folder(folder: Path, files: Files) -> None:
-    """Unchanged files keep their timestamps. What an interrupted write left is mended."""
+def write_folder(folder: Path, files: Files, force: bool = False) -> None:
+    """Unchanged files keep their timestamps. What an interrupted write left is mended.
+
+    Only with `force` are the user's own files overwritten.
+    """
     missing = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
     try:
-        record = _read_record(folder / RECORD) | _half_written(folder)
-        changed = {name: data for name, data in files.items() if _read(folder / name) != data}
-        _refuse_foreign(folder, changed, record)
+        record = _read_record(folder / RECORD, force) | _half_written(folder)
+        changed = {n: d for n, d in files.items() if not _matches(_read(folder / n), _digest(d))}
+        _refuse_foreign(folder, changed, record, force)
         record |= {name: _digest(data) for name, data in files.items()}
         text = json.dumps({"format": 1, "files": record}, indent=1, sort_keys=True) + "\n"
         _stage_and_move(folder, changed | {RECORD: text.encode()})
@@ -60,6 +63,15 @@ def write_folder(folder: Path, files: Files) -> None:
         if missing:
             shutil.rmtree(folder, ignore_errors=True)
         raise OutputError(f"cannot write to {folder}: {error.strerror}") from None
+
+
+def freshen(files: Iterable[Path], sources: Iterable[Path]) -> None:
+    """Make would remake for ever a file that stays older than what it is made from."""
+    with contextlib.suppress(OSError):  # the times are a courtesy
+        newest = max(source.stat().st_mtime_ns for source in sources)
+        for path in files:
+            if path.stat().st_mtime_ns < newest:
+                path.touch()
 
 
 def check_file(path: Path, is_ours: Callable[[Path], bool]) -> None:
@@ -78,20 +90,22 @@ def write_file(path: Path, data: bytes, is_ours: Callable[[Path], bool]) -> None
         raise OutputError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _refuse_foreign(folder: Path, files: Files, record: Mapping[str, str]) -> None:
+def _refuse_foreign(folder: Path, files: Files, record: Mapping[str, str], force: bool) -> None:
     foreign = [
         name
         for name in files
         if os.path.lexists(folder / name)
         and (data := _read(folder / name)) != b""  # which holds nothing to lose
-        and record.get(name) != _digest(data)
+        and not _matches(data, record.get(name))
+        and not (force and data is not None)
     ]
     parents = {parent for name in files for parent in Path(name).parents[:-1]}
     foreign += sorted(str(parent) for parent in parents if (folder / parent).is_file())
     if foreign:
         raise OutputError(
             f"will not overwrite {', '.join(foreign)} in {folder}: not written by Tensorkiln, or "
-            "edited since. Move these away, or choose another folder."
+            "edited since. Move these away, or choose another folder. `kiln compile --force` "
+            "overwrites them."
         )
 
 
@@ -142,15 +156,22 @@ def _remove_abandoned(folder: Path) -> None:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _read_record(path: Path) -> dict[str, str]:
+def _read_record(path: Path, may_be_damaged: bool = False) -> dict[str, str]:
     try:
         return dict(json.loads(_read(path) or '{"files": {}}')["files"])
     except (ValueError, KeyError, TypeError):
+        if may_be_damaged:
+            return {}
         raise OutputError(f"{path} is damaged; delete it") from None
 
 
 def _read(path: Path) -> bytes | None:
     return path.read_bytes() if path.is_file() else None
+
+
+def _matches(data: bytes | None, digest: str | None) -> bool:
+    """Git on Windows changes line endings, which is no edit."""
+    return data is not None and digest in (_digest(data), _digest(data.replace(b"\r\n", b"\n")))
 
 
 def _digest(data: bytes | None) -> str:
