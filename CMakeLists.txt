@@ -1,9 +1,8 @@
 # The RPC server as the library tensorkiln::rpc, alone or through add_subdirectory(), which also
 # defines tensorkiln_add_model().
 cmake_minimum_required(VERSION 3.20)
+include(cmake/tensorkiln.cmake) # first, as it finds the C compiler for a project of C++ alone
 project(tensorkiln LANGUAGES C)
-
-include(cmake/tensorkiln.cmake)
 
 set(TENSORKILN_PORT "" CACHE STRING "Files in firmware/ports to include, such as posix.c")
 set(TENSORKILN_PORT_DEFINES "" CACHE STRING "The port's settings, such as KILN_CLOCK_HZ=25000000")

@@ -1,3 +1,4 @@
 name: tensorkiln
 build:
   cmake: zephyr
+  kconfig: zephyr/Kconfig

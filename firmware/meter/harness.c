@@ -82,7 +82,7 @@ void reset(void) {
 #ifdef __ARM_ARCH_6M__
     *(volatile uint32_t *)0xE000ED14 |= 8; /* CCR: the emulated M3 then traps as an M0+ does */
 #endif
-#ifdef __ARM_FP
+#if defined(__ARM_FP) || defined(__ARM_FEATURE_MVE)
     *(volatile uint32_t *)0xE000ED88 |= 0xFu << 20; /* CPACR */
 #endif
     initialise_monitor_handles();

@@ -1,4 +1,5 @@
 /* Zephyr, 3.7 and later. The line is the chosen node tensorkiln,uart, or else the console. */
+#include <zephyr/cache.h>
 #include <zephyr/drivers/uart.h>
 #include <zephyr/fatal.h>
 #include <zephyr/kernel.h>
@@ -7,10 +8,25 @@
 #include "kiln_port.h"
 
 #if DT_HAS_CHOSEN(tensorkiln_uart)
-static const struct device *const uart = DEVICE_DT_GET(DT_CHOSEN(tensorkiln_uart));
+#define LINE DT_CHOSEN(tensorkiln_uart)
 #else
-static const struct device *const uart = DEVICE_DT_GET(DT_CHOSEN(zephyr_console));
+#define LINE DT_CHOSEN(zephyr_console)
 #endif
+
+static const struct device *const uart = DEVICE_DT_GET(LINE);
+
+/* USB sends nothing from a fault handler, so the report waits in RAM that the restart spares. */
+enum { CRASH_SEAL = 0x6B696C6E };
+static __noinit struct {
+    uint32_t seal, reason;
+    uintptr_t pc;
+} crash;
+
+static uint32_t seal_of_crash(void) { return CRASH_SEAL ^ crash.reason ^ (uint32_t)crash.pc; }
+
+static void report_any_crash(void) {
+    if (crash.seal == seal_of_crash()) kiln_rpc_fault(KILN_FAULT_ZEPHYR, crash.reason, crash.pc);
+}
 
 K_MSGQ_DEFINE(kiln_received, 1, 128, 1);
 
@@ -39,12 +55,17 @@ static void resume_receiving(void) {
 
 void kiln_port_init(void) {
     if (!device_is_ready(uart) || uart_irq_callback_set(uart, on_uart) != 0) k_panic();
+    report_any_crash(); /* ahead of BOOT, for a host whose line has stayed open */
 }
 
 uint8_t kiln_port_read(void) {
     uint8_t byte;
     if (k_msgq_num_used_get(&kiln_received) == 0) resume_receiving();
     k_msgq_get(&kiln_received, &byte, K_FOREVER);
+    if (byte == 0) { /* a frame begins, so a host is listening */
+        report_any_crash();
+        crash.seal = ~seal_of_crash();
+    }
     return byte;
 }
 
@@ -89,6 +110,10 @@ void k_sys_fatal_error_handler(unsigned reason, const struct arch_esf *registers
 #elif defined(CONFIG_RISCV)
     if (registers) pc = registers->mepc;
 #endif
-    kiln_rpc_fault(KILN_FAULT_ZEPHYR, reason, pc);
+    crash.reason = reason;
+    crash.pc = pc;
+    crash.seal = seal_of_crash();
+    sys_cache_data_flush_range(&crash, sizeof crash);
+    if (!DT_NODE_HAS_COMPAT(LINE, zephyr_cdc_acm_uart)) report_any_crash();
     sys_reboot(SYS_REBOOT_COLD);
 }

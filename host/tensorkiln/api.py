@@ -161,6 +161,8 @@ def build(
     project = fitted(model, target, keywords, around)
     if not _is_bundle(model):
         _warn_of_fallbacks(project.bundle)
+    for note in project.notes:
+        warnings.warn(note, stacklevel=3)
     return project if output is None else project.save(output)
 
 
@@ -266,8 +268,8 @@ def as_project(
 def board_to_build(name: PathLike, options: BuildOptions) -> "Board":
     """The board with its CPU known, and with only the system that is to be built."""
     from tensorkiln.boards import find_board
+    from tensorkiln.project.survey import survey
     from tensorkiln.project.workspace import Workspace
-    from tensorkiln.project.zephyr import survey_cpu
 
     zephyr, usb = options.zephyr, options.usb
     board = find_board(name, or_zephyrs=zephyr or Workspace.exists())
@@ -278,7 +280,7 @@ def board_to_build(name: PathLike, options: BuildOptions) -> "Board":
     if board.zephyr is None:
         raise BoardError(f"{board.name} has no [zephyr] table; give Zephyr's name for the board")
     settings = board.zephyr if usb is None else board.zephyr.model_copy(update={"usb": usb})
-    cpu = board.cpu or survey_cpu(board)
+    cpu = board.cpu or survey(board).cpu
     return board.model_copy(update={"bare_metal": None, "zephyr": settings, "cpu": cpu})
 
 

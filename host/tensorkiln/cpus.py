@@ -17,6 +17,7 @@ class Cpu:
     flags: str = ""  # for GCC, with all that the core can have
     machine: str = ""  # of QEMU, which runs its code
     pipeline: str = ""  # the meter's model of its cycles, if there is one
+    has_l1_caches: bool = False  # which software must turn on
 
     @property
     def has_dsp(self) -> bool:
@@ -83,6 +84,7 @@ _M7 = Cpu(
     ("dsp",),
     flags="-mcpu=cortex-m7 -mfpu=fpv5-d16 -mfloat-abi=hard",
     machine="mps2-an500",
+    has_l1_caches=True,
 )
 _M33 = Cpu(
     "cortex-m33",
@@ -101,6 +103,7 @@ _M55 = Cpu(
     ("dsp", "mve"),
     flags="-mcpu=cortex-m55 -mfloat-abi=hard",
     machine="mps3-an547",
+    has_l1_caches=True,
 )
 _RV32 = Cpu(
     "rv32imc",

@@ -118,6 +118,12 @@ class FlashError(DeviceError):
     """The programming tool failed, or hung."""
 
 
+class NoProbeError(ProbeError, FlashError):
+    """The programming tool found no probe."""
+
+    exit_status = 2
+
+
 class SilenceError(DeviceError):
     """The device does not answer."""
 

@@ -98,3 +98,15 @@ def test_the_doctor_gives_the_fix_for_each_gap(tmp_path):
     assert found["host"]["usable"]
     assert found["qemu-m4"]["fix"] == "apt install qemu-system-arm"
     assert "gcc-riscv64-unknown-elf" in found["qemu-rv32"]["fix"]
+
+
+def test_the_doctor_judges_one_board(tmp_path):
+    assert kiln("doctor", "--board", "stm32l4r5").returncode == 0
+    for tool in ("arm-none-eabi-gcc", "qemu-system-arm"):
+        (tmp_path / tool).symlink_to(shutil.which(tool))
+    settings = {"env": os.environ | {"PATH": str(tmp_path), "ZEPHYR_BASE": ""}, "cwd": tmp_path}
+    assert kiln("doctor", "--board", "qemu-m4", **settings).returncode == 0
+    for board, gap in {"stm32l4r5": "needs openocd", "nrf52840dk": "needs Zephyr"}.items():
+        done = kiln("doctor", "--board", board, **settings)
+        assert (done.returncode, gap in done.stdout) == (1, True)
+    assert kiln("doctor", "--board", "no-such-board", **settings).returncode == 2

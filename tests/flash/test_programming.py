@@ -10,6 +10,7 @@ import pytest
 import tensorkiln as tk
 from tensorkiln import errors
 from tensorkiln.boards import find_board, shipped_boards
+from tensorkiln.flash import usb
 from tensorkiln.flash.drives import copy_to_drive, to_uf2
 from tensorkiln.flash.runners import Job, openocd_command
 from tests.support import DIGITS, ROOT, TEST_CALLS, assert_refused, kiln, run
@@ -107,9 +108,8 @@ def test_openocd_accepts_our_configuration(board):
     said = subprocess.run([*configuration, "echo [flash list]; shutdown"], capture_output=True)
     assert said.returncode == 0, said.stderr
     assert b".flash driver " in said.stderr
-    with pytest.raises(
-        errors.FlashError, match=r"open failed|unable to find a matching|init failed"
-    ):
+    complaint = "Invalid serial number" if board.name == "nrf52840" else "did not find the debug"
+    with pytest.raises(errors.FlashError, match=complaint):  # a J-Link's is all digits
         tk.deploy(job.project, runner="openocd", probe=job.probe)
 
 
@@ -119,7 +119,7 @@ def test_pyocd_knows_our_target_and_does_not_wait(board):
 
     flash = BUILTIN_TARGETS[board.programming.pyocd].MEMORY_MAP.get_boot_memory()
     assert (flash.start, flash.length) == (board.flash.origin, board.flash.bytes)
-    with pytest.raises(errors.FlashError, match="No connected debug probe"):
+    with pytest.raises(errors.FlashError, match="pyocd did not find the debug probe"):
         tk.deploy(DIGITS, board.name, runner="pyocd", probe="no-such-probe", flash_timeout=60)
 
 
@@ -181,3 +181,13 @@ def test_daplinks_complaint_is_passed_on(tmp_path, monkeypatch):
         (tmp_path / name).write_text("The transfer timed out.")
     with pytest.raises(errors.FlashError, match="did not take the image: The transfer timed out"):
         copy_to_drive(tk.build(DIGITS, "microbit"), str(tmp_path))
+
+
+@pytest.mark.parametrize("board", ["stm32l4r5", "nrf52840", "microbit"])
+def test_with_a_port_but_no_probe_it_says_so(board, tmp_path):
+    runner = "pyocd" if board == "microbit" else "openocd"
+    if usb.choose_probe(usb.attached(), usb.KNOWN_PROBES):
+        pytest.skip("a probe is attached, and its board would be overwritten")
+    done = kiln("flash", DIGITS, "--board", board, "--runner", runner, "--port", tmp_path / "tty")
+    assert_refused(done, f"no {board} is attached: {runner} did not find a debug probe")
+    assert len(done.stderr.splitlines()) == 1

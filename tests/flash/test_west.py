@@ -49,6 +49,10 @@ def test_the_runner_learns_which_probe(runner, boards_flags, expected, tmp_path,
     folder = Path(os.environ["ZEPHYR_BASE"], "scripts/west_commands")
     flags = [*boards_flags, *west_flags(runner, JLINK.serial)]
     assert expected in run(sys.executable, "-c", _SHOW_RUNNER, folder, runner, *flags).decode()
+    if runner in ("bossac", "esp32"):
+        flags = [*boards_flags, *west_flags(runner, None, "/no/other/port")]
+        said = run(sys.executable, "-c", _SHOW_RUNNER, folder, runner, *flags).decode()
+        assert expected.replace("such", "other") in said
 
 
 @needs_zephyr

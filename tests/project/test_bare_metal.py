@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import numpy as np
@@ -79,3 +80,33 @@ def test_wrong_functions(tmp_path, source, error, phrase):
     (tmp_path / "mine.c").write_text(source)
     with pytest.raises(error, match=phrase):
         tk.build(DIGITS, "host", functions=[tmp_path / "mine.c"])
+
+
+def m55_with(folder, flags):
+    text = (ROOT / "boards/qemu-m55.toml").read_text()
+    (folder / "m55.toml").write_text(
+        text.replace('"-mcpu=cortex-m55", "-mthumb", "-mfloat-abi=hard"', flags)
+    )
+    return folder / "m55.toml"
+
+
+def test_helium_without_an_fpu_starts_with_its_caches_on(tmp_path):
+    board, log = (
+        m55_with(tmp_path, '"-mcpu=cortex-m55+nofp", "-mfloat-abi=softfp"'),
+        tmp_path / "log",
+    )
+    tracing = f'"mps3-an547", "-d", "trace:nvic_sysreg_write", "-D", "{log}"]'
+    board.write_text(board.read_text().replace('"mps3-an547"]', tracing))
+    with tk.deploy(DIGITS, board) as device:
+        assert device.run(np.load(DIGITS.with_name("seven.npy"))).argmax() == 7
+    written = re.findall(r"addr 0x(\w+) data 0x(\w+)", log.read_text())
+    order = [address for address, _ in written]
+    assert max(order.index("f50"), order.index("f60")) < order.index("d14"), "invalidated first"
+    assert int(dict(written)["d14"], 16) >> 16 & 0b1011 == 0b1011, "loops, code and data"
+
+
+def test_a_build_that_falls_back_to_c_says_so_each_time(tmp_path):
+    board = m55_with(tmp_path, '"-mcpu=cortex-m55", "-mfloat-abi=soft"')
+    for _ in ("built", "cached"):
+        with pytest.warns(UserWarning, match="^digits falls back to slow C: .* as it is built$"):
+            tk.build(DIGITS, board)

@@ -1,24 +1,41 @@
 """These need a Zephyr tree with the HALs of Nordic, ST and Raspberry Pi, and west."""
 
+import contextlib
 import os
 import shutil
 import subprocess
+import threading
+import time
 
 import numpy as np
 import pytest
 
 import tensorkiln as tk
 from tensorkiln import errors
+from tensorkiln.api import BuildOptions, board_to_build
 from tensorkiln.boards import find_board
+from tensorkiln.flash.emulator import Emulator
 from tensorkiln.flash.runners import west_flags
+from tensorkiln.project.west import configuration
 from tensorkiln.project.workspace import Toolchain, Workspace
 from tensorkiln.project.zephyr import build_folder
 from tensorkiln.samples import seeded_inputs
 from tests.support import DIGITS, ROOT, TEST_CALLS, assert_refused, kiln, shared
-from tests.support.optional import needs_zephyr
+from tests.support.optional import needs_renode, needs_zephyr
+from tests.support.relay import Relay
 from tests.support.tflite_models import reference
 
 KWS = "models/mlperf-tiny/kws_int8.tflite"
+
+
+def second_line(machine, build, *options):
+    """What an application prints after Zephyr's banner."""
+    qemu = [shutil.which("qemu-system-arm"), "-machine", machine, "-display", "none", *options]
+    command = [*qemu, "-nic", "none", "-serial", "stdio", "-kernel", build / "zephyr/zephyr.elf"]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as board:
+        lines = [board.stdout.readline() for _ in "ab"]
+        board.kill()
+    return lines[1].strip()
 
 
 def test_without_zephyr_the_error_says_how_to_get_it(tmp_path):
@@ -47,7 +64,7 @@ def test_keywords_are_bit_exact_under_zephyr(board):
             device.call("crash")
         assert device.call("count") == 1001
     with tk.deploy(shared(KWS), board) as bare:
-        assert timing.instructions == pytest.approx(bare.benchmark(1).instructions, rel=0.15)
+        assert timing.instructions == pytest.approx(bare.benchmark(1).instructions, rel=0.1)
 
 
 @needs_zephyr
@@ -70,6 +87,10 @@ def test_real_boards_link_and_their_runners_take_our_flags(board, tmp_path):
     assert project.bundle.arena_bytes < project.usage.ram < project.usage.ram_limit
     limits = project.usage.flash_limit, project.usage.ram_limit
     assert limits == (project.board.flash.bytes, project.board.ram.bytes)
+    config = configuration(build_folder(project).parent)
+    if board != "nrf52840dk":  # whose system clock is not the core's
+        assert int(config["SYS_CLOCK_HW_CYCLES_PER_SEC"]) == project.board.clock_hz
+    assert ("CACHE_MANAGEMENT" in config) == (board == "nucleo_f746zg")
     assert all(project.image(kind).stat().st_size for kind in ("hex", "bin"))
 
     # Real west, with no probe: it may fail in the runner or its tool, but not over the arguments.
@@ -108,12 +129,7 @@ def test_the_example_application(tmp_path):
     arguments = ["build", "-b", "mps2/an385", "-d", tmp_path, ROOT / "examples/zephyr_app"]
     log = Workspace.find().west(arguments, errors.BuildError, toolchain.environment)
     assert "for cortex-m3" in log
-    qemu = [shutil.which("qemu-system-arm"), "-machine", "mps2-an385", "-display", "none"]
-    command = [*qemu, "-serial", "stdio", "-kernel", tmp_path / "zephyr/zephyr.elf"]
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as board:
-        lines = [board.stdout.readline() for _ in "ab"]
-        board.kill()
-    assert lines[1].strip() == b"That is a 1."
+    assert second_line("mps2-an385", tmp_path) == b"That is a 1."
 
 
 @needs_zephyr
@@ -125,3 +141,83 @@ def test_the_stack_is_bounded_and_layers_are_timed():
         assert device.call("profile_read", 0)[0] > device.call("profile_read", 1)[0] > 0
         used, size = device.stack_usage()
     assert 0 < project.usage.model_stack < used < size <= project.usage.stack
+
+
+@needs_zephyr
+@pytest.mark.parametrize(("board", "usb"), [("xiao_ble", None), ("nrf52840dongle", True)])
+def test_a_console_that_is_usb_already_is_the_line(board, usb):
+    project = tk.build(DIGITS, board, usb=usb)
+    assert project.board.zephyr.usb
+    config = configuration(project.path)
+    assert (config["USB_DEVICE_VID"], config["USB_DEVICE_PID"]) == ("0x2fe3", "0x0004")
+    assert (project.path / "build/zephyr/zephyr.dts").read_text().count(
+        '"zephyr,cdc-acm-uart"'
+    ) == 1
+
+
+@needs_zephyr
+@pytest.mark.parametrize(
+    ("board", "cpu"),
+    [("rpi_pico2/rp2350a/m33", "cortex-m3"), ("mps3/corstone300/fvp", "cortex-m55")],
+)
+def test_the_core_is_the_one_that_zephyr_builds_for(board, cpu):
+    assert board_to_build(board, BuildOptions()).cpu == cpu
+
+
+@needs_zephyr
+def test_a_model_in_an_application_is_as_fast_as_on_bare_metal(tmp_path):
+    (tmp_path / "prj.conf").write_text("CONFIG_SYS_CLOCK_HW_CYCLES_PER_SEC=32000000")
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.20)
+        list(APPEND EXTRA_ZEPHYR_MODULES "{ROOT}")
+        find_package(Zephyr REQUIRED)
+        project(app C)
+        target_sources(app PRIVATE main.c)
+        tensorkiln_add_model(app "{shared(KWS)}" NAME m)""")
+    (tmp_path / "main.c").write_text("""
+        #include <zephyr/kernel.h>
+        #include "m.h"
+        static m_arena_t arena;
+        int main(void) {
+            const uint32_t start = k_cycle_get_32();
+            m_run(&arena);
+            printk("%u\\n", k_cyc_to_ns_floor32(k_cycle_get_32() - start) / 32);
+        }""")
+    toolchain = Toolchain.find(is_riscv=False)
+    arguments = ["build", "-b", "mps3/corstone300/an547", "-d", tmp_path / "build", tmp_path]
+    Workspace.find().west(
+        [*arguments, "--", *toolchain.definitions], errors.BuildError, toolchain.environment
+    )
+    line = second_line("mps3-an547", tmp_path / "build", "-icount", "shift=5")
+    with tk.deploy(shared(KWS), "qemu-m55") as bare:
+        assert int(line) == pytest.approx(bare.benchmark(1).instructions, rel=0.1)
+
+
+@needs_zephyr
+@needs_renode
+def test_a_crash_is_reported_when_the_port_comes_back(tmp_path):
+    """As over the board's own USB, where the port goes away before a word of the report is out."""
+    project, port = tk.build(DIGITS, "nucleo_l4r5zi", functions=[TEST_CALLS]), tmp_path / "tty"
+    with Emulator(project.board, project.elf) as board, Relay(board.port, "pty") as before:
+        port.symlink_to(before.port)
+
+        def enumerate_again():
+            before.wait()
+            time.sleep(1.5)
+            after = stack.enter_context(Relay(board.port, "pty"))
+            port.symlink_to(after.port)
+
+        def vanish(_):
+            port.unlink(missing_ok=True)
+            before.unplug()
+            return b""
+
+        with (
+            contextlib.ExitStack() as stack,
+            tk.connect(port, elf=project.elf, timeout=15) as device,
+        ):
+            threading.Thread(target=enumerate_again, daemon=True).start()
+            before.to_host = vanish
+            with pytest.raises(errors.CpuFaultError, match=r"in crash\(\)"):
+                device.call("crash")
+            assert device.call("count") == 1001

@@ -147,3 +147,24 @@ def test_a_slow_call_is_no_timeout_but_a_dead_board_is(board):
         relay.to_host = by_frame(lambda frame: frame * (next(beats) < 3))
         with pytest.raises(errors.SilenceError):
             device.call("dawdle", 10**6)
+
+
+@pytest.mark.parametrize("damage", [lambda f: f[:40] + f[41:], lambda _: b""], ids=["cut", "lost"])
+def test_a_port_that_damages_long_writes(tmp_path, damage):
+    """As a J-Link's does while its mass storage is on."""
+    model = onnx_model(tmp_path / "m.onnx", "(float[7000] x) => (float[7000] y) { y = Neg(x) }")
+    project, x = tk.build(model, "qemu-m4"), np.arange(7000, dtype=np.float32)
+    with Emulator(project.board, project.elf) as board, Relay(board.port, "pty") as relay:
+        relay.to_device = by_frame(lambda frame: damage(frame) if len(frame) > 64 else frame)
+        with tk.connect(relay.port) as device, pytest.warns(UserWarning, match="MSDDisable"):
+            np.testing.assert_array_equal(device.run(x), -x)
+        assert device.traffic.retries < 10
+
+
+def test_a_long_argument_goes_in_short_writes_or_names_the_fix(board):
+    with Relay(board.port, "pty") as relay, tk.connect(relay.port, timeout=2) as device:
+        relay.to_device = lambda write: write[:40] + write[41:] if len(write) > 64 else write
+        assert device.call("write_input", 0, 0, bytes(64)) is None
+        relay.to_device = by_frame(lambda frame: frame[:40] + frame[41:])
+        with pytest.raises(errors.GarbageError, match="MSDDisable"):
+            device.call("write_input", 0, 0, bytes(64))

@@ -44,9 +44,13 @@ class Relay:
 
     def __init__(self, board_port, over):
         self.to_device = self.to_host = bytes
-        url = urlparse(board_port)
-        self._board = socket.create_connection((url.hostname, url.port))
-        self._board.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if (url := urlparse(board_port)).scheme:
+            line = socket.create_connection((url.hostname, url.port))
+            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._board = line.detach()
+        else:  # what the board said before is lost
+            self._board = os.open(board_port, os.O_RDWR | os.O_NOCTTY)
+            tty.setraw(self._board)
         self._listener, self._host, self._open = None, None, []
         if over == "pty":
             self._open = list(os.openpty())
@@ -63,34 +67,37 @@ class Relay:
     def unplug(self):
         self._unplugged = True
 
+    def wait(self):
+        self._thread.join()
+
     def _serve(self):
         while not self._unplugged:
             ends = [end for end in (self._board, self._listener, self._host) if end is not None]
             for end in select.select(ends, [], [], 0.02)[0]:
                 with contextlib.suppress(ConnectionError):
                     self._pass_on(end)
-        for descriptor in self._open:
+        for descriptor in (self._board, *self._open):
             os.close(descriptor)
-        for end in filter(None, (self._board, self._listener)):
-            end.close()
+        if self._listener:
+            self._listener.close()
 
     def _pass_on(self, end):
         if end is self._listener:
             self._host = self._listener.accept()[0].detach()
             self._open.append(self._host)
-        elif end is self._board:
-            data = self.to_host(self._board.recv(4096))
+        elif end == self._board:
+            data = self.to_host(os.read(end, 4096))
             if self._host is not None:
                 os.write(self._host, data)
         elif end == self._host:
             self._host = None  # stays so if the client has gone
             if data := os.read(end, 4096):
                 self._host = end
-                self._board.sendall(self.to_device(data))
+                os.write(self._board, self.to_device(data))
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         self.unplug()
-        self._thread.join()
+        self.wait()

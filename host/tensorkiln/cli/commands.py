@@ -11,6 +11,7 @@ from tensorkiln.batches import Batch
 from tensorkiln.cli.devices import deploy, keywords, open_device
 from tensorkiln.cli.outputs import check_labels, check_output, top_classes, write_outputs
 from tensorkiln.cli.report import Report, note
+from tensorkiln.cpus import GENERIC, cpu_for_flags
 from tensorkiln.datafiles import Conversion, InputFiles, read_labels
 from tensorkiln.errors import InputError
 from tensorkiln.evaluation.options import EXAMINING
@@ -216,12 +217,20 @@ def boards_command(options: Namespace, report: Report) -> None:
     )
 
 
-def doctor_command(options: Namespace, report: Report) -> None:
+def doctor_command(options: Namespace, report: Report) -> int:
     """Show which tools were found, which boards are usable, and how to fix each gap."""
     from tensorkiln.cli.doctor import examine
 
-    text, fields = examine()
+    text, fields = examine(options.board, options.zephyr, options.runner)
     report.result(text, **fields)
+    return 1 if options.board and not fields["boards"][0]["usable"] else 0
+
+
+def cpu_command(options: Namespace, report: Report) -> None:
+    """Print the --cpu that suits code which GCC or clang builds with these flags."""
+    if not (cpu := cpu_for_flags(options.flags)):
+        note("kiln: warning: these flags name no core that has kernels of its own")
+    report.result((cpu or GENERIC).name, cpu=(cpu or GENERIC).name)
 
 
 def cache_command(options: Namespace, report: Report) -> None:

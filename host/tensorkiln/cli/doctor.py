@@ -1,5 +1,6 @@
 """What `kiln doctor` finds, and the command that fixes each gap."""
 
+import functools
 import os
 import platform
 from dataclasses import asdict, dataclass
@@ -8,8 +9,11 @@ from typing import Any
 
 from serial.tools.list_ports import comports
 
+from tensorkiln.api import BuildOptions, board_to_build
 from tensorkiln.boards import Board, find_board, shipped_boards
-from tensorkiln.errors import BuildError, KilnError
+from tensorkiln.errors import BuildError, KilnError, MissingToolError
+from tensorkiln.flash.runners import GDBS, PROGRAMS
+from tensorkiln.project.survey import survey
 from tensorkiln.project.workspace import Workspace
 from tensorkiln.rpc.ports import PERMISSION_FIX
 from tensorkiln.support import extras
@@ -20,6 +24,8 @@ _EXTRAS = {
     "verify": ("tflite_micro", "ai_edge_litert", "onnxruntime"),
     "quantize": ("ai_edge_quantizer", "onnxruntime"),
 }
+_OTHER_NAMES = {GDBS[0]: GDBS}
+_OPTIONAL = {"renode": "; only --emulate needs it, on some boards"}
 _ZEPHYR_FIX = "west init zephyrproject && cd zephyrproject && west update, then set ZEPHYR_BASE"
 
 
@@ -30,14 +36,17 @@ class Finding:
     fix: str = ""  # if anything is wrong
 
 
-def examine() -> tuple[str, dict[str, Any]]:
-    tools = [*map(_tool, INSTALL), _zephyr(), *map(_extra, _EXTRAS)]
-    fixes = {tool.name: tool.fix for tool in tools}
-    sections = {
-        "tools": tools,
-        "boards": [_board(find_board(name), fixes) for name in shipped_boards()],
-        "ports": [_port(port.device, port.description) for port in sorted(comports())],
-    }
+def examine(
+    board: str | None = None, zephyr: bool = False, runner: str | None = None
+) -> tuple[str, dict[str, Any]]:
+    """Everything, or what one board needs."""
+    if board:
+        tools, boards = _one_board(board, zephyr, runner)
+    else:
+        tools = [*map(_tool, INSTALL), _zephyr(), *map(_extra, _EXTRAS)]
+        boards = [_board(name, _needs(find_board(name))) for name in shipped_boards()]
+    ports = [_port(port.device, port.description) for port in sorted(comports())]
+    sections = {"tools": tools, "boards": boards, "ports": ports}
     lines = [f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"]
     for title, findings in sections.items():
         lines += ["", title.capitalize() if findings else f"No serial {title} are attached."]
@@ -53,16 +62,20 @@ def examine() -> tuple[str, dict[str, Any]]:
     return "\n".join(lines), fields
 
 
+@functools.cache
 def _tool(name: str) -> Finding:
-    if not (path := locate(name)):
-        return Finding(name, "not found", INSTALL[name])
+    fix = INSTALL.get(name, f"put {name} on PATH")
+    if not (path := locate(*_OTHER_NAMES.get(name, [name]))):
+        return Finding(name, f"not found{_OPTIONAL.get(name, '')}", fix)
+    if name not in INSTALL:  # there is no telling what it makes of --version
+        return Finding(name, path)
     try:
         version = run_tool([path, "--version"], BuildError, timeout=30).partition("\n")[0]
         if name.endswith("cc"):
             library = ["--specs=picolibc.specs"] if name.startswith("riscv") else []
             run_tool([path, *library, "-E", "-include", "string.h", "-xc", os.devnull], BuildError)
     except (BuildError, OSError):
-        return Finding(name, "found, but it does not run, or has no C library", INSTALL[name])
+        return Finding(name, "found, but it does not run, or has no C library", fix)
     return Finding(name, version[:70])
 
 
@@ -76,21 +89,46 @@ def _zephyr() -> Finding:
 
 
 def _extra(name: str) -> Finding:
-    if missing := extras.missing(*_EXTRAS[name]):
-        return Finding(f"kiln {name}", f"lacks {', '.join(missing)}", extras.install_command(name))
-    return Finding(f"kiln {name}", ", ".join(_EXTRAS[name]))
+    if not (missing := extras.missing(*_EXTRAS[name])):
+        return Finding(f"kiln {name}", ", ".join(_EXTRAS[name]))
+    fix, machine = extras.install_command(name), f"{platform.system()} {platform.machine()}"
+    if missing == ["tflite_micro"] and machine != "Linux x86_64":
+        fix = "verify integer .tflite models from Linux on x86-64, which alone has tflite-micro"
+    return Finding(f"kiln {name}", f"lacks {', '.join(missing)}", fix)
 
 
-def _board(board: Board, fixes: dict[str, str]) -> Finding:
-    needs = ["cmake", "ninja"]
-    needs += [board.bare_metal.compiler] if board.bare_metal else ["west", "Zephyr"]
-    needs += board.emulator.command[:1] if board.emulator else []
-    needs += [runner] if (runner := board.programming.runner) in fixes else []
-    gaps = [need for need in needs if fixes[str(need)]]
+def _one_board(name: str, zephyr: bool, runner: str | None) -> tuple[list[Finding], list[Finding]]:
+    """Under Zephyr, configuring a build shows a missing HAL or toolchain, and the runner."""
+    try:
+        board = board_to_build(name, BuildOptions(zephyr=zephyr))
+        if not board.is_emulated:
+            runner = runner or board.programming.runner
+        if board.zephyr and locate("west") and Workspace.exists():
+            default = survey(board).runner
+            runner = runner or (None if board.is_emulated else default)
+    except (BuildError, MissingToolError) as error:
+        return [], [Finding(name, "cannot be built", str(error))]
+    needs = _needs(board, runner)
+    if not (runner or board.is_emulated or any(need.fix for need in needs)):
+        needs.append(Finding("a runner", "none is known for it", "choose one with --runner"))
+    return needs, [_board(board.name, needs)]
+
+
+def _needs(board: Board, runner: str | None = None) -> list[Finding]:
+    names = ["cmake", "ninja", board.bare_metal.compiler if board.bare_metal else "west"]
+    if board.is_emulated and not runner:
+        names += board.emulator.command[:1] if board.emulator else []
+    elif program := PROGRAMS.get(runner or board.programming.runner or ""):
+        names.append(program)
+    return [*map(_tool, names), *([] if board.bare_metal else [_zephyr()])]
+
+
+def _board(name: str, needs: list[Finding]) -> Finding:
+    gaps = [need for need in needs if need.fix]
     return Finding(
-        board.name,
-        f"needs {', '.join(map(str, gaps))}" if gaps else "",
-        "; ".join(dict.fromkeys(fixes[str(gap)] for gap in gaps)),
+        name,
+        f"needs {', '.join(gap.name for gap in gaps)}" if gaps else "",
+        "; ".join(dict.fromkeys(gap.fix for gap in gaps)),
     )
 
 

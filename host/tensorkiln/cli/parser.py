@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from tensorkiln.api import BuildOptions, ConnectionOptions
 from tensorkiln.cli import commands
-from tensorkiln.cpus import CPUS
+from tensorkiln.cpus import CPUS, find_cpu
 from tensorkiln.datafiles import Conversion
 from tensorkiln.datafiles.folders import KINDS
 from tensorkiln.errors import InputError
@@ -51,7 +51,7 @@ def make_parser() -> Parser:
 
     parser = command(commands.compile_command, "kws.tflite --cpu cortex-m4 -o kws")
     _model(parser, "a .tflite or .onnx file")
-    parser.add_argument("--cpu", required=True, choices=CPUS, metavar="CPU", help=", ".join(CPUS))
+    parser.add_argument("--cpu", required=True, type=_cpu, metavar="CPU", help=", ".join(CPUS))
     parser.add_argument(
         "-o", "--output", required=True, metavar="DIR", help="the bundle's folder, or a .tar"
     )
@@ -94,7 +94,7 @@ def make_parser() -> Parser:
         "-o", "--output", required=True, type=Path, metavar="FILE", help="in the model's own format"
     )
     _flags(add, Quantizing)
-    add("--cpu", choices=CPUS, metavar="CPU", help="give the costs for this core (cortex-m4)")
+    add("--cpu", type=_cpu, metavar="CPU", help="give the costs for this core (cortex-m4)")
     add("--board", help="or for this board, with its flash and its clock")
 
     parser = command(commands.eval_command, "kws.tflite --input clips.npy --truth labels.npy")
@@ -134,15 +134,27 @@ def make_parser() -> Parser:
     parser = command(commands.inspect_command, "kws.tflite")
     _model(parser, "a .tflite or .onnx file")
     parser.add_argument(
-        "--cpu", default="cortex-m4", choices=CPUS, metavar="CPU", help="(%(default)s)"
+        "--cpu", default="cortex-m4", type=_cpu, metavar="CPU", help="(%(default)s)"
     )
 
     command(commands.boards_command, "--json")
-    command(commands.doctor_command, "")
+    parser = command(commands.doctor_command, "--board stm32l4r5")
+    parser.add_argument("--board", help="exit with 1 if this one cannot be built or flashed")
+    parser.add_argument("--zephyr", action="store_true", help="as a Zephyr application")
+    parser.add_argument("--runner", help="with this runner")
+    parser = command(commands.cpu_command, "--flags=-mcpu=cortex-m33+nodsp")
+    parser.add_argument("--flags", required=True, help="the compiler's, as one argument")
     parser = command(commands.cache_command, "--clear")
     parser.add_argument("--clear", action="store_true", help="delete all that is cached")
     command(commands.cmake_module_command, "")
     return root
+
+
+def _cpu(name: str) -> str:
+    try:
+        return find_cpu(name).name
+    except InputError as error:
+        raise argparse.ArgumentTypeError(error) from None
 
 
 def _model(parser: Parser, meaning: str, **settings: Any) -> None:

@@ -20,7 +20,7 @@ from tensorkiln.flash.drives import find_drives
 from tensorkiln.flash.emulator import Emulator
 from tensorkiln.flash.runners import WITHOUT_USB_PROBE, Job, program
 from tensorkiln.project.project import Project
-from tensorkiln.project.zephyr import USB_PRODUCT, USB_VENDOR
+from tensorkiln.project.zephyr import USB_IDS
 from tensorkiln.rpc.device import DEFAULT_TIMEOUT, Device
 from tensorkiln.rpc.ports import describe_ports
 from tensorkiln.support.progress import working
@@ -90,7 +90,8 @@ class _Deployment:
         )
         is_guessed = not attachment.probe
         with working(f"Flashing {project.board.name}"):
-            program(Job(project, self._runner, self._probe, round(limit, 1), is_guessed))
+            port = attachment.port or self._only_own_port()
+            program(Job(project, self._runner, self._probe, round(limit, 1), is_guessed, port))
         device = self._await_boot()
         device.was_flashed = True
         return device
@@ -107,6 +108,11 @@ class _Deployment:
             return self._connect(_GLANCE_SECONDS)
         except (DeviceError, PortNotFoundError):
             return None  # but a port that is busy or forbidden would be so afterwards too
+
+    def _only_own_port(self) -> str | None:
+        """Of earlier firmware of ours, where no probe tells which board is meant."""
+        ports = [each.port for each in usb.attached() if each.port and each.is_one_of([USB_IDS])]
+        return ports[0] if self._has_own_usb and not self._probe and len(ports) == 1 else None
 
     def _check_reachable(self) -> None:
         board = self._project.board
@@ -169,6 +175,6 @@ class _Deployment:
             devices = usb.attached()
             if self._runner == "copy":  # a board in its boot loader had no port
                 devices = [device for device in devices if device.port not in self._earlier_ports]
-            return usb.ports_of(devices, None, [f"{USB_VENDOR:04x}:{USB_PRODUCT:04x}"])
+            return usb.ports_of(devices, None, [USB_IDS])
         is_serial = self._runner != "gdb" and self._probe and not Path(self._probe).is_dir()
         return usb.ports_of(usb.attached(), self._probe if is_serial else None, self._probe_ids)

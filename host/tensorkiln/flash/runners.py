@@ -4,20 +4,37 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tensorkiln.errors import BoardError, FlashError, InputError, MissingToolError
+from tensorkiln.errors import BoardError, FlashError, InputError, MissingToolError, NoProbeError
 from tensorkiln.flash import usb
 from tensorkiln.flash.drives import copy_to_drive
 from tensorkiln.project.project import Project
+from tensorkiln.project.west import default_runner
 from tensorkiln.project.workspace import Workspace
 from tensorkiln.project.zephyr import build_folder
 from tensorkiln.support.tools import find_tool, install_hint, last_lines, run_tool
 
+GDBS = ["gdb-multiarch", "arm-none-eabi-gdb", "arm-zephyr-eabi-gdb"]
+# What a runner starts, where that is a program on PATH.
+PROGRAMS = {
+    **{name: name for name in "bossac dfu-util nrfjprog nrfutil openocd probe-rs pyocd".split()},
+    "gdb": GDBS[0],
+    "jlink": "JLinkExe",
+    "linkserver": "LinkServer",
+}
 # West's runners that can pick a probe by its serial number, and those that want its port instead.
 _BY_SERIAL = (
     *("ezflashcli", "jlink", "linkserver", "nrfjprog", "nrfutil", "openocd", "probe-rs", "pyocd"),
     *("silabs_commander", "stm32cubeprogrammer"),
 )
 _BY_PORT = {"blackmagicprobe": "--gdb-serial", "bossac": "--bossac-port", "esp32": "--esp-device"}
+_THROUGH_THE_LINE = ("bossac", "esp32")  # their boot loaders listen where the firmware will
+# How OpenOCD, pyOCD, J-Link Commander and Nordic's tools say that they see no probe.
+_NO_PROBE = re.compile(
+    r"Error: open failed|No J-Link device found|unable to find a matching CMSIS-DAP|"
+    r"no device found|No connected debug probe|No target device available|"
+    r"Connecting to J-Link via USB...FAILED|Unable to find a board",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -27,9 +44,25 @@ class Job:
     probe: str | None
     timeout: float
     is_probe_guessed: bool = False  # the only one attached, which the user did not name
+    port: str | None = None  # of the firmware, if that is known
 
 
 def program(job: Job) -> None:
+    try:
+        _program(job)
+    except FlashError as error:
+        if not _NO_PROBE.search(error.log):
+            raise
+        wanted = f"the debug probe {job.probe}" if job.probe else "a debug probe"
+        short = NoProbeError(
+            f"no {job.project.board.name} is attached: {job.runner or 'west'} did not find "
+            f"{wanted}. Check the cable, and that you may use the probe's USB device."
+        )
+        short.log = error.log
+        raise short from None
+
+
+def _program(job: Job) -> None:
     if job.runner in _RUNNERS and (job.runner in WITHOUT_USB_PROBE or not job.project.zephyr):
         _RUNNERS[job.runner](job)
     elif job.project.zephyr:
@@ -73,7 +106,7 @@ def _gdb(job: Job) -> None:
     steps = ["set tcp auto-retry off", f"target remote {job.probe}", reset[0], "load"]
     steps += ["compare-sections", *reset, "maintenance flush register-cache"]
     steps += ["monitor resume", "detach"]  # OpenOCD alone leaves the core halted on a detach
-    gdb = find_tool("gdb-multiarch", "arm-none-eabi-gdb", "arm-zephyr-eabi-gdb")
+    gdb = find_tool(*GDBS)
     command = [gdb, "-batch", "-nx", *(word for step in steps for word in ("-ex", step))]
     try:
         said = run_tool([*command, job.project.elf.resolve()], FlashError, timeout=job.timeout)
@@ -88,18 +121,15 @@ def _gdb(job: Job) -> None:
 
 def _west(job: Job) -> None:
     folder = build_folder(job.project)
-    listed = folder / "zephyr/runners.yaml"
-    default = (
-        re.search(r"^flash-runner: (\S+)", listed.read_text(), re.M) if listed.exists() else None
-    )
-    runner = job.runner or (default[1] if default else None)
+    runner = job.runner or default_runner(folder)
     if runner is None:
         raise BoardError(f"Zephyr has no way to flash {job.project.board.name}")
     arguments = ["flash", "--build-dir", str(folder), "--runner", runner]
     # The others refuse --dev-id, or take it for something else, as dfu-util does.
     probe = None if job.is_probe_guessed and runner not in _BY_SERIAL else job.probe
+    arguments += west_flags(runner, probe, job.port)
     try:
-        Workspace.find().west([*arguments, *west_flags(runner, probe)], FlashError, {}, job.timeout)
+        Workspace.find().west(arguments, FlashError, {}, job.timeout)
     except FlashError as error:
         if missing := re.search(r"required program (\S+) not found", error.log):
             hint = f"{install_hint(missing[1])}, or choose another --runner"
@@ -107,7 +137,9 @@ def _west(job: Job) -> None:
         raise
 
 
-def west_flags(runner: str, probe: str | None) -> list[str]:
+def west_flags(runner: str, probe: str | None, port: str | None = None) -> list[str]:
+    if port and runner in _THROUGH_THE_LINE:
+        return [_BY_PORT[runner], port]
     flags = ["--tool-opt=--no-wait"] if runner == "pyocd" else []  # or it waits for ever
     if not probe or runner == "uf2":
         return flags

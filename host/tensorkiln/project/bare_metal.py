@@ -8,7 +8,7 @@ from tensorkiln.boards import BareMetal
 from tensorkiln.errors import BuildError, MissingToolError
 from tensorkiln.project import fit
 from tensorkiln.project.application import Application, read_sources
-from tensorkiln.project.project import Project
+from tensorkiln.project.project import Project, notes_in
 from tensorkiln.project.stack import CallGraph
 from tensorkiln.support import resources
 from tensorkiln.support.arithmetic import round_up
@@ -30,7 +30,7 @@ def build_bare_metal(application: Application, target: BareMetal) -> Project:
         scaffold = partial(_scaffolding, application, target, shipped, own_port)
         write_folder(folder, files := files | scaffold(0))
         try:
-            _compile(folder, target)
+            notes = notes_in(_compile(folder, target))
             if stack := None if board.is_native else _stack(folder, application, target):
                 write_folder(folder, files := files | scaffold(stack[1]))
                 _cmake(folder, "--build", "build")
@@ -43,7 +43,7 @@ def build_bare_metal(application: Application, target: BareMetal) -> Project:
         shutil.rmtree(folder / "build")
         chip = board.chip
         usage = fit.measure(folder / "firmware.elf", chip.flash_bytes, chip.ram_bytes, stack)
-        Project(folder, build_id, board, usage, sorted([*files, *images])).record()
+        Project(folder, build_id, board, usage, sorted([*files, *images]), notes=notes).record()
 
     return Project.open(cached("projects", build_id, make, f"Building for {board.name}"))
 
@@ -77,17 +77,18 @@ def _scaffolding(
     return {name: render(f"bare_metal/{name}", **context) for name in ["CMakeLists.txt", *support]}
 
 
-def _compile(folder: Path, target: BareMetal) -> None:
+def _compile(folder: Path, target: BareMetal) -> str:
     compiler, ninja = find_tool(target.compiler), find_dependency("ninja")
     settings = [f"-DCMAKE_C_COMPILER={compiler}", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
     _cmake(folder, "-B", "build", "-G", "Ninja", *settings)
-    _cmake(folder, "--build", "build")
+    return _cmake(folder, "--build", "build")
 
 
-def _cmake(folder: Path, *arguments: str) -> None:
+def _cmake(folder: Path, *arguments: str) -> str:
     # Flags that are exported for the host's compiler are not meant for this one.
     clean = dict.fromkeys(["CFLAGS", "LDFLAGS", "CMAKE_BUILD_TYPE", "CMAKE_TOOLCHAIN_FILE"], "")
-    run_tool([find_dependency("cmake"), *arguments], BuildError, folder=folder, environment=clean)
+    command = [find_dependency("cmake"), *arguments]
+    return run_tool(command, BuildError, folder=folder, environment=clean)
 
 
 def _stack(folder: Path, application: Application, target: BareMetal) -> fit.Stack:

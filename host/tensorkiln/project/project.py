@@ -1,7 +1,8 @@
 """A built project on disk: its sources, firmware.elf and project.json."""
 
 import json
-from dataclasses import asdict, dataclass
+import re
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -48,6 +49,7 @@ class Project:
     usage: Usage
     files: list[str]
     zephyr: str | None = None  # Zephyr's version, unless it is bare metal
+    notes: list[str] = field(default_factory=list)  # of the C compiler, for the user
 
     def record(self) -> None:
         fields = {
@@ -57,6 +59,7 @@ class Project:
             "zephyr": self.zephyr,
             "usage": asdict(self.usage),
             "files": self.files,
+            "notes": self.notes,
         }
         (self.path / RECORD).write_text(json.dumps(fields, indent=1) + "\n")
 
@@ -66,7 +69,8 @@ class Project:
         fields = read_versioned(path / RECORD, FORMAT)
         try:
             board, usage = Board.model_validate(fields["board"]), Usage(**fields["usage"])
-            return cls(path, fields["build_id"], board, usage, fields["files"], fields["zephyr"])
+            files, notes = fields["files"], fields.get("notes", [])
+            return cls(path, fields["build_id"], board, usage, files, fields["zephyr"], notes)
         except (KeyError, TypeError, pydantic.ValidationError):
             raise InputError(f"{path / RECORD} is damaged; build it again") from None
 
@@ -100,3 +104,8 @@ class Project:
     def save(self, folder: PathLike) -> Self:
         write_folder(Path(folder), read_files(self.path, [RECORD, *self.files]))
         return self.open(folder)
+
+
+def notes_in(log: str) -> list[str]:
+    """What a bundle says through #pragma message, as when it falls back to slow C."""
+    return list(dict.fromkeys(re.findall(r"#pragma message: warning: (.*?)\.\W?$", log, re.M)))

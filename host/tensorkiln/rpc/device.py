@@ -1,6 +1,8 @@
 """A board that runs a model, as a Python object."""
 
+import contextlib
 import math
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -13,14 +15,16 @@ from tensorkiln.errors import CallError, DeviceError, InputError, WrongBuildErro
 from tensorkiln.model_file import PathLike
 from tensorkiln.rpc.boxing import box, unbox
 from tensorkiln.rpc.description import Description, Signature, Timing
-from tensorkiln.rpc.link import Link, Traffic
-from tensorkiln.rpc.ports import DEFAULT_BAUD, is_physical
+from tensorkiln.rpc.frames import Kind, Message
+from tensorkiln.rpc.link import Link, NotThroughError, Traffic, console_log
+from tensorkiln.rpc.ports import DEFAULT_BAUD, SHORT_WRITE, SHORT_WRITE_FIX, is_physical
 from tensorkiln.tensors import Array, TensorSpec, Values, order_inputs
 
 DEFAULT_TIMEOUT = 3.0
 _DESCRIBE = Signature(0, "uu", "ub")
 _FAILED = 3
 _SMALLEST_CHUNK = 16
+_SHORT_CHUNK = SHORT_WRITE - len(Message(Kind.CALL, words=(0, 0)).encode())  # of an input
 _STATUSES = {
     -1001: "an index, offset or size is out of range",
     -1002: "not every input has been written since the last run",
@@ -50,12 +54,15 @@ class Device:
         self.timing: Timing | None = None  # of the last run, or a batch's mean
         self.call_limit = math.inf  # seconds, after which a running call counts as hung
         self.was_flashed = False  # whether this connection began by programming a board
+        self._takes_long_writes = True
         self._link = Link(port, baud, timeout, Path(elf) if elf else None)
         try:
             self.info = self._open()
         except BaseException:
             self._link.close()
             raise
+        if fault := self._link.earlier_fault:
+            console_log.warning("before this connection, %s", fault)
 
     @property
     def port(self) -> str:
@@ -142,12 +149,7 @@ class Device:
 
     def call(self, name: str, /, *arguments: Any, timeout: float | None = None) -> Any:
         """Call a function in the firmware's table. Returns None, its result, or a tuple of them."""
-        if name not in self.info.functions:
-            raise InputError(f"the firmware has no {name!r}, only {', '.join(self.info.functions)}")
-        if not self._link.is_open and (now := self._open()).build_id != self.info.build_id:
-            self._link.is_open = False
-            raise WrongBuildError(f"{self.port} now runs {now}, not {self.info}; connect again")
-        results = self._call(name, self.info.functions[name], arguments, timeout or self.call_limit)
+        results = self._call(name, self._signature(name), arguments, timeout or self.call_limit)
         return tuple(results) if len(results) > 1 else next(iter(results), None)
 
     def close(self) -> None:
@@ -186,8 +188,7 @@ class Device:
         for index, array in enumerate(sample):
             data, offset = array.astype(array.dtype.newbyteorder("<")).tobytes(), 0
             while part := data[offset : offset + self._chunk]:
-                self.call("write_input", index, offset, part)
-                offset += len(part)
+                offset += self._write(index, offset, part)
         seconds.append(_seconds(*self.call("run")))
         return [
             np.frombuffer(
@@ -195,6 +196,29 @@ class Device:
             ).reshape(spec.shape)
             for index, spec in enumerate(self.outputs)
         ]
+
+    def _write(self, index: int, offset: int, part: bytes) -> int:
+        """Writes as much of the part as the line takes in one frame, and says how much."""
+        if self._takes_long_writes and len(part) > _SHORT_CHUNK:
+            with contextlib.suppress(NotThroughError):
+                signature, arguments = self._signature("write_input"), (index, offset, part)
+                self._call("write_input", signature, arguments, self.call_limit, may_give_up=True)
+                return len(part)
+        self.call("write_input", index, offset, part[:_SHORT_CHUNK])
+        if self._takes_long_writes and len(part) > _SHORT_CHUNK:
+            self._takes_long_writes = False
+            message = f"long writes to {self.port} fail, so inputs go in slower, short ones."
+            warnings.warn(f"{message} {SHORT_WRITE_FIX}", stacklevel=2)
+        return min(len(part), _SHORT_CHUNK)
+
+    def _signature(self, name: str) -> Signature:
+        """In a session that is open, and with the same firmware as before."""
+        if name not in self.info.functions:
+            raise InputError(f"the firmware has no {name!r}, only {', '.join(self.info.functions)}")
+        if not self._link.is_open and (now := self._open()).build_id != self.info.build_id:
+            self._link.is_open = False
+            raise WrongBuildError(f"{self.port} now runs {now}, not {self.info}; connect again")
+        return self.info.functions[name]
 
     def _read(self, name: str, *which: int) -> bytes:
         data, total = bytearray(), 1
@@ -210,14 +234,19 @@ class Device:
         return bytes(data)
 
     def _call(
-        self, name: str, signature: Signature, arguments: tuple[Any, ...], limit: float
+        self,
+        name: str,
+        signature: Signature,
+        arguments: tuple[Any, ...],
+        limit: float,
+        may_give_up: bool = False,
     ) -> list[Any]:
         link = self._link
         words, data = box(name, signature.arguments, arguments)
         if len(data) > link.max_data:
             raise InputError(f"{name} takes at most {link.max_data} bytes, not {len(data)}")
         before = link.traffic.retries
-        reply = link.call(signature.number, words, data, limit)
+        reply = link.call(signature.number, words, data, limit, may_give_up)
         # Shorter frames get through a noisy line more often.
         growth = {0: 1.1, 1: 1.0}.get(link.traffic.retries - before, 0.5)
         self._chunk = min(max(int(self._chunk * growth), _SMALLEST_CHUNK), link.max_data)

@@ -1,5 +1,6 @@
 """A session on an unreliable line: each request gets its own reply, or an error that says why."""
 
+import contextlib
 import logging
 import secrets
 import time
@@ -13,19 +14,27 @@ from tensorkiln.errors import (
     CpuFaultError,
     DeviceError,
     GarbageError,
+    PortError,
     PortLostError,
     SilenceError,
     StillBusyError,
 )
 from tensorkiln.rpc.faults import fault_error
 from tensorkiln.rpc.frames import PROTOCOL_VERSION, Garbage, Kind, Message, Parser
-from tensorkiln.rpc.ports import open_port
+from tensorkiln.rpc.ports import SHORT_WRITE, SHORT_WRITE_FIX, may_come_back, open_port
 
 console_log = logging.getLogger("tensorkiln.console")
 
 MAX_ATTEMPTS = 50
 _RETRY_SECONDS = 0.3  # longer than the time between heartbeats
 _PATIENCE = 20  # timeouts, for a board that is still busy with an earlier session's call
+_ATTEMPTS_IN_ONE_PIECE = 3  # later ones send a long frame in short writes, with pauses
+_PAUSE_SECONDS = 0.003  # a few of USB's frames
+_RESTART_SECONDS = 5.0  # for a board's own USB port to come back
+
+
+class NotThroughError(DeviceError):
+    """A request was given up early, as its caller has another way."""
 
 
 @dataclass
@@ -42,12 +51,12 @@ class _Exchange:
 
     request: Message
     limit: float  # seconds
+    most_attempts: int
     started: float = field(default_factory=time.monotonic)
     last_heard: float = field(default_factory=time.monotonic)
     retry_at: float = 0.0
     attempts: int = 0
     damage: int = 0
-    fault: Message | None = None
 
 
 class Link:
@@ -58,13 +67,15 @@ class Link:
         self.console: deque[str] = deque(maxlen=1000)  # the last lines that the board printed
         self.is_open = False  # whether the board knows our session
         self.max_data = 0
+        self.earlier_fault: CpuFaultError | None = None  # of which the board told at the opening
         self._baud, self.timeout, self._retry_seconds = baud, timeout, _RETRY_SECONDS
         self._sequence, self._line, self._parser = 0, "", Parser()
         self._serial = open_port(port, baud)
 
     def open(self) -> None:
-        self._sequence = secrets.randbits(32)
-        reply = self._exchange(Message(Kind.OPEN, self._sequence), _PATIENCE * self.timeout)
+        self._sequence, self.earlier_fault = secrets.randbits(32), None
+        request = Message(Kind.OPEN, self._sequence)
+        reply = self._exchange(_Exchange(request, _PATIENCE * self.timeout, MAX_ATTEMPTS))
         if reply.words[:1] != (PROTOCOL_VERSION,):
             raise DeviceError(
                 f"the firmware on {self.port} speaks protocol {reply.words[:1]}, and this release "
@@ -72,23 +83,46 @@ class Link:
             )
         self.max_data, self.is_open = reply.words[1], True
 
-    def call(self, function: int, words: Iterable[int], data: bytes, limit: float) -> Message:
+    def call(
+        self, function: int, words: Iterable[int], data: bytes, limit: float, may_give_up: bool
+    ) -> Message:
+        """With `may_give_up`, a request that does not get through whole is not sent in pieces."""
         self._sequence = (self._sequence + 1) % 2**32
+        request = Message(Kind.CALL, self._sequence, function, tuple(words), data)
+        attempts = _ATTEMPTS_IN_ONE_PIECE if may_give_up else MAX_ATTEMPTS
         try:
-            request = Message(Kind.CALL, self._sequence, function, tuple(words), data)
-            return self._exchange(request, limit)
+            return self._exchange(_Exchange(request, limit, attempts))
         except (BoardResetError, CpuFaultError):
             self.is_open = False
+            raise
+        except PortLostError:
+            if self._serial.is_open and may_come_back(self.port) and (fault := self._last_words()):
+                raise fault from None
             raise
 
     def close(self) -> None:
         self._print("\n")
         self._serial.close()
 
-    def _exchange(self, request: Message, limit: float) -> Message:
+    def _last_words(self) -> CpuFaultError | None:
+        """A board's own USB port goes down with it, so it reports a crash after the restart."""
+        self._serial.close()  # at once, or the port comes back under another name
+        self.is_open, self._parser = False, Parser()
+        deadline = time.monotonic() + _RESTART_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.1)
+            with contextlib.suppress(PortError, DeviceError):
+                self._serial.close()
+                self._serial = open_port(self.port, self._baud)
+                self.open()
+                self.is_open = False  # it may be other firmware, which the next call finds out
+                return self.earlier_fault
+        return None
+
+    def _exchange(self, state: _Exchange) -> Message:
         if not self._serial.is_open:
             raise PortLostError(f"the connection to {self.port} is closed")
-        frame, state = request.encode(), _Exchange(request, limit)
+        frame = state.request.encode()
         line_seconds = (len(frame) + self.max_data) * 10 / self._baud
         self.traffic.requests += 1
         is_quiet = True
@@ -97,10 +131,12 @@ class Link:
             if is_quiet and time.monotonic() >= state.retry_at:
                 if state.attempts == MAX_ATTEMPTS:
                     break
+                if state.attempts == state.most_attempts:
+                    raise NotThroughError(f"a request did not get through {self.port}")
                 self.traffic.retries += state.retry_at > 0
                 state.attempts += 1
                 state.retry_at = time.monotonic() + self._retry_seconds + line_seconds
-                received = self._transfer(frame)
+                received = self._transfer(frame, state.attempts > _ATTEMPTS_IN_ONE_PIECE)
             else:
                 received = self._transfer(b"")
             is_quiet = not received or time.monotonic() > state.retry_at + self._retry_seconds
@@ -114,10 +150,15 @@ class Link:
                 return reply
         raise self._give_up(state)
 
-    def _transfer(self, frame: bytes) -> bytes:
+    def _transfer(self, frame: bytes, in_pieces: bool = False) -> bytes:
+        rest = frame
         try:
-            if frame:
-                self._serial.write(frame)
+            while in_pieces and len(rest) > SHORT_WRITE:
+                self._serial.write(rest[:SHORT_WRITE])
+                time.sleep(SHORT_WRITE * 10 / self._baud + _PAUSE_SECONDS)
+                rest = rest[SHORT_WRITE:]
+            if rest:
+                self._serial.write(rest)
             received = self._serial.read(self._serial.in_waiting or 1)
         except OSError as error:
             raise PortLostError(f"lost {self.port}; was it unplugged? ({error})") from None
@@ -152,7 +193,7 @@ class Link:
                         f"{state.limit:g} s; reset it if that call never returns"
                     )
             case Kind.FAULT if request.kind == Kind.OPEN:
-                state.fault = item  # of an earlier session, unless the board crashes as it boots
+                self.earlier_fault = fault_error(item, self.elf)
             case Kind.FAULT:
                 self._print("\n")
                 raise fault_error(item, self.elf)
@@ -164,19 +205,21 @@ class Link:
 
     def _give_up(self, state: _Exchange) -> DeviceError:
         self._print("\n")
-        if state.fault:
-            return fault_error(state.fault, self.elf)
+        if self.earlier_fault and state.request.kind == Kind.OPEN:  # it crashes as it boots
+            return self.earlier_fault
+        is_long = len(state.request.encode()) > SHORT_WRITE
+        hint = f" {SHORT_WRITE_FIX}" if is_long else ""
         is_all_zeros = self.traffic.received and not self.max_data and not self.console
         if state.damage or is_all_zeros:  # which is how a much slower sender reads
             return GarbageError(
                 f"only garbage comes from {self.port}. Is the firmware's baud rate {self._baud} "
-                "(--baud), and is the cable sound?"
+                f"(--baud), and is the cable sound?{hint}"
             )
         lines = "".join(f"\n  {line}" for line in list(self.console)[-5:])
         said = f" It last printed:{lines}" if lines else ""
         return SilenceError(
             f"no answer from {self.port} for {self.timeout:g} s. Is the board powered, and "
-            f"running Tensorkiln firmware?{said}"
+            f"running Tensorkiln firmware?{hint}{said}"
         )
 
     def _print(self, text: str) -> None:

@@ -14,6 +14,11 @@ from tensorkiln.errors import PortBusyError, PortDeniedError, PortError, PortNot
 DEFAULT_BAUD = 115200
 PERMISSION_FIX = "`sudo usermod -aG dialout $USER` and log in again"
 QUIET_SECONDS = 0.01  # a read that brings nothing for this long means that the line is quiet
+SHORT_WRITE = 64  # bytes: one USB packet
+SHORT_WRITE_FIX = (
+    f"A J-Link's port damages writes of more than {SHORT_WRITE} bytes until its mass storage is "
+    "off: run `MSDDisable` in J-Link Commander, and plug it in again."
+)
 _WRITE_SECONDS = 3.0
 _PSEUDO_TERMINALS = ("/dev/pts/", "/dev/ttys")  # on Linux and on macOS
 
@@ -58,6 +63,11 @@ def open_port(name: str, baud: int) -> serial.Serial:
 def is_physical(name: str) -> bool:
     """Whether it is a serial device of this machine. Behind any other, an emulator may answer."""
     return "://" not in name and not os.path.realpath(name).startswith(_PSEUDO_TERMINALS)
+
+
+def may_come_back(name: str) -> bool:
+    """After it was lost. A pseudo-terminal's number would by then be another program's."""
+    return "://" not in name and not name.startswith(_PSEUDO_TERMINALS)
 
 
 def _explain(name: str, error: Exception) -> PortError:

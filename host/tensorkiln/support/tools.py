@@ -25,7 +25,7 @@ INSTALL = {
     "qemu-system-riscv32": "apt install qemu-system-misc",
     "renode": "conda install -c conda-forge renode-cli",
     "riscv64-unknown-elf-gcc": "apt install gcc-riscv64-unknown-elf picolibc-riscv64-unknown-elf",
-    "west": "pip install west",
+    "west": "pip install 'tensorkiln[zephyr]'",
 }
 
 

@@ -1,0 +1,70 @@
+"""Asks Zephyr about a board, by configuring an empty application for it."""
+
+import json
+import shutil
+import warnings
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from tensorkiln.boards import Board
+from tensorkiln.cpus import GENERIC, cpu_for_flags
+from tensorkiln.errors import BuildError, MissingToolError
+from tensorkiln.project import fit
+from tensorkiln.project.west import configuration, default_runner, west_build
+from tensorkiln.project.workspace import Workspace
+from tensorkiln.support import resources
+from tensorkiln.support.cache import cached, digest, product_digest
+from tensorkiln.support.folders import write_folder
+from tensorkiln.support.templating import render
+from tensorkiln.support.tools import locate
+
+_FINDINGS = "survey.json"
+
+
+@dataclass(frozen=True)
+class Survey:
+    flags: str  # for the compiler
+    is_line_usb: bool  # whether RPC would go over a CDC ACM port that the board has already
+    runner: str | None  # that `west flash` takes by default
+
+    @property
+    def cpu(self) -> str:
+        if not (found := cpu_for_flags(self.flags)):
+            message = "there are no kernels for this board's core, so it gets the plain C of "
+            warnings.warn(f"{message}`generic`, which is slower", stacklevel=2)
+        return (found or GENERIC).name
+
+
+def survey(board: Board) -> Survey:
+    workspace, target = Workspace.find(), board.zephyr
+    assert target
+
+    def make(folder: Path) -> None:
+        files = {
+            "CMakeLists.txt": render("zephyr/survey.cmake"),
+            "Kconfig": render("zephyr/Kconfig", name="survey", uses_float=False),
+            "app.overlay": b"/ { };\n" + (b"" if target.usb else target.overlay.encode()),
+            "prj.conf": "\n".join(line for line in target.config if "CONFIG_FP" in line).encode(),
+            "empty.c": b"",
+            "tensorkiln.cmake": resources.CMAKE_MODULE.read_bytes(),
+        }
+        write_folder(folder, files)
+        _configure(workspace, board, folder)
+        flags, line = (folder / "build/survey.txt").read_text().split("\n")[:2]
+        found = Survey(flags, "zephyr,cdc-acm-uart" in line, default_runner(folder / "build"))
+        (folder / _FINDINGS).write_text(json.dumps(asdict(found)))
+        shutil.rmtree(folder / "build")
+
+    key = digest(product_digest(), target, workspace.identity)
+    folder = cached("surveys", key, make, f"Asking Zephyr about {board.name}")
+    return Survey(**json.loads((folder / _FINDINGS).read_text()))
+
+
+def _configure(workspace: Workspace, board: Board, folder: Path) -> None:
+    try:
+        west_build(workspace, board, folder, "--cmake-only", is_riscv=board.is_riscv)
+    except (BuildError, MissingToolError) as error:
+        # Without an SDK, only trying tells which of the GNU toolchains the board needs.
+        if board.cpu or "ARM" in configuration(folder) or not locate("riscv64-unknown-elf-gcc"):
+            raise fit.gist(error) from None
+        west_build(workspace, board, folder, "--cmake-only", is_riscv=True)

@@ -1,0 +1,50 @@
+"""Builds a folder with west, and reads what the build found out."""
+
+import re
+from pathlib import Path
+
+from tensorkiln.boards import Board, shipped_boards
+from tensorkiln.errors import BoardError, BuildError, KilnError, MissingToolError
+from tensorkiln.project.workspace import Toolchain, Workspace
+
+
+def default_runner(build: Path) -> str | None:
+    listed = build / "zephyr/runners.yaml"
+    found = listed.exists() and re.search(r"^flash-runner: (\S+)", listed.read_text(), re.M)
+    return found[1] if found else None
+
+
+def configuration(folder: Path) -> dict[str, str]:
+    path = folder / "build/zephyr/.config"
+    return dict(re.findall(r"^CONFIG_(\w+)=(.*)$", path.read_text() if path.exists() else "", re.M))
+
+
+def west_build(
+    workspace: Workspace, board: Board, folder: Path, *options: str, is_riscv: bool
+) -> str:
+    assert board.zephyr
+    name, toolchain = board.zephyr.board_in(workspace.version), Toolchain.find(is_riscv)
+    images = ["-DCONFIG_BUILD_OUTPUT_HEX=y", "-DCONFIG_BUILD_OUTPUT_BIN=y"]
+    command = ["build", "--pristine", "--no-sysbuild", *options, "--board", name]
+    settings = [*toolchain.definitions, *images, f"-DUSER_CACHE_DIR={folder.parent / '.zephyr'}"]
+    try:
+        arguments = [*command, "--build-dir", str(folder / "build"), str(folder), "--", *settings]
+        return workspace.west(arguments, BuildError, toolchain.environment)
+    except BuildError as error:
+        raise _explained(error, name, workspace) from None
+
+
+def _explained(error: BuildError, name: str, workspace: Workspace) -> KilnError:
+    if "No board named" in error.log:
+        return BoardError(
+            f"unknown board {name!r}: it is neither one of {', '.join(shipped_boards())}, "
+            f"nor in Zephyr {workspace.release}'s `west boards`"
+        )
+    if targets := re.search(r"Valid board targets for.*?:\s+((?:\S+/\S+\s+)+)", error.log, re.S):
+        return BoardError(f"Zephyr knows {name!r} only as {', '.join(targets[1].split())}")
+    if missing := re.search(r"No module named '(\w+)'", error.log):
+        requirements = workspace.base / "scripts/requirements-base.txt"
+        return MissingToolError(f"Zephyr needs {missing[1]}; run `pip install -r {requirements}`")
+    if "undefined node label 'zephyr_udc0'" in error.log:
+        return BoardError(f"{name} has no USB device controller in Zephyr")
+    return error
