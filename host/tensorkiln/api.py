@@ -113,9 +113,10 @@ BuildKeywords = keyword_types("BuildKeywords", *BUILDING)
 @takes(Options)
 def compile(
     model: PathLike,
-    cpu: str = "generic",
+    cpu: str | None = None,
     *,
     output: PathLike | None = None,
+    package: str | None = None,
     force: bool = False,
     **keywords: Any,
 ) -> Bundle:
@@ -123,11 +124,23 @@ def compile(
 
     An `output` that ends in .tar is written in microTVM's Model Library Format. With `force`,
     files in a folder are overwritten even if they were edited, or are not Tensorkiln's.
+
+    With a `package`, `output` becomes a library for "arduino", "esp-idf" or "cmsis-pack". Without a
+    `cpu`, that has the kernels of several cores, and the bundle that is returned is for `generic`.
     """
+    if package is not None:
+        from tensorkiln.project.packages import cores_for, package_files
+
+        if output is None or Path(output).suffix == ".tar":
+            raise InputError("a package needs a folder as its output")
+        bundles = [cached_bundle(model, core, keywords) for core in cores_for(package, cpu)]
+        _warn_of_fallbacks(bundles[-1])
+        write_folder(Path(output), package_files(package, bundles), force)
+        return bundles[-1]
     is_archive = output is not None and Path(output).suffix == ".tar"
     if is_archive:
         keywords["microtvm"] = True
-    bundle = cached_bundle(model, cpu, keywords)
+    bundle = cached_bundle(model, cpu or "generic", keywords)
     _warn_of_fallbacks(bundle)
     if output is not None and is_archive:
         from tensorkiln.microtvm import save_archive

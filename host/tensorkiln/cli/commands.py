@@ -11,7 +11,7 @@ from tensorkiln.batches import Batch
 from tensorkiln.cli.devices import deploy, keywords, open_device
 from tensorkiln.cli.outputs import check_labels, check_output, top_classes, write_outputs
 from tensorkiln.cli.report import Report, note
-from tensorkiln.cpus import GENERIC, cpu_for_flags
+from tensorkiln.cpus import CPUS, GENERIC, cpu_for_flags
 from tensorkiln.datafiles import Conversion, InputFiles, read_labels
 from tensorkiln.errors import InputError
 from tensorkiln.evaluation.options import EXAMINING
@@ -25,13 +25,14 @@ from tensorkiln.tensors import TensorSpec
 
 def compile_command(options: Namespace, report: Report) -> None:
     """Compile a model to a folder of C."""
-    given = keywords(options, Options)
-    bundle = api.compile(
-        options.model, options.cpu, output=options.output, force=options.force, **given
-    )
+    if not (options.cpu or options.package):
+        raise InputError(f"say which core to compile for with --cpu: {', '.join(CPUS)}")
+    given = keywords(options, Options) | {"package": options.package, "force": options.force}
+    bundle = api.compile(options.model, options.cpu, output=options.output, **given)
+    cores = options.cpu or "several cores (these figures are for generic)"
     bound = bundle.manifest["arena_lower_bound"]
     lines = [
-        f"Compiled {bundle.name} for {options.cpu} into {options.output}",
+        f"Compiled {bundle.name} for {cores} into {options.output}",
         *(f"  input       {spec}" for spec in bundle.inputs),
         *(f"  output      {spec}" for spec in bundle.outputs),
         f"  arena       {bundle.arena_bytes:,} bytes (the lower bound is {bound:,})",

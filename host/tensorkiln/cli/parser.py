@@ -51,7 +51,12 @@ def make_parser() -> Parser:
 
     parser = command(commands.compile_command, "kws.tflite --cpu cortex-m4 -o kws")
     _model(parser, "a .tflite or .onnx file")
-    parser.add_argument("--cpu", required=True, type=_cpu, metavar="CPU", help=", ".join(CPUS))
+    parser.add_argument("--cpu", type=_cpu, choices=CPUS, metavar="CPU", help=", ".join(CPUS))
+    parser.add_argument(
+        "--package",
+        metavar="KIND",
+        help="write a library for arduino, esp-idf or cmsis-pack; without --cpu, for many cores",
+    )
     parser.add_argument(
         "-o", "--output", required=True, metavar="DIR", help="the bundle's folder, or a .tar"
     )
@@ -94,7 +99,7 @@ def make_parser() -> Parser:
         "-o", "--output", required=True, type=Path, metavar="FILE", help="in the model's own format"
     )
     _flags(add, Quantizing)
-    add("--cpu", type=_cpu, metavar="CPU", help="give the costs for this core (cortex-m4)")
+    add("--cpu", type=_cpu, choices=CPUS, metavar="CPU", help="give the costs for this core (cortex-m4)")
     add("--board", help="or for this board, with its flash and its clock")
 
     parser = command(commands.eval_command, "kws.tflite --input clips.npy --truth labels.npy")
@@ -134,7 +139,7 @@ def make_parser() -> Parser:
     parser = command(commands.inspect_command, "kws.tflite")
     _model(parser, "a .tflite or .onnx file")
     parser.add_argument(
-        "--cpu", default="cortex-m4", type=_cpu, metavar="CPU", help="(%(default)s)"
+        "--cpu", default="cortex-m4", type=_cpu, choices=CPUS, metavar="CPU", help="(%(default)s)"
     )
 
     command(commands.boards_command, "--json")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tensorkiln.boards import ICOUNT_SHIFT, Board
 from tensorkiln.bundle import Bundle
@@ -62,31 +63,34 @@ class Application:
         }
         platform = self.board.renode_platform()
         return {
-            "main.c": self._main(build_id),
+            "main.c": served(self.bundle, self._own, has_main=True, **self._identity(build_id)),
             **({RENODE_PLATFORM: platform} if platform else {}),
             **nested("model", self.bundle.files()),
             **nested("functions", self._own),
             **nested("tensorkiln", server),
         }
 
-    def _main(self, build_id: str) -> bytes:
-        manifest, calls = self.bundle.manifest, find_calls(self._own)
-        description = {
-            "model": self.bundle.name,
-            "model_id": manifest["model_id"],
-            "bundle_id": manifest["id"],
-            "build_id": build_id,
-            "board": self.board.name,
-            "cpu": manifest["cpu"],
-            "inputs": [spec.to_json() for spec in self.bundle.inputs],
-            "outputs": [spec.to_json() for spec in self.bundle.outputs],
-            "functions": [f"{call.name}:{call.arguments}:{call.results}" for call in calls],
-        }
-        if self.board.emulator:
-            description["ns_per_instruction"] = 2**ICOUNT_SHIFT
-        text = json.dumps(description, separators=(",", ":"))
-        lines = [text[start : start + 72] for start in range(0, len(text), 72)]
-        return render("project/main.c", **manifest, calls=calls, description=lines)
+    def _identity(self, build_id: str) -> dict[str, Any]:
+        clock = {"ns_per_instruction": 2**ICOUNT_SHIFT} if self.board.emulator else {}
+        return {"build_id": build_id, "board": self.board.name, **clock}
+
+
+def served(bundle: Bundle, functions: Files, has_main: bool, **identity: Any) -> bytes:
+    """The C that hands the model and the functions to the server, and describes them."""
+    manifest, calls = bundle.manifest, find_calls(functions)
+    description = {
+        "model": bundle.name,
+        "model_id": manifest["model_id"],
+        "bundle_id": manifest["id"],
+        **identity,
+        "cpu": manifest["cpu"],
+        "inputs": [spec.to_json() for spec in bundle.inputs],
+        "outputs": [spec.to_json() for spec in bundle.outputs],
+        "functions": [f"{call.name}:{call.arguments}:{call.results}" for call in calls],
+    }
+    text = json.dumps(description, separators=(",", ":"))
+    lines = [text[start : start + 72] for start in range(0, len(text), 72)]
+    return render("project/main.c", **manifest, calls=calls, description=lines, has_main=has_main)
 
 
 def read_sources(paths: Sequence[PathLike]) -> dict[str, bytes]:
