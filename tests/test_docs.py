@@ -10,6 +10,7 @@ import sysconfig
 import pytest
 
 from tests.support import ROOT, STRICT, kiln, run
+from tests.support.optional import needs_zephyr
 from tests.support.pages import blocks
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -81,3 +82,8 @@ def test_links(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.M)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@needs_zephyr
+def test_the_commands_for_zephyr(checkout):
+    assert "counted in emulation" in shell(*blocks("docs/zephyr.md", "bash"), checkout)

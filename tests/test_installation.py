@@ -87,6 +87,13 @@ def test_the_installed_wheel(user, installation):
     user.run(kiln, "profile", model, "--board", "qemu-m4", "--html", "my päge.html")
     assert "FULLY_CONNECTED" in (user.home / "my päge.html").read_text()
 
+    assert "ms at 120 MHz" in user.run(kiln, "profile", model, "--board", "stm32l4r5", "--emulate")
+    assert user.run(kiln, "run", model, "--board", "microbit", "--emulate", *seven).startswith(
+        SEVEN
+    )
+    user.run(kiln, "compile", model, "--package", "arduino", "--cpu", "cortex-m4", "-o", "library")
+    assert (user.home / "library/examples/serve_rpc/kiln_server.c").is_file()
+
     # The system's own may be too old. Another name keeps the cache from answering.
     for name in ("cmake", "ninja"):
         (user.programs / name).write_text("#!/bin/sh\nexit 1\n")

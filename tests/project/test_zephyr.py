@@ -20,12 +20,26 @@ from tensorkiln.project.west import configuration
 from tensorkiln.project.workspace import Toolchain, Workspace
 from tensorkiln.project.zephyr import build_folder
 from tensorkiln.samples import seeded_inputs
-from tests.support import DIGITS, ROOT, TEST_CALLS, assert_refused, kiln, shared
+from tests.support import DIGITS, ROOT, TEST_CALLS, assert_refused, kiln
+from tests.support.networks import NETWORKS
+from tests.support.onnx_models import onnx_model
 from tests.support.optional import needs_renode, needs_zephyr
 from tests.support.relay import Relay
 from tests.support.tflite_models import reference
 
-KWS = "models/mlperf-tiny/kws_int8.tflite"
+
+@pytest.fixture(scope="module")
+def network(tmp_path_factory):
+    return NETWORKS["inverted_residuals"]().save(tmp_path_factory.mktemp("zephyr") / "net.tflite")
+
+
+@pytest.fixture
+def float_network(tmp_path):
+    """With functions of math.h."""
+    weights = np.random.default_rng(0).normal(0, 0.3, (16, 16)).astype(np.float32)
+    layers = "a = MatMul(x, w) b = Tanh(a) c = MatMul(b, w) y = Softmax(c)"
+    graph = f"(float[4, 16] x) => (float[4, 16] y) {{ {layers} }}"
+    return onnx_model(tmp_path / "floats.onnx", graph, w=weights)
 
 
 def second_line(machine, build, *options):
@@ -52,10 +66,10 @@ def test_a_renamed_board_goes_by_its_name_in_each_release():
 
 @needs_zephyr
 @pytest.mark.parametrize("board", ["qemu-m3", "qemu-m4", "qemu-m55", "qemu-rv32"])
-def test_keywords_are_bit_exact_under_zephyr(board):
-    with tk.deploy(shared(KWS), board, zephyr=True, functions=[TEST_CALLS]) as device:
+def test_a_network_is_bit_exact_and_as_fast_as_on_bare_metal(board, network):
+    with tk.deploy(network, board, zephyr=True, functions=[TEST_CALLS]) as device:
         inputs = seeded_inputs(device.inputs, 6)
-        np.testing.assert_array_equal(device.run(*inputs), reference(shared(KWS), inputs)[0])
+        np.testing.assert_array_equal(device.run(*inputs), reference(network, inputs)[0])
         timing = device.timing
         device.call("dawdle", 1000)
         device.call("chatter", 2)
@@ -63,26 +77,26 @@ def test_keywords_are_bit_exact_under_zephyr(board):
         with pytest.raises(errors.CpuFaultError, match=r"in crash\(\)"):
             device.call("crash")
         assert device.call("count") == 1001
-    with tk.deploy(shared(KWS), board) as bare:
+    with tk.deploy(network, board) as bare:
         assert timing.instructions == pytest.approx(bare.benchmark(1).instructions, rel=0.1)
 
 
 @needs_zephyr
 @pytest.mark.parametrize("board", ["qemu-m4", "qemu-rv32"])
-def test_a_float_model_gets_its_library_and_enough_stack(board):
-    path = shared("models/converted/transformer_float.onnx")
-    project = tk.build(path, board, zephyr=True)
+def test_a_float_model_gets_its_library_and_enough_stack(board, float_network):
+    project = tk.build(float_network, board, zephyr=True)
     with tk.deploy(project) as device:
         inputs = seeded_inputs(device.inputs, 2)
-        np.testing.assert_allclose(device.run(*inputs), reference(path, inputs)[0], atol=1e-5)
+        (expected,) = reference(float_network, inputs)
+        np.testing.assert_allclose(device.run(*inputs), expected, atol=1e-5)
         used, size = device.stack_usage()
     assert used < 0.75 * size
 
 
 @needs_zephyr
 @pytest.mark.parametrize("board", ["nrf52840dk", "nucleo_l4r5zi", "nucleo_f746zg", "rpi_pico"])
-def test_real_boards_link_and_their_runners_take_our_flags(board, tmp_path):
-    project = tk.build(shared(KWS), board, output=tmp_path)
+def test_real_boards_link_and_their_runners_take_our_flags(board, network, tmp_path):
+    project = tk.build(network, board, output=tmp_path)
     assert project.bundle.parameter_bytes < project.usage.flash < project.usage.flash_limit
     assert project.bundle.arena_bytes < project.usage.ram < project.usage.ram_limit
     limits = project.usage.flash_limit, project.usage.ram_limit
@@ -106,8 +120,8 @@ def test_real_boards_link_and_their_runners_take_our_flags(board, tmp_path):
 
 
 @needs_zephyr
-def test_any_board_by_its_zephyr_name():
-    project = tk.build(shared("models/public/hello_world_float.tflite"), "nucleo_f401re")
+def test_any_board_by_its_zephyr_name(float_network):
+    project = tk.build(float_network, "nucleo_f401re")
     assert project.bundle.manifest["cpu"] == "cortex-m4"
     assert (project.usage.flash_limit, project.usage.ram_limit) == (512 * 1024, 96 * 1024)
     assert "CONFIG_FPU=y" in (project.path / "build/zephyr/.config").read_text()
@@ -116,11 +130,12 @@ def test_any_board_by_its_zephyr_name():
 
 
 @needs_zephyr
-def test_usb_and_a_model_that_does_not_fit():
+def test_usb_and_a_model_that_does_not_fit(tmp_path):
     project = tk.build(DIGITS, "nrf52840dk", usb=True)
     assert "_CDC_ACM" in (project.path / "build/zephyr/.config").read_text()
+    large = onnx_model(tmp_path / "m.onnx", "(float[20000] x) => (float[20000] y) { y = Neg(x) }")
     with pytest.raises(errors.DoesNotFitError, match="peak at layer"):
-        tk.build(shared("models/public/micro_kws_m_fp32.onnx"), "nucleo_l432kc")
+        tk.build(large, "nucleo_l432kc")
 
 
 @needs_zephyr
@@ -165,15 +180,15 @@ def test_the_core_is_the_one_that_zephyr_builds_for(board, cpu):
 
 
 @needs_zephyr
-def test_a_model_in_an_application_is_as_fast_as_on_bare_metal(tmp_path):
+def test_a_model_in_an_application_is_as_fast_as_on_bare_metal(network, tmp_path):
     (tmp_path / "prj.conf").write_text("CONFIG_SYS_CLOCK_HW_CYCLES_PER_SEC=32000000")
     (tmp_path / "CMakeLists.txt").write_text(f"""
         cmake_minimum_required(VERSION 3.20)
         list(APPEND EXTRA_ZEPHYR_MODULES "{ROOT}")
-        find_package(Zephyr REQUIRED)
+        find_package(Zephyr REQUIRED HINTS $ENV{{ZEPHYR_BASE}})
         project(app C)
         target_sources(app PRIVATE main.c)
-        tensorkiln_add_model(app "{shared(KWS)}" NAME m)""")
+        tensorkiln_add_model(app "{network}" NAME m)""")
     (tmp_path / "main.c").write_text("""
         #include <zephyr/kernel.h>
         #include "m.h"
@@ -189,7 +204,7 @@ def test_a_model_in_an_application_is_as_fast_as_on_bare_metal(tmp_path):
         [*arguments, "--", *toolchain.definitions], errors.BuildError, toolchain.environment
     )
     line = second_line("mps3-an547", tmp_path / "build", "-icount", "shift=5")
-    with tk.deploy(shared(KWS), "qemu-m55") as bare:
+    with tk.deploy(network, "qemu-m55") as bare:
         assert int(line) == pytest.approx(bare.benchmark(1).instructions, rel=0.1)
 
 

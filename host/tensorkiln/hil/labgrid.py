@@ -11,6 +11,7 @@ from tensorkiln.flash.deployment import Attachment, deploy_project
 from tensorkiln.hil.rigs import Rig
 from tensorkiln.project.project import Project
 from tensorkiln.rpc.device import Device
+from tensorkiln.support.extras import install_command
 
 
 class LabgridRig(Rig):
@@ -38,7 +39,7 @@ class LabgridRig(Rig):
 
     def _acquire(self) -> dict[str, Any]:
         if not importlib.util.find_spec("labgrid"):
-            raise RigError("labgrid is not installed; it is in Tensorkiln's extra `labgrid`")
+            raise RigError(f"labgrid is not installed; run `{install_command('labgrid')}`")
         request = json.dumps(self._request | {"broken": self._broken})
         self._holder = subprocess.Popen(
             [sys.executable, "-P", "-m", "tensorkiln.hil.labgrid_holder", request],

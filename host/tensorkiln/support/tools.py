@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tensorkiln.errors import KilnError, MissingToolError
+from tensorkiln.support.extras import install_command
 
 INSTALL = {
     "arm-none-eabi-gcc": "apt install gcc-arm-none-eabi libnewlib-arm-none-eabi",
@@ -20,12 +21,12 @@ INSTALL = {
     "gdb-multiarch": "apt install gdb-multiarch",
     "ninja": "pip install ninja",
     "openocd": "apt install openocd",
-    "pyocd": "pip install pyocd",
+    "pyocd": install_command("pyocd"),
     "qemu-system-arm": "apt install qemu-system-arm",
     "qemu-system-riscv32": "apt install qemu-system-misc",
     "renode": "conda install -c conda-forge renode-cli",
     "riscv64-unknown-elf-gcc": "apt install gcc-riscv64-unknown-elf picolibc-riscv64-unknown-elf",
-    "west": "pip install 'tensorkiln[zephyr]'",
+    "west": install_command("zephyr"),
 }
 
 
