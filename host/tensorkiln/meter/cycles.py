@@ -6,7 +6,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -32,12 +32,12 @@ class Measurement:
     unit: str  # of `cycles` and the lists
     cycles: int
     layers: list[int]  # in the manifest's order, with their waiting
-    code_waits: list[int]  # of each layer, for instructions from flash
-    data_waits: list[int]  # and for constants
     ram: int  # the arena, static data and the stack's high-water mark
     stack: int
     flash: int
     outputs: list[Array]
+    code_waits: list[int] = field(default_factory=list)  # each layer's, for code in flash
+    data_waits: list[int] = field(default_factory=list)  # and for constants
 
     @property
     def waiting(self) -> list[int]:
@@ -80,12 +80,12 @@ def measure(
         timing.unit,
         int(accounts.sum()),
         layers.sum(axis=1).tolist(),
-        layers[:, 1].tolist(),
-        layers[:, 2].tolist(),
         bundle.arena_bytes + static + stack,
         stack,
         flash,
         outputs,
+        code_waits=layers[:, 1].tolist(),
+        data_waits=layers[:, 2].tolist(),
     )
 
 
