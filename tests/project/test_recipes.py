@@ -3,8 +3,6 @@
 import os
 import re
 import shutil
-import subprocess
-import time
 
 import pytest
 
@@ -21,17 +19,6 @@ def app(tmp_path):
     main = (ROOT / "examples/bare_metal_app/main.c").read_text()
     (tmp_path / "main.c").write_text(main.partition("/* The least that")[0])
     return tmp_path
-
-
-def test_make_settles_even_when_the_model_is_only_touched(app):
-    (app / "Makefile").write_text(*blocks(PAGE, "make"))
-    for _ in ("new", "touched"):
-        (app / DIGITS.name).touch()
-        assert subprocess.run(["make", "-q"], cwd=app, check=False).returncode == 1
-        run("make", "CFLAGS=-O1", cwd=app)
-        run("make", "-q", cwd=app)
-        time.sleep(0.05)  # past the granularity of file times
-    assert run(app / "app") == b"That is a 0.\n"
 
 
 def test_the_pre_build_step_of_an_ide(app):

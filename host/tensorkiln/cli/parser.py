@@ -99,7 +99,13 @@ def make_parser() -> Parser:
         "-o", "--output", required=True, type=Path, metavar="FILE", help="in the model's own format"
     )
     _flags(add, Quantizing)
-    add("--cpu", type=_cpu, choices=CPUS, metavar="CPU", help="give the costs for this core (cortex-m4)")
+    add(
+        "--cpu",
+        type=_cpu,
+        choices=CPUS,
+        metavar="CPU",
+        help="give the costs for this core (cortex-m4)",
+    )
     add("--board", help="or for this board, with its flash and its clock")
 
     parser = command(commands.eval_command, "kws.tflite --input clips.npy --truth labels.npy")
