@@ -52,6 +52,7 @@ def test_the_figures(echo):
         ("y.txt", lines(*(f"{n:e}" for n in TRUTH))),
         ("y.txt", lines(*(" ".join(map(str, row)) for row in np.eye(3)[TRUTH]))),
         ("y.txt", lines(*NAMES[TRUTH])),
+        ("y.txt", lines("label", *["x", "y", "y", "\xe9", "e\u0301", "x"])),
         ("y.csv", ",".join(map(str, TRUTH))),
         ("y.csv", lines("digit", *TRUTH)),
         ("y.csv", lines("\ufeffLabel\r", *NAMES[TRUTH])),

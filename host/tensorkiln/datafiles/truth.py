@@ -76,13 +76,14 @@ def _table(path: Path, text: str) -> tables.Rows:
 
 def _split_header(rows: tables.Rows, samples: int) -> tuple[list[str], tables.Rows]:
     header: list[str] = []
-    while len(rows) > 1:
+    while len(rows) > (samples if header else 1):
         first, body = rows[0][1], [cells for _, cells in rows[1:]]
         is_named = any(cell.lower() in _TITLES or not cell for cell in first) and first not in body
         heads_numbers = not any(map(tables.NUMBER.fullmatch, first)) and any(
             all(map(tables.NUMBER.fullmatch, column))
             for column in zip(*body[-samples:], strict=True)
         )
+        is_named &= len(first) > 1 or len(rows) != samples  # a class may be called `y` or `target`
         is_pandas = len(first) > 2 and tables.counts_up(first, 0) and len(body) == samples
         if not (is_named or heads_numbers or is_pandas):
             break
@@ -123,6 +124,11 @@ def _by_file(
 def _values(path: Path, rows: tables.Rows) -> Array:
     cells = np.array([cells for _, cells in rows])
     is_number = np.vectorize(lambda cell: bool(tables.NUMBER.fullmatch(cell)))(cells)
+    if not is_number.all() and cells.shape[1] > 1 and is_number.any(axis=0).all():
+        row, column = np.argwhere(~is_number)[0]
+        raise InputError(
+            f"{path}: line {rows[row][0]} has {str(cells[row, column])!r}, which is not a number"
+        )
     if not is_number.all():
         return cells
     tables.check_decimal_commas(path, rows)

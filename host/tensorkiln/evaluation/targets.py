@@ -1,8 +1,10 @@
 """What labels mean for a model's output: classes, or values to come close to."""
 
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -120,7 +122,10 @@ def _named(
     count: int | None,
     names: Sequence[str] | None,
 ) -> Targets:
-    classes = sorted(set(labels)) if names is None else list(names)  # as Keras and torchvision do
+    """Unless the user says otherwise, in alphabetical order, as Keras and torchvision have them."""
+    composed = partial(unicodedata.normalize, "NFC")  # a Mac's folder names have accents apart
+    labels = list(map(composed, labels))
+    classes = sorted(set(labels)) if names is None else list(map(composed, names))
     if count and len(classes) != count:
         shown = ", ".join(classes[:12]) + ", …" * (len(classes) > 12)
         raise InputError(
