@@ -55,6 +55,8 @@ def test_what_cannot_be_emulated_is_refused(tmp_path):
     board = tmp_path / "plain.toml"
     board.write_text(re.sub(r"\[emulate\]\n.*", "", (ROOT / "boards/microbit.toml").read_text()))
     assert_refused(kiln("run", DIGITS, "--board", board, "--emulate"), "no [emulate] table")
+    with pytest.raises(errors.BoardError, match="rpi_pico's image cannot be emulated"):
+        tk.deploy(DIGITS, "rpi_pico", emulate=True)
     with pytest.raises(errors.InputError, match="takes no --port"):
         tk.deploy(DIGITS, "microbit", emulate=True, port=str(tmp_path / "tty"))
 

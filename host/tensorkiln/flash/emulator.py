@@ -27,18 +27,15 @@ class Emulator:
     """A booted board, until it is closed or this process ends."""
 
     def __init__(self, board: Board, elf: Path) -> None:
+        check_can_emulate(board)
         self._elf, self._patience = elf, 1
         self._ns_per_instruction = None if board.is_native else 2**ICOUNT_SHIFT
         with contextlib.ExitStack() as self._cleanup:
             self._log = self._cleanup.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
-            if board.is_emulated or (board.emulate and board.emulate.qemu):
+            if board.is_emulated or not (board.emulate and board.emulate.renode):
                 self._boot_on_socket(board, elf.resolve())
-            elif board.emulate:
-                self._boot_in_renode(board, elf.resolve())
             else:
-                raise BoardError(
-                    f"{board.name} cannot be emulated: its board file has no [emulate] table"
-                )
+                self._boot_in_renode(board, elf.resolve())
             self._cleanup = self._cleanup.pop_all()
 
     def _boot_on_socket(self, board: Board, elf: Path) -> None:
@@ -127,6 +124,16 @@ class Emulator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def check_can_emulate(board: Board) -> None:
+    if not (board.is_emulated or board.emulate):
+        raise BoardError(
+            f"{board.name}'s image cannot be emulated: its board file has no [emulate] table. "
+            "`kiln profile --emulate` needs none."
+        )
+    if board.zephyr and board.zephyr.usb and not board.bare_metal:
+        raise BoardError(f"the emulator of {board.name} has no USB; build with --no-usb")
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:
