@@ -1,4 +1,4 @@
-"""Prints the operator table from the importers' own tables.
+"""Prints the operator table from the TFLite importer's tables, and the ONNX cases that pass.
 
 python scripts/operator_table.py > docs/operator-table.md
 """
@@ -6,39 +6,36 @@ python scripts/operator_table.py > docs/operator-table.md
 from collections.abc import Iterable
 from pathlib import Path
 
-import onnx
 import tflite
-from tvm import relax
-from tvm.relax.frontend.tflite.tflite_frontend import ExprTable, OperatorConverter
 
-from tensorkiln.compiler.importers.onnx import integer_operators, limits, quantized
-from tensorkiln.compiler.importers.onnx.importer import OUR_OWN
-from tensorkiln.compiler.importers.tflite import general, importer, movement
+from tensorkiln.compiler.importers.onnx.expansions import EXPANSIONS
+from tensorkiln.compiler.importers.tflite import importer, movement, tvm_converters, unquantized
 
-ANY_MODEL = Path(__file__).resolve().parents[1] / "examples/digits/digits.tflite"
+ROOT = Path(__file__).resolve().parents[1]
 
 
 def tflite_rows() -> dict[str, Iterable[str]]:
-    model = tflite.Model.GetRootAs(ANY_MODEL.read_bytes())
-    converter = OperatorConverter(model, model.Subgraphs(0), ExprTable(), relax.BlockBuilder())
-    builtin = set(converter.convert_map) & set(vars(tflite.BuiltinOperator))
-    on_codes = {*importer.ANY_TYPE, *importer.INTEGER, *movement.ON_RAW_CODES, "FILL", "SHAPE"}
-    refused = set(general.REFUSED)
+    model = tflite.Model.GetRootAs((ROOT / "examples/digits/digits.tflite").read_bytes())
+    builtin = tvm_converters.known_to_tvm(model) & set(vars(tflite.BuiltinOperator))
+    on_codes = {*importer.ANY_TYPE, *movement.ON_RAW_CODES, "FILL", "RESIZE_BILINEAR", "SHAPE"}
     return {
         "Quantized and float": on_codes,
-        "Unquantized only": builtin - on_codes - refused,
+        "Unquantized only": (builtin | set(unquantized.CONVERTERS)) - on_codes,
     }
 
 
 def onnx_rows() -> dict[str, Iterable[str]]:
-    standard = {schema.name for schema in onnx.defs.get_all_schemas()}
-    spelled_in_codes = {kind for kind in OUR_OWN if kind.startswith("Q")}
-    on_codes = {*integer_operators.OPERATORS, *quantized.TABULATED, *quantized.MOVES}
-    on_codes |= {"DequantizeLinear", "QuantizeLinear"}
+    """By the types on which ONNX's own tests of an operator pass."""
+    types: dict[str, set[str]] = {}
+    for line in (ROOT / "tests/compiler/importers/onnx_cases.txt").read_text().splitlines():
+        _, kind, dtype = line.split()
+        types.setdefault(kind, set()).add(dtype)
+    rows: dict[str, set[str]] = {}
+    for kind, dtypes in types.items():
+        rows.setdefault(", ".join(sorted(dtypes)), set()).add(kind)
     return {
-        "Integer kernels in QDQ form, and float": on_codes,
-        "QOperator form": spelled_in_codes,
-        "Unquantized only": (limits.KNOWN & standard | OUR_OWN) - on_codes - spelled_in_codes,
+        **dict(sorted(rows.items())),
+        "Others, which ONNX's tests lack": EXPANSIONS.keys() - types.keys(),
     }
 
 

@@ -8,8 +8,8 @@ from tvm import tirx
 
 from tensorkiln.compiler.codegen import emit_bundle
 from tensorkiln.compiler.codegen.functions import print_function
-from tensorkiln.compiler.importers.graph import Node
-from tensorkiln.compiler.importers.layers import Weighted
+from tensorkiln.compiler.ir.graph import Origin
+from tensorkiln.compiler.ir.layers import Weighted
 from tensorkiln.compiler.kernels import catalog_for
 from tensorkiln.compiler.kernels.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.catalog import task_name
@@ -46,7 +46,7 @@ class Task:
 
     @property
     def default(self) -> str:
-        return self.step.candidate.schedule
+        return self.step.candidate.key
 
     def identity(self, schedule: str) -> str:
         """The same for schedules that come to the same code."""
@@ -68,7 +68,7 @@ def find_tasks(model: ModelFile, options: Options) -> list[Task]:
     for (step, runs), load in zip(steps, plan.timeline.loads[1:], strict=False):
         if isinstance(step.layer, Weighted):
             if (name := task_name(step.layer)) not in tasks:
-                space = {each.schedule: each for each in catalog.search_space(step.layer)}
+                space = {each.key: each for each in catalog.candidates(step.layer)}
                 tasks[name] = Task(name, step, space)
             tasks[name].runs += runs
             tasks[name].load = max(tasks[name].load, load)
@@ -81,16 +81,13 @@ def trial_files(trials: Sequence[tuple[Task, str]], options: Options) -> Files:
     for index, (task, schedule) in enumerate(trials):
         layer, candidate = task.step.layer, task.candidates[schedule]
         assert isinstance(layer, Weighted)
-        (source, _), (result, _) = tensors = [
-            (Buffer(int(tensor.shape[0]) * tensor.dtype.itemsize), int(tensor.shape[0]))
-            for tensor in candidate.kernel.function.params[:2]
-        ]
-        nodes = (Node(index, "trial", schedule),)
-        noise, checksum = _noise(layer.dtypes[0], tensors[0][1]), _checksum(layer)
+        source, result = Buffer(layer.operands[0].nbytes), Buffer(layer.results[0].nbytes)
+        origins = (Origin(index, "trial", schedule),)
+        noise, checksum = _noise(layer.dtypes[0], layer.operands[0].count), _checksum(layer)
         steps += [
-            Step(Candidate.built(noise), nodes, (), (source,)),
-            Step(candidate, nodes, (source,), (result,), layer=layer),
-            Step(Candidate.built(checksum), nodes, (result,), (Part(sums, 8 * index, 8),)),
+            Step(Candidate.built(noise), origins, (), (source,)),
+            Step(candidate, origins, (source,), (result,), layer=layer),
+            Step(Candidate.built(checksum), origins, (result,), (Part(sums, 8 * index, 8),)),
         ]
     catalog, output = catalog_for(options), TensorSpec("checksums", "int32", (len(trials), 2))
     plan = Plan.of(Program(steps, [], [(output, sums)], catalog.family.requirement), catalog)
@@ -116,7 +113,7 @@ def _noise(dtype: str, count: int) -> Kernel:
 def _checksum(layer: Weighted) -> Kernel:
     """Floats are summed as such, with their sizes beside them, since their rounding may differ."""
     k, positions, is_float = KernelBuilder(), layer.window.positions, layer.dtypes[1] == "float32"
-    count = (positions - 1) * layer.output_step + layer.filters
+    count = layer.span(positions)
     source, dtype = k.tensor("input", layer.dtypes[1], count), "float32" if is_float else "uint32"
     result = k.tensor("output", dtype, 2)
     total, size = k.variable("sum", 0, dtype), k.variable("size", 0, dtype)

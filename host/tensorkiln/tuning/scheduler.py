@@ -5,7 +5,6 @@ candidate's task and the words of its schedule, so what one layer teaches carrie
 """
 
 import itertools
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -65,5 +64,5 @@ def best_cycles(record: TaskRecord) -> int:
 
 
 def _words(task: str, schedule: str) -> list[str]:
-    method, *choices = re.split(", | by ", schedule)
+    method, *choices = schedule.split()
     return [task, method, f"{method} {task}", *(f"{method} {choice}" for choice in choices)]

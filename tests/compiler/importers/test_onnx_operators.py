@@ -1,8 +1,12 @@
-"""ONNX's own operator tests: each is right or refused. KILN_SWEEP runs them all."""
+"""ONNX's own operator tests: each is right or refused, and none that has passed is refused.
+
+KILN_SWEEP runs them all, and adds those that pass to onnx_cases.txt.
+"""
 
 import os
 import random
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,7 +17,7 @@ from tensorkiln.errors import ModelError
 from tests.support.harness import assert_close, noise
 from tests.support.onnx_models import onnx_model
 
-LEAST_PASSING = 650
+PASSING = Path(__file__).with_name("onnx_cases.txt")
 
 
 def is_plain(case):
@@ -47,15 +51,24 @@ def passes(case, folder):
     return True
 
 
+def described(case):
+    """With its last operator, and the type of its first input."""
+    given, expected = case.data_sets[0]
+    return f"{case.name} {case.model.graph.node[-1].op_type} {[*given, *expected][0].dtype}"
+
+
 def test_onnxs_own_cases(tmp_path):
     with warnings.catch_warnings(action="ignore"):
         from onnx.backend.test.case.node import collect_testcases
 
         cases = sorted(filter(is_plain, collect_testcases(None)), key=lambda case: case.name)
     chosen = cases if os.environ.get("KILN_SWEEP") else random.Random(0).sample(cases, 120)
-    passed = sum(passes(case, tmp_path) for case in chosen)
-    print(f"{passed} of {len(chosen)} pass, and the others are refused")
-    assert passed >= (LEAST_PASSING if chosen is cases else len(chosen) // 2)
+    passed = {described(case) for case in chosen if passes(case, tmp_path)}
+    known = set(PASSING.read_text().splitlines())
+    assert not known & set(map(described, chosen)) - passed
+    assert len(passed) >= len(chosen) // 2
+    if chosen is cases:
+        PASSING.write_text("".join(f"{line}\n" for line in sorted(passed)))
 
 
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])

@@ -32,8 +32,8 @@ def kernel(bundle):
         ("cortex-m55", {"simd_bytes": 4}, "SMLAD"),
         ("cortex-m4", {"flash_bytes": 60000}, "0.5 times the unrolling"),
         ("cortex-m4", {"flash_wait_states": 5, "cache_bytes": 512}, "0.25 times the unrolling"),
-        ("cortex-m4", {"flash_wait_states": 30, "cache_bytes": 16384}, "in 8 passes"),
-        ("cortex-m4", {"ram_bytes": 4000, "flash_wait_states": 0}, "1 pixel(s)"),
+        ("cortex-m4", {"flash_wait_states": 30, "data_cache_bytes": 8192}, "in 8 passes"),
+        ("cortex-m4", {"ram_bytes": 4000}, "1 pixel(s)"),
     ],
 )
 def test_the_default_schedule(model, cpu, hardware, phrase):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 
 from tensorkiln.compiler.importers import import_model
-from tensorkiln.compiler.kernels import catalog_for, lower
+from tensorkiln.compiler.kernels import catalog_for, select_kernels
 from tensorkiln.compiler.kernels.program import Buffer, Candidate, Kernel, Program, Repeat, Step
 from tensorkiln.compiler.memory import plan_memory
 from tensorkiln.compiler.memory.checker import check_plan
@@ -35,7 +35,7 @@ def planned(path, **keywords):
     model = ModelFile.read(path)
     options = Options.resolve(model, "cortex-m4", **keywords)
     graph, catalog = optimize(import_model(model, options), options), catalog_for(options)
-    return plan_memory(lower(graph, catalog, options), catalog, options)
+    return plan_memory(select_kernels(graph, catalog), catalog, options)
 
 
 @pytest.mark.parametrize("goal", ["speed", "ram"])

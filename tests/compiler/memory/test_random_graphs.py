@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 import tensorkiln as tk
 from tensorkiln.compiler.codegen import emit_bundle
 from tensorkiln.compiler.importers import import_model
-from tensorkiln.compiler.kernels import catalog_for, lower
+from tensorkiln.compiler.kernels import catalog_for, select_kernels
 from tensorkiln.compiler.memory import Plan
-from tensorkiln.compiler.memory.placement import round_up
 from tensorkiln.compiler.memory.timeline import timeline
 from tensorkiln.compiler.passes import optimize
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
+from tensorkiln.support.arithmetic import round_up
 from tensorkiln.support.folders import write_folder
 from tests.support.choices import pick
 from tests.support.graphs import random_graph
@@ -28,11 +28,11 @@ def unshared(path, folder):
     """In the file's order, with bytes of its own for every buffer."""
     model = ModelFile.read(path)
     options = Options.resolve(model, "generic", name="m")
-    program = lower(optimize(import_model(model, options), options), catalog_for(options), options)
+    program = select_kernels(optimize(import_model(model, options), options), catalog_for(options))
     times = timeline(program)
     starts = itertools.accumulate((round_up(b.nbytes, 16) for b in times.lives), initial=0)
     plan = Plan(program, times, dict(zip(times.lives, starts, strict=False)))
-    write_folder(folder, emit_bundle(plan, options, {}))
+    write_folder(folder, emit_bundle(plan, options, {"id": "unshared", "model_id": model.id}))
     return tk.Bundle.open(folder)
 
 

@@ -11,6 +11,7 @@ from tensorkiln.compiler.codegen.symbols import HelperTable, ParameterTable
 from tensorkiln.compiler.kernels.program import Parameter, Part, Repeat, Step, Unit, each_step
 from tensorkiln.compiler.memory import Plan
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.manifest import BufferEntry, LayerEntry
 
 
 @dataclass
@@ -35,14 +36,14 @@ class Schedule:
         self._definitions: dict[tuple[str, ...], Definition] = {}
         steps = plan.program.steps
         self._layers = {s: i for i, s in enumerate(step for step in steps if not step.is_chore)}
-        served = {step.nodes: index for step, index in self._layers.items()}
+        served = {step.origins: index for step, index in self._layers.items()}
         streams = [u for u in plan.program.units if isinstance(u, Repeat) and u.is_stream]
         lengths = {step: stream.turns for stream in streams for step in stream.body}
         self.calls: dict[Step, Call] = {}
         problems = []
         for step in steps:
             try:
-                layer = served[step.nodes] if step.is_chore else self._layers[step]
+                layer = served[step.origins] if step.is_chore else self._layers[step]
                 self.calls[step] = self._call(
                     step, layer, _condition(step.turns, lengths.get(step))
                 )
@@ -59,30 +60,39 @@ class Schedule:
             else {
                 "counter": "turn" if unit.is_stream else f"turn{depth}",
                 "turns": unit.turns,
-                "remark": "These layers take one row at a time, through line buffers."
-                * unit.is_stream,
+                "is_stream": unit.is_stream,
                 "body": self.body(unit.body, depth + 1),
             }
             for unit in units
         ]
 
-    def layers(self) -> list[dict[str, Any]]:
+    def layers(self) -> list[LayerEntry]:
+        steps = zip(
+            each_step(self._plan.program.units), self._plan.timeline.loads[1:], strict=False
+        )
         return [
-            {
-                "name": step.label,
-                "function": self.calls[step].definition.symbol,
-                "kernel": step.kernel.method + ", streamed" * bool(step.turns),
-                "multiply_adds": step.kernel.multiply_adds * times,
-                "parameter_bytes": sum(p.nbytes for p in step.operands if isinstance(p, Parameter)),
-                "live_bytes": load,
-            }
-            for (step, times), load in zip(
-                each_step(self._plan.program.units), self._plan.timeline.loads[1:], strict=False
-            )
-            if not step.is_chore
+            self._entry(step, times, load) for (step, times), load in steps if not step.is_chore
         ]
 
-    def buffers(self) -> list[dict[str, Any]]:
+    def _entry(self, step: Step, times: int, load: int) -> LayerEntry:
+        kernel, definition = step.kernel, self.calls[step].definition
+        operands = [str(buffer.dtype) for buffer in kernel.function.params]
+        floats = [dtype for dtype in operands if "float" in dtype]
+        entry: LayerEntry = {
+            "name": step.label,
+            "function": definition.symbol,
+            "kernel": f"{kernel.method}, streamed" if step.turns else kernel.method,
+            "arithmetic": (floats or operands)[0],
+            "multiply_adds": kernel.multiply_adds * times,
+            "parameter_bytes": sum(p.nbytes for p in step.operands if isinstance(p, Parameter)),
+            "live_bytes": load,
+        }
+        reasons = [origin.fallback for origin in step.origins if origin.fallback]
+        if reasons and definition.function.uses_float:
+            entry["fallback"] = reasons[0]
+        return entry
+
+    def buffers(self) -> list[BufferEntry]:
         program, calls = self._plan.program, list(self.calls.values())
         names = {
             buffer: f"scratch of {c.step.label}" for c in calls for buffer in c.step.kernel.own
@@ -140,7 +150,8 @@ class Schedule:
         if not (part.stride and turns):
             return str(start)
         count = f"(turn - {turns.start})" if turns.start else "turn"
-        return f"{start} + {count}{f' / {turns.step}' * (turns.step > 1)} * {part.stride}"
+        row = f"{count} / {turns.step}" if turns.step > 1 else count
+        return f"{start} + {row} * {part.stride}"
 
 
 def _condition(turns: range | None, length: int | None) -> str:

@@ -10,7 +10,7 @@ from tensorkiln.compiler.codegen.literals import c_type
 from tensorkiln.compiler.codegen.symbols import HelperTable, ParameterTable
 from tensorkiln.compiler.kernels.program import Buffer, Parameter
 from tensorkiln.compiler.memory import ARENA_ALIGNMENT, Plan
-from tensorkiln.manifest import FORMAT, BufferEntry, LayerEntry, Manifest, TensorEntry
+from tensorkiln.manifest import FORMAT, Manifest, TensorEntry
 from tensorkiln.options import Options
 from tensorkiln.support.folders import Files
 from tensorkiln.support.templating import render
@@ -53,8 +53,8 @@ def emit_bundle(plan: Plan, options: Options, identity: dict[str, str]) -> Files
             }
             for array in parameters.arrays
         ],
-        "layers": cast(list[LayerEntry], schedule.layers()),
-        "buffers": cast(list[BufferEntry], schedule.buffers()),
+        "layers": schedule.layers(),
+        "buffers": schedule.buffers(),
     }
     context = {
         **manifest,

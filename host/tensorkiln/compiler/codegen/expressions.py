@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tensorkiln.compiler.codegen.literals import c_type, float_literal
-from tensorkiln.compiler.importers.graph import DEVICE_TYPES, Expr
+from tensorkiln.compiler.ir.graph import DEVICE_TYPES, Expr
 from tensorkiln.compiler.kernels.builder import SPAN
 from tensorkiln.compiler.kernels.guards import STATUS
 from tensorkiln.compiler.kernels.program import Helper
@@ -172,7 +172,7 @@ class ExpressionPrinter:
     def _libm(self, name: str, node: Expr, arguments: list[Expr]) -> Text:
         if name not in LIBM:
             raise UnsupportedError(f"it needs the function {name}, which C's library lacks")
-        return self._apply(name + "f" * (arithmetic_type(node) == "float32"), *arguments)
+        return self._apply(f"{name}f" if arithmetic_type(node) == "float32" else name, *arguments)
 
     def _apply(self, function: str, *arguments: Expr) -> Text:
         return Text(f"{function}({', '.join(map(self, arguments))})")
@@ -202,7 +202,7 @@ def _number(value: Any, dtype: str) -> str:
 
 def _extremum(node: Expr) -> Helper:
     dtype, is_min = arithmetic_type(node), isinstance(node, tirx.Min)
-    c, keeps_nan = c_type(dtype), " || isnan(a)" * dtype.startswith("float")
+    c, keeps_nan = c_type(dtype), " || isnan(a)" if dtype.startswith("float") else ""
     return Helper(
         f"{'min' if is_min else 'max'}_{_abbreviated(dtype)}",
         f"$inline {c} $self({c} a, {c} b) {{\n"

@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from tensorkiln.compiler.codegen.expressions import (
@@ -16,7 +17,7 @@ from tensorkiln.compiler.codegen.expressions import (
     arithmetic_type,
 )
 from tensorkiln.compiler.codegen.literals import c_type
-from tensorkiln.compiler.importers.graph import Expr
+from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.kernels.program import Helper, Parameter, Step
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.support.templating import C_KEYWORDS
@@ -30,10 +31,7 @@ class Function:
     pointer_types: list[str]
     body: str
     can_fail: bool
-
-    @property
-    def uses_float(self) -> bool:
-        return bool(re.search(r"\b(float|double)\b", " ".join([*self.parameters, self.body])))
+    uses_float: bool
 
 
 def print_function(step: Step, link: Callable[[Helper], str], shared: Container[int]) -> Function:
@@ -46,24 +44,28 @@ class _FunctionPrinter:
         self._step = step
         self._print = ExpressionPrinter(link, {h.key: h for h in step.kernel.helpers})
         self._in_scope: list[str] = []
+        self._read = _variables(step.kernel.function.body)
 
     def function(self, shared: Container[int]) -> Function:
         step, function = self._step, self._step.kernel.function
         names, types = [], []
         for index, (buffer, operand) in enumerate(zip(function.params, step.operands, strict=True)):
             is_read_only = index < len(step.inputs) or isinstance(operand, Parameter)
-            types.append(f"{'const ' * is_read_only}{c_type(str(buffer.dtype))} *")
+            pointer = f"{c_type(str(buffer.dtype))} *"
+            types.append(f"const {pointer}" if is_read_only else pointer)
             names.append(self._declare(buffer, self._role(index) or buffer.name))
         lines = self._block(function.body)
-        text = "\n".join(lines)
-        unused = [f"    (void){name};" for name in names if not re.search(rf"\b{name}\b", text)]
+        unused = [
+            f"    (void){self._print.names[p]};" for p in function.params if p not in self._read
+        ]
         if self._print.can_fail:
             lines = ["    int status = 0;", *lines, "    return status;"]
         parameters = [
-            f"{kind}{'restrict ' * (index not in shared)}{name}"
+            f"{kind}{name}" if index in shared else f"{kind}restrict {name}"
             for index, (kind, name) in enumerate(zip(types, names, strict=True))
         ]
-        return Function(parameters, types, "\n".join(unused + lines), self._print.can_fail)
+        body, uses_float = "\n".join(unused + lines), _uses_float(function)
+        return Function(parameters, types, body, self._print.can_fail, uses_float)
 
     def _role(self, index: int) -> str | None:
         """TOPI's names for arguments say nothing, so they are named for what they are."""
@@ -89,14 +91,13 @@ class _FunctionPrinter:
         depth = len(self._in_scope)
         lines = [f"    {line}" for line in self._statement(body)]
         del self._in_scope[depth:]
-        return _tidied(lines)
+        return lines
 
     def _statement(self, node: Any) -> Iterator[str]:
         c = self._print
         match node:
             case tirx.SeqStmt():
-                for child in node.seq:
-                    yield from self._statement(child)
+                yield from self._sequence(node.seq)
             case tirx.AttrStmt():
                 yield from self._statement(node.body)
             case tirx.For():
@@ -123,6 +124,16 @@ class _FunctionPrinter:
             case _:
                 raise UnsupportedError(f"it needs {type(node).__name__} statements")
 
+    def _sequence(self, statements: Sequence[Any]) -> Iterator[str]:
+        """Joins a variable with its first value, and drops constants that nothing reads."""
+        pending = [s for s in statements if not isinstance(s, tirx.Bind) or s.var in self._read]
+        while pending:
+            node = pending.pop(0)
+            if isinstance(node, tirx.AllocBuffer) and pending and _sets(pending[0], node.buffer):
+                yield self._local(node.buffer, self._print(pending.pop(0).value))
+            else:
+                yield from self._statement(node)
+
     def _loop(self, node: Any) -> Iterator[str]:
         c, depth = self._print, len(self._in_scope)
         is_difference = isinstance(node.extent, tirx.Sub) and node.extent.b.same_as(node.min)
@@ -141,13 +152,13 @@ class _FunctionPrinter:
             return f"{target} += {self._print(value.b)};"
         return f"{target} = {self._print(value)};"
 
-    def _local(self, buffer: Expr) -> str:
+    def _local(self, buffer: Expr, initial: str = "0") -> str:
         count = math.prod(map(int, buffer.shape))
         declaration = f"{c_type(str(buffer.dtype))} {self._declare(buffer, buffer.name)}"
         if count > 1:
             return f"{declaration}[{count}] = {{0}};"
         self._print.scalars.add(buffer)
-        return f"{declaration} = 0;"
+        return f"{declaration} = {initial};"
 
     def _alias(self, view: Expr, buffer: Expr) -> None:
         if view.dtype != buffer.dtype:
@@ -157,16 +168,32 @@ class _FunctionPrinter:
             self._print.scalars.add(view)
 
 
-def _tidied(lines: list[str]) -> list[str]:
-    """Joins a variable with its first value, and drops constants that nothing reads."""
-    kept: list[str] = []
-    for index, line in enumerate(lines):
-        bound = re.match(r"    const \w+ (\w+) = ", line)
-        if bound and not any(re.search(rf"\b{bound[1]}\b", rest) for rest in lines[index + 1 :]):
-            continue
-        declared = re.fullmatch(r"(    \w+) (\w+) = 0;", kept[-1]) if kept else None
-        if declared and line.startswith(f"    {declared[2]} = "):
-            kept[-1] = f"{declared[1]} {line.lstrip()}"
-        else:
-            kept.append(line)
-    return kept
+def _variables(body: Any) -> set[Expr]:
+    """Those that it uses, other than to define constants that are not used themselves."""
+    used: set[Expr] = set()
+    values: dict[Expr, Expr] = {}
+
+    def define(bind: Any) -> Any:
+        values[bind.var] = bind.value
+        return tirx.Evaluate(0)
+
+    pending = [tvm_ffi.structural_map(body, (tirx.Bind, define))]
+    while pending:
+        found: set[Expr] = set()
+        tvm_ffi.structural_walk(pending.pop(), (tirx.Var, found.add))
+        pending += [values[variable] for variable in found - used if variable in values]
+        used |= found
+    return used
+
+
+def _sets(statement: Any, buffer: Expr) -> bool:
+    is_scalar = math.prod(map(int, buffer.shape)) == 1
+    return (
+        is_scalar and isinstance(statement, tirx.BufferStore) and statement.buffer.same_as(buffer)
+    )
+
+
+def _uses_float(function: Any) -> bool:
+    dtypes = {str(buffer.dtype) for buffer in function.params}
+    tvm_ffi.structural_walk(function.body, (tirx.Cast, lambda cast: dtypes.add(str(cast.ty))))
+    return any("float" in dtype for dtype in dtypes)

@@ -1,12 +1,12 @@
-"""Stage 1: a model file becomes one Relax graph, in which quantized operators stay integer."""
+"""Stage 1: a model file is translated into operators, on tensors that carry their quantization."""
 
-from tensorkiln.compiler.importers.graph import Graph
 from tensorkiln.compiler.importers.onnx.importer import import_onnx
 from tensorkiln.compiler.importers.tflite.importer import import_tflite
+from tensorkiln.compiler.ir.graph import Model
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
 
 
-def import_model(model: ModelFile, options: Options) -> Graph:
-    importer = {"onnx": import_onnx, "tflite": import_tflite}[model.format]
-    return importer(model, options.shapes)
+def import_model(file: ModelFile, options: Options) -> Model:
+    importer = {"onnx": import_onnx, "tflite": import_tflite}[file.format]
+    return importer(file, options.shapes)

@@ -7,11 +7,14 @@ from typing import Any
 
 from tvm import relax, te, tirx
 
-from tensorkiln.compiler.importers.emitter import Emitter, require, shape_of
-from tensorkiln.compiler.importers.graph import Expr
+from tensorkiln.compiler.ir.builder import Builder
+from tensorkiln.compiler.ir.graph import Tensor, require
+from tensorkiln.compiler.ir.relax_bridge import emit, emit_te
 
 
-def running_sum(emit: Emitter, value: Expr, axis: int, exclusive: bool, reverse: bool) -> Expr:
+def running_sum(
+    builder: Builder, value: Tensor, axis: int, exclusive: bool, reverse: bool
+) -> Tensor:
     axis = _counted_from_front(value, axis)
 
     def compute(x: Any) -> Any:
@@ -26,12 +29,13 @@ def running_sum(emit: Emitter, value: Expr, axis: int, exclusive: bool, reverse:
 
         return te.compute(x.shape, element, "running_sum")
 
-    return emit.te(compute, value)
+    total: Tensor = emit_te(builder, compute, value)
+    return total
 
 
-def top(emit: Emitter, value: Expr, count: int, axis: int, largest: bool) -> list[Expr]:
+def top(builder: Builder, value: Tensor, count: int, axis: int, largest: bool) -> list[Tensor]:
     """The values in order, and their int64 indices. Of equal values the earlier comes first."""
-    axis, shape = _counted_from_front(value, axis), shape_of(value)
+    axis, shape = _counted_from_front(value, axis), value.shape
     require(0 < count <= shape[axis], "k is out of range")
 
     def ranks(x: Any) -> Any:
@@ -54,12 +58,13 @@ def top(emit: Emitter, value: Expr, count: int, axis: int, largest: bool) -> lis
 
         return te.compute(_moved(shape, axis, count), element, "places")
 
-    indices = emit(relax.op.astype(emit.te(places, emit.te(ranks, value)), "int64"))
-    return [emit(relax.op.gather_elements(value, indices, axis)), indices]
+    found = emit_te(builder, places, emit_te(builder, ranks, value))
+    indices = emit(builder, relax.op.astype, found, "int64")
+    return [emit(builder, relax.op.gather_elements, value, indices, axis), indices]
 
 
-def _counted_from_front(value: Expr, axis: int) -> int:
-    rank = len(shape_of(value))
+def _counted_from_front(value: Tensor, axis: int) -> int:
+    rank = len(value.shape)
     require(-rank <= axis < rank, "its axis is out of range")
     return axis % rank
 

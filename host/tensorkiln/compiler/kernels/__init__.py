@@ -1,12 +1,11 @@
-"""Stage 3: every call in the graph gets a TIR kernel, and the graph becomes a list of steps."""
+"""Stage 3: every layer gets a TIR kernel, and the graph becomes a list of steps."""
 
 import pkgutil
 
-from tensorkiln.compiler.importers.graph import Graph
+from tensorkiln.compiler.ir.graph import Model
 from tensorkiln.compiler.kernels.catalog import Catalog
-from tensorkiln.compiler.kernels.compact import WeightStorage
-from tensorkiln.compiler.kernels.lowering import Lowering
 from tensorkiln.compiler.kernels.program import Program
+from tensorkiln.compiler.kernels.selection import Selection
 from tensorkiln.options import Options
 
 
@@ -15,5 +14,5 @@ def catalog_for(options: Options) -> Catalog:
     return Catalog(family, options.hardware, options.schedules)
 
 
-def lower(graph: Graph, catalog: Catalog, options: Options) -> Program:
-    return Lowering(catalog, WeightStorage(graph, options.weights)).program(graph)
+def select_kernels(model: Model, catalog: Catalog) -> Program:
+    return Selection(catalog).program(model)

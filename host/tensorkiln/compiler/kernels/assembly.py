@@ -13,7 +13,7 @@ from tensorkiln.compiler.kernels.program import Helper
 
 
 @dataclass(frozen=True)
-class Twin:
+class CFallback:
     """The routine in C, for builds in which `condition` says that its instructions are missing."""
 
     condition: str
@@ -39,7 +39,7 @@ class Assembly:
         return f"{self._labels}b"
 
     def routine(
-        self, name: str, purpose: str, parameters: Sequence[str], twin: Twin | None = None
+        self, name: str, purpose: str, parameters: Sequence[str], fallback: CFallback | None = None
     ) -> Helper:
         self.leave()
         body = [
@@ -56,17 +56,17 @@ class Assembly:
             "    );",
             "}",
         ]
-        if twin:
+        if fallback:
             head = "static void $self(\n    " + ",\n    ".join(parameters) + ") {"
             in_c = [
                 "#define ${NAME}_FALLS_BACK_TO_C",
                 head,
-                textwrap.indent(twin.body, "    "),
+                textwrap.indent(fallback.body, "    "),
                 "}",
             ]
-            lines = [f"#if {twin.condition}", *lines, "#else", *in_c, "#endif"]
+            lines = [f"#if {fallback.condition}", *lines, "#else", *in_c, "#endif"]
         source = "\n".join([f"/* {purpose} */", *lines])
-        return Helper(name, source, twin.needs if twin else ())
+        return Helper(name, source, fallback.needs if fallback else ())
 
 
 class Thumb2(Assembly):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from tensorkiln.compiler.importers.graph import Expr
+from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.kernels.program import Buffer, Helper, Kernel, Operand, Parameter
 from tensorkiln.tensors import Array
 
@@ -59,6 +59,8 @@ class KernelBuilder:
     def store(self, buffer: Expr, index: Expr, value: Expr) -> None:
         if isinstance(value, int) and str(buffer.dtype) == "uint32":
             value = tirx.const(value % 2**32, "uint32")
+        if isinstance(value, float):
+            value = tirx.const(value, str(buffer.dtype))
         value = tirx.convert(value).astype(str(buffer.dtype))
         self._statements.append(tirx.BufferStore(buffer, value, [index]))
 

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from tensorkiln.compiler.importers.layers import Axis, Layer, Weighted
+from tensorkiln.compiler.ir.layers import Layer, Weighted
+from tensorkiln.compiler.ir.windows import Axis
+from tensorkiln.compiler.kernels.cost import copy_cycles
 from tensorkiln.compiler.kernels.family import Family
 from tensorkiln.compiler.kernels.moves import MOVES
 from tensorkiln.compiler.kernels.program import Candidate
@@ -16,34 +18,31 @@ _CYCLES_PER_SCRATCH_BYTE = 5e-6  # as a share: 2 KB of RAM have to gain 1%
 class Catalog:
     family: Family
     hardware: Hardware
-    tuned: Mapping[str, str]  # schedules, by task
+    tuned: Mapping[str, str]  # keys of candidates, by task
 
     def candidates(self, layer: Layer) -> list[Candidate]:
-        """Those of the first generator that has any, with the one to use first."""
+        """Those of every family that the hardware can run, with the one to use first."""
         if move := MOVES.get(type(layer)):
-            return [Candidate("moves", lambda: move(layer, self.family.mover))]
-        usual = next(self._generated(layer))
-        if isinstance(layer, Weighted) and (schedule := self.tuned.get(task_name(layer))):
-            for candidate in self.search_space(layer):
-                if candidate.schedule == schedule:  # it was measured to be no slower
-                    return [replace(candidate, cycles=usual[0].cycles * 0.999), *usual]
-        return usual
+            cycles = copy_cycles(self.hardware, layer.results[0].nbytes)
+            return [Candidate("moves", lambda: move(layer, self.family.mover), cycles)]
+        found: dict[str, Candidate] = {}
+        for candidate in self._generated(layer):
+            found.setdefault(candidate.key, candidate)  # the nearer family moves data faster
+        ranked = sorted(
+            found.values(),
+            key=lambda c: c.cycles * (1 + c.scratch_bytes * _CYCLES_PER_SCRATCH_BYTE),
+        )
+        if isinstance(layer, Weighted) and (key := self.tuned.get(task_name(layer))) in found:
+            # It was measured to be no slower than the first.
+            return [replace(found[key], cycles=ranked[0].cycles * 0.999), *ranked]
+        return ranked
 
-    def search_space(self, layer: Layer) -> list[Candidate]:
-        """Those of every family that the hardware can run."""
-        every = [candidate for found in self._generated(layer) for candidate in found]
-        return list({candidate.schedule: candidate for candidate in reversed(every)}.values())[::-1]
-
-    def _generated(self, layer: Layer) -> Iterator[list[Candidate]]:
+    def _generated(self, layer: Layer) -> Iterator[Candidate]:
         family: Family | None = self.family
         while family:
-            is_usable = family.simd_bytes <= self.hardware.simd_bytes
-            for generate in family.generators.get(type(layer), ()) if is_usable else ():
-                if found := list(generate(layer, self.hardware)):
-                    yield sorted(
-                        found,
-                        key=lambda c: c.cycles * (1 + c.scratch_bytes * _CYCLES_PER_SCRATCH_BYTE),
-                    )
+            if family.simd_bytes <= self.hardware.simd_bytes:
+                for generate in family.generators.get(type(layer), ()):
+                    yield from generate(layer, self.hardware)
             family = family.fallback
 
 
@@ -52,8 +51,12 @@ def task_name(layer: Weighted) -> str:
     window = layer.window
 
     def spelled(axis: Axis) -> str:
-        spacing = f"s{axis.stride}" * (axis.stride > 1) + f"d{axis.dilation}" * (axis.dilation > 1)
-        return f"{axis.taps}{spacing}" + f"p{axis.padding}" * axis.is_padded
+        parts = {
+            f"s{axis.stride}": axis.stride > 1,
+            f"d{axis.dilation}": axis.dilation > 1,
+            f"p{axis.padding}": axis.is_padded,
+        }
+        return "".join([str(axis.taps), *filter(parts.get, parts)])
 
     source = f"{window.batch}x{window.rows.size}x{window.columns.size}x{window.channels}"
     result = f"{window.rows.outputs}x{window.columns.outputs}x{layer.filters}"
@@ -62,7 +65,6 @@ def task_name(layer: Weighted) -> str:
         f"in {layer.groups} groups": layer.groups > 1,
         f"of {layer.weights.dtype}": layer.weights.dtype != layer.dtypes[0],
         f"as {layer.dtypes[1]}": layer.dtypes[1] != layer.dtypes[0],
-        "planar": layer.is_planar,
         f"pitch {layer.pitch}": layer.pitch,
     }
-    return " ".join([layer.dtypes[0], source, "to", result, *(d for d in details if details[d])])
+    return " ".join([layer.dtypes[0], source, "to", result, *filter(details.get, details)])

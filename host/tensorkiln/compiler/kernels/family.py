@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorkiln.compiler.importers.layers import Layer
+from tensorkiln.compiler.ir.layers import Layer
 from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.program import Candidate, Kernel
 from tensorkiln.hardware import Hardware
@@ -13,14 +13,16 @@ from tensorkiln.hardware import Hardware
 Generator = Callable[[Any, Hardware], Iterable[Candidate]]
 
 
-def only(build: Callable[[Any], Kernel]) -> Generator:
+def only(
+    key: str, build: Callable[[Any], Kernel], cycles: Callable[[Any, Hardware], float]
+) -> Generator:
     """For a kernel that has no choices to make."""
-    return lambda layer, _: [Candidate("portable", lambda: build(layer))]
+    return lambda layer, hardware: [Candidate(key, lambda: build(layer), cycles(layer, hardware))]
 
 
 @dataclass(frozen=True)
 class Family:
-    generators: Mapping[type[Layer], Sequence[Generator]]  # in the order of preference
+    generators: Mapping[type[Layer], Sequence[Generator]]
     fallback: "Family | None" = None
     requirement: tuple[str, str] | None = None  # see Program
     mover: Mover = field(default_factory=Mover)

@@ -11,20 +11,22 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tensorkiln.compiler.kernels.compact import Compact, read_compactly
+from tensorkiln.compiler.ir.graph import Tensor, reason_for
+from tensorkiln.compiler.ir.layers import Fused
+from tensorkiln.compiler.kernels.compact import WIDENERS, read_compactly
 from tensorkiln.compiler.kernels.guards import guard_against_data
 from tensorkiln.compiler.kernels.program import Buffer, Kernel
-from tensorkiln.errors import UnsupportedError, summary
+from tensorkiln.errors import UnsupportedError
 
 MAX_LOCAL_BYTES = 32  # anything larger goes to the arena, not on the stack
 
 
-def general_kernel(kind: str, function: Any, compact: Mapping[int, Compact]) -> Kernel:
+def general_kernel(layer: Fused, compact: Mapping[int, Tensor]) -> Kernel:
     """`compact` are the arguments that are stored in another form than the function reads."""
     try:
-        module = _remove_blocks(_schedule(function))
+        module = _remove_blocks(_schedule(layer.function))
         guarded, helpers = guard_against_data(module["main"])
-        guarded, scales, widening = read_compactly(guarded, compact)
+        guarded, scales = read_compactly(guarded, compact)
         module = _run(
             tvm.IRModule({"main": guarded.with_attr("target", tvm.target.Target("c"))}),
             tirx.transform.FlattenBuffer(),
@@ -34,22 +36,11 @@ def general_kernel(kind: str, function: Any, compact: Mapping[int, Compact]) -> 
             tirx.transform.LowerIntrin(),
         )
     except Exception as error:  # errors cross TVM's FFI as any built-in type
-        raise UnsupportedError(f"TVM cannot lower it: {summary(error)}") from error
+        raise UnsupportedError(reason_for(error)) from error
+    helpers += tuple(WIDENERS.values())
     return _with_scratch(
-        Kernel(kind, "TOPI", module["main"], scales, helpers + widening, _multiply_adds(function))
+        Kernel(layer.name, "TOPI", module["main"], scales, helpers, layer.multiply_adds)
     )
-
-
-def _multiply_adds(function: Any) -> int:
-    counts = []
-
-    def count(block: Any) -> None:
-        value = getattr(block.body, "value", None)
-        if block.init is not None and isinstance(value, tirx.Add) and isinstance(value.b, tirx.Mul):
-            counts.append(math.prod(int(axis.dom.extent) for axis in block.iter_vars))
-
-    tvm_ffi.structural_walk(function.body, (s_tir.SBlock, count))
-    return sum(counts)
 
 
 def _schedule(function: Any) -> Any:

@@ -10,7 +10,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tensorkiln.compiler.importers.graph import Expr
+from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.kernels.program import Helper
 
 STATUS = "status"  # a call_extern of this name is the address of the kernel's return code

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tensorkiln.compiler.importers.graph import Expr
+import numpy as np
+
+from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.program import Helper
 
@@ -31,7 +33,7 @@ class Mover:
         else:
             k.call(_COPY, to.pointer(count), source.pointer(), count * to.itemsize)
 
-    def fill(self, k: KernelBuilder, to: Place, value: int, count: int) -> None:
+    def fill(self, k: KernelBuilder, to: Place, value: float, count: int) -> None:
         with k.loop("i", count) as i:
             k.put(to + i, value)
 
@@ -60,14 +62,15 @@ class BlockMover(Mover):
         for start in _blocks(k, count, step):
             k.call(helper, (to + start).pointer(step), (source + start).pointer())
 
-    def fill(self, k: KernelBuilder, to: Place, value: int, count: int) -> None:
+    def fill(self, k: KernelBuilder, to: Place, value: float, count: int) -> None:
         if to.itemsize > 4:
             super().fill(k, to, value, count)
             return
         step = self._step(to, count)
+        bits = np.array(value, str(to.buffer.dtype)).view(f"int{8 * to.itemsize}").item()
         helper = self._helper("fill", step * to.itemsize, to.itemsize)
         for start in _blocks(k, count, step):
-            k.call(helper, (to + start).pointer(step), value - 2**32 * (value >= 2**31))
+            k.call(helper, (to + start).pointer(step), bits)
 
     def for_multiples(self, nbytes: int) -> Mover:
         return BlockMover((1,)) if self.needs_alignment and nbytes % 4 else self
@@ -80,12 +83,17 @@ class BlockMover(Mover):
         is_vector = size > 4
         element = "int8_t" if is_vector and action == "copy" else f"int{8 * min(size, 4)}_t"
         alignment = size if self.needs_alignment else 1
-        attributes = f"vector_size({size}), " * is_vector + f"aligned({alignment}), may_alias"
+        attributes = f"aligned({alignment}), may_alias"
+        if is_vector:
+            attributes = f"vector_size({size}), {attributes}"
         parameter, value = "const void *from", "*(const block *)from"
         if action == "fill":
             ones = {1: "0x01010101u", 2: "0x00010001u", 4: "1u"}[itemsize]
             word = f"(int32_t)((uint{8 * itemsize}_t)value * {ones})"
-            parameter, value = "int32_t value", f"(block){'{0} + ' * is_vector}{word}"
+            parameter, value = (
+                "int32_t value",
+                f"(block){{0}} + {word}" if is_vector else f"(block){word}",
+            )
         return Helper(
             f"{action}{size}",
             f"""\

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tensorkiln.compiler.importers.layers import Layer, Pad
+from tensorkiln.compiler.ir.layers import Layer, Pad, Tensors, flat
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.program import Kernel
@@ -17,39 +17,51 @@ from tensorkiln.compiler.kernels.program import Kernel
 class Copy(Layer):
     """Copies runs of elements to places that are `pitch` apart."""
 
-    kind = "copy"
     dtype: str
     length: int
     runs: int = 1
     pitch: int = 0
     start: int = 0  # where its output begins in its buffer, which tells how it is aligned
 
+    @property
+    def results(self) -> Tensors:
+        return flat(self.dtype, (self.runs - 1) * self.pitch + self.length)
+
 
 @dataclass(frozen=True)
-class Lift(Layer):
+class Relocate(Layer):
     """Copies bytes from the last block down, so the output may lie over the input, a block up."""
 
-    kind = "lift"
     BLOCK: ClassVar[int] = 32
     nbytes: int
+
+    @property
+    def results(self) -> Tensors:
+        return flat("uint8", self.nbytes)
 
 
 @dataclass(frozen=True)
 class Fill(Layer):
-    kind = "fill"
     dtype: str
     count: int
-    value: int
+    value: float
+
+    @property
+    def results(self) -> Tensors:
+        return flat(self.dtype, self.count)
 
 
 @dataclass(frozen=True)
 class Slide(Layer):
     """Moves each row of a line buffer into the one above."""
 
-    kind = "slide"
     dtype: str
     rows: int
     length: int
+
+    @property
+    def results(self) -> Tensors:
+        return flat(self.dtype, self.rows * self.length)
 
 
 def _aligned(mover: Mover, dtype: str, *counts: int) -> Mover:
@@ -59,23 +71,23 @@ def _aligned(mover: Mover, dtype: str, *counts: int) -> Mover:
 def _copy(layer: Copy, mover: Mover) -> Kernel:
     k, length = KernelBuilder(), layer.length
     source = Place(k.tensor("input", layer.dtype, layer.runs * length))
-    result = Place(k.tensor("output", layer.dtype, (layer.runs - 1) * layer.pitch + length))
+    result = Place(k.tensor("output", layer.dtype, layer.results[0].count))
     mover = _aligned(mover, layer.dtype, length, layer.pitch, layer.start)
     with k.loop("run", layer.runs) as run:
         mover.copy(k, result + run * layer.pitch, source + run * length, length)
     return k.finish("copy", "copies its input")
 
 
-def _lift(layer: Lift, mover: Mover) -> Kernel:
-    k, (blocks, rest) = KernelBuilder(), divmod(layer.nbytes, Lift.BLOCK)
+def _relocate(layer: Relocate, mover: Mover) -> Kernel:
+    k, (blocks, rest) = KernelBuilder(), divmod(layer.nbytes, Relocate.BLOCK)
     source, result = (Place(k.tensor(name, "uint8", layer.nbytes)) for name in ("input", "output"))
     if rest:
-        end = blocks * Lift.BLOCK
+        end = blocks * Relocate.BLOCK
         mover.for_multiples(rest).copy(k, result + end, source + end, rest)
     with k.loop("block", blocks) as block:
-        start = k.let("start", (blocks - 1 - block) * Lift.BLOCK)
-        mover.copy(k, result + start, source + start, Lift.BLOCK)
-    return k.finish("lift", "copies its input back up, to make room")
+        start = k.let("start", (blocks - 1 - block) * Relocate.BLOCK)
+        mover.copy(k, result + start, source + start, Relocate.BLOCK)
+    return k.finish("relocation", "copies its input back up, to make room")
 
 
 def _fill(layer: Fill, mover: Mover) -> Kernel:
@@ -123,7 +135,7 @@ def _pad(layer: Pad, mover: Mover) -> Kernel:
 MOVES: dict[type[Layer], Callable[[Any, Mover], Kernel]] = {
     Copy: _copy,
     Fill: _fill,
-    Lift: _lift,
+    Relocate: _relocate,
     Pad: _pad,
     Slide: _slide,
 }

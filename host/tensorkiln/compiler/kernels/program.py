@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tensorkiln.compiler.importers.graph import Node
-from tensorkiln.compiler.importers.layers import Layer
+from tensorkiln.compiler.ir.graph import Origins
+from tensorkiln.compiler.ir.layers import Layer
 from tensorkiln.support.cache import digest
 from tensorkiln.tensors import Array, TensorSpec
 
@@ -82,19 +82,28 @@ class Kernel:
     multiply_adds: int = 0
 
 
+def schedule_key(method: str, **choices: float) -> str:
+    """Tells a candidate from the layer's others. Tuning files hold these, so they never change.
+
+    A choice of 1 is left out, so that a new kind of choice leaves the old keys as they are.
+    """
+    return " ".join([method, *(f"{name}={n:g}" for name, n in choices.items() if n != 1)])
+
+
 @dataclass(frozen=True, eq=False)
 class Candidate:
     """One way to compute a layer. Only the chosen one is built."""
 
-    schedule: str  # its choices, which tell it from the layer's other candidates
+    key: str  # see `schedule_key`
     build: Callable[[], Kernel]
-    cycles: float = 0  # a rough estimate, to rank it among its generator's
+    cycles: float  # as `cost` estimates them
     scratch_bytes: int = 0
+    waits: float = 0  # those of its cycles that go to waiting for flash
 
     @classmethod
-    def built(cls, kernel: Kernel) -> "Candidate":
+    def built(cls, kernel: Kernel, cycles: float = 0) -> "Candidate":
         scratch = sum(part.nbytes for part in in_arena(kernel.own))
-        return cls(kernel.method, lambda: kernel, 4 * kernel.multiply_adds, scratch)
+        return cls(kernel.kind, lambda: kernel, cycles, scratch)
 
     @cached_property
     def kernel(self) -> Kernel:
@@ -104,13 +113,13 @@ class Candidate:
 @dataclass(frozen=True, eq=False)
 class Step:
     candidate: Candidate
-    nodes: tuple[Node, ...]
+    origins: Origins
     inputs: tuple[Operand, ...]
     outputs: tuple[Buffer | Part, ...]
     reserved: tuple[Buffer, ...] = ()  # live from here on, though the kernel does not touch them
     layer: Layer | None = None
     turns: range | None = None  # those of its stream in which it runs
-    is_chore: bool = False  # it only moves data, on behalf of the step with the same nodes
+    is_chore: bool = False  # it only moves data, on behalf of the step with the same origins
 
     @property
     def kernel(self) -> Kernel:
@@ -122,7 +131,7 @@ class Step:
 
     @property
     def label(self) -> str:
-        return " + ".join(map(str, self.nodes)) or self.kernel.kind
+        return " + ".join(map(str, self.origins)) or self.kernel.kind
 
 
 @dataclass(frozen=True, eq=False)

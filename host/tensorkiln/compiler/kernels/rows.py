@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from tensorkiln.compiler.importers.graph import Expr
-from tensorkiln.compiler.importers.layers import Weighted
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.layers import Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.program import Candidate, Kernel
@@ -30,7 +30,9 @@ class Row:
 RowEmitter = Callable[[KernelBuilder, Row, Place, Place], None]
 
 
-def by_rows(layer: Weighted, mover: Mover, emit: RowEmitter, method: str, cost: float) -> Candidate:
+def by_rows(
+    layer: Weighted, mover: Mover, emit: RowEmitter, key: str, method: str, cost: float
+) -> Candidate:
     """`cost` is roughly the cycles for each multiply-add."""
     lines = _Lines(layer, mover)
 
@@ -44,11 +46,11 @@ def by_rows(layer: Weighted, mover: Mover, emit: RowEmitter, method: str, cost: 
         return k.finish("depthwise", method, layer.multiply_adds)
 
     copying = lines.window.batch * lines.window.rows.outputs * (40 + lines.nbytes)
-    return Candidate(method, build, cost * layer.multiply_adds + copying, lines.nbytes)
+    return Candidate(key, build, cost * layer.multiply_adds + copying, lines.nbytes)
 
 
 def suits_rows(layer: Weighted) -> bool:
-    return layer.is_depthwise and layer.window.taps <= MAX_TAPS and not layer.is_planar
+    return layer.is_depthwise and layer.window.taps <= MAX_TAPS
 
 
 class _Lines:
@@ -60,7 +62,7 @@ class _Lines:
         itemsize = np.dtype(layer.dtypes[0]).itemsize
         self._mover = mover.for_multiples(layer.filters * itemsize)
         rows, columns = window.rows, window.columns
-        self._width = (columns.outputs - 1) * columns.stride + columns.span
+        self._width = columns.extent
         self._length = self._width * layer.filters
         is_copied = window.is_padded or layer.group_filters > 1
         self.nbytes = rows.taps * self._length * itemsize * is_copied

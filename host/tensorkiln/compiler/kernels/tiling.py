@@ -10,122 +10,132 @@ from typing import TypeVar
 import numpy as np
 from tvm import tirx
 
-from tensorkiln.compiler.importers.graph import Expr
-from tensorkiln.compiler.importers.layers import Conv, Weighted
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.layers import Conv, Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.columns import Columns
+from tensorkiln.compiler.kernels.cost import (
+    CALL_CYCLES,
+    TURN_CYCLES,
+    cached_constants,
+    code_waits,
+    data_waits,
+)
 from tensorkiln.compiler.kernels.family import Generator
-from tensorkiln.compiler.kernels.program import Candidate, Kernel
+from tensorkiln.compiler.kernels.patches import Patches
+from tensorkiln.compiler.kernels.program import Candidate, Kernel, schedule_key
 from tensorkiln.compiler.kernels.rows import suits_rows
 from tensorkiln.compiler.kernels.windows import image_tensors
 from tensorkiln.hardware import Hardware
 from tensorkiln.tensors import Array
 
 _SMALL_FLASH = 2**16
-_TURN_CYCLES = 4
 
 L = TypeVar("L", bound=Weighted)
 
 
 class Tile(ABC):
-    """Applies one group's filters to the columns, `block` filters at a time."""
+    """Applies one group's filters to the patches, `block` filters at a time."""
 
-    method: str
+    key: str  # of its method
+    method: str  # the same for people
 
-    def __init__(self, columns: Columns, block: int, unroll: int) -> None:
+    def __init__(self, patches: Patches, block: int, unroll: int) -> None:
         """`unroll` bounds the instructions in the innermost loop."""
-        self.columns, self.pixels, self.block, self.unroll = columns, columns.pixels, block, unroll
-        self.blocks = -(-columns.layer.group_filters // block)
+        self.patches, self.pixels, self.block, self.unroll = patches, patches.pixels, block, unroll
+        self.blocks = -(-patches.layer.group_filters // block)
 
     @abstractmethod
-    def block_cycles(self) -> float:
+    def block_cycles(self, hardware: Hardware) -> float:
         """Roughly, for one block on one tile."""
 
     @abstractmethod
-    def emit(self, k: KernelBuilder, columns: Place, output: Place, group: Expr) -> None:
+    def emit(self, k: KernelBuilder, patches: Place, output: Place, group: Expr) -> None:
         """`output` is the group's first element in the tile's first pixel."""
 
     @property
     def scratch_bytes(self) -> int:
-        return self.columns.nbytes
+        return self.patches.nbytes
 
     def blocked(self, values: Array) -> Array:
         """[filter, ...] as [block of any group, filter in it, ...], filled up with zeros."""
-        layer, rest = self.columns.layer, values.shape[1:]
+        layer, rest = self.patches.layer, values.shape[1:]
         padded = np.zeros((layer.parts, self.blocks * self.block, *rest), values.dtype)
         padded[:, : layer.group_filters] = values.reshape(layer.parts, layer.group_filters, *rest)
         return padded.reshape(layer.parts * self.blocks, self.block, *rest)
 
     def weights(self) -> Array:
-        """[block, filter, element of a column]"""
-        layer = self.columns.layer
-        return self.blocked(layer.weights.reshape(layer.filters, -1)[:, self.columns.order()])
+        """[block, filter, element of a patch]"""
+        layer = self.patches.layer
+        return self.blocked(layer.weights.reshape(layer.filters, -1)[:, self.patches.order()])
 
 
 def tiled(tiles: Callable[[L, Hardware], Iterator[Tile]]) -> Generator:
     """A generator of kernels, from one of tiles. It adds the choices that all tiles share."""
 
     def generate(layer: L, hardware: Hardware) -> Iterator[Candidate]:
-        for suffix, form in _forms(layer, hardware).items():
+        for form in _forms(layer, hardware):
             for tile in tiles(form, hardware):
                 fits = tile.scratch_bytes <= (hardware.ram_bytes or math.inf) or tile.pixels == 1
                 if fits and tile.pixels <= layer.window.positions:
                     for share in (1, 0.5, 0.25, 2) if tile.unroll else (1,):
-                        yield _candidate(tile, share, suffix, layer.multiply_adds, hardware)
+                        yield _candidate(tile, share, layer, hardware)
 
     return generate
 
 
-def _forms(layer: L, hardware: Hardware) -> dict[str, L]:
+def _forms(layer: L, hardware: Hardware) -> Iterator[L]:
     # Depthwise layers have better kernels, unless their channels are too few to fill them.
-    forms = {} if suits_rows(layer) else {"": layer}
+    if not suits_rows(layer):
+        yield layer
     if isinstance(layer, Conv) and 1 < layer.groups <= 4:
-        forms[", ungrouped"] = _ungrouped(layer)
+        yield _ungrouped(layer)
     # With the filters in the outer loop, each share of them is read from flash only once.
     if layer.groups == 1 < layer.window.positions and hardware.flash_wait_states:
         for passes in (2, 4, 8, 16):
-            is_cached = layer.weights.nbytes / passes <= hardware.cache_bytes / 2
+            is_cached = layer.weights.nbytes / passes <= cached_constants(hardware)
             if layer.filters % (4 * passes) == 0 and is_cached:
-                return forms | {f", in {passes} passes": replace(layer, passes=passes)}
-    return forms
+                yield replace(layer, passes=passes)
+                return
 
 
-def _candidate(
-    tile: Tile, share: float, suffix: str, multiply_adds: int, hardware: Hardware
-) -> Candidate:
-    """`share` scales the tile's unrolling."""
-    layer, columns = tile.columns.layer, tile.columns
+def _candidate(tile: Tile, share: float, given: Weighted, hardware: Hardware) -> Candidate:
+    """`share` scales the tile's unrolling. The tile's layer is some form of the `given` one."""
+    layer, patches = tile.patches.layer, tile.patches
     tile, usual = copy.copy(tile), tile.unroll
     tile.unroll = int(usual * share)
-    sums = tile.blocks * tile.block_cycles()
+    sums = tile.blocks * tile.block_cycles(hardware)
     if usual:
         is_tight = (hardware.flash_bytes or math.inf) <= _SMALL_FLASH
         worth = 0.5 if is_tight else 1  # the most unrolling that pays for its flash
-        sums *= 1 + _TURN_CYCLES / (usual * min(share, worth)) + 0.001 * (share > worth)
-        if 8 * tile.unroll > hardware.cache_bytes:  # a loop and what leads into it, at 4 bytes each
-            sums += hardware.flash_cycles(4 * sums)
-    weights = layer.weights.nbytes / layer.parts
-    waiting = hardware.flash_cycles(weights) * (weights > hardware.cache_bytes / 2)
-    gathering = 0 if columns.is_in_place else tile.pixels * (20 + columns.length)
-    tiles = -(-layer.window.positions // tile.pixels) * layer.parts
-    schedule = f"{tile.method}, {tile.pixels} pixel(s) by {tile.block} filter(s){suffix}"
-    schedule += f", {share:g} times the unrolling" * (share != 1)
+        sums *= 1 + TURN_CYCLES / (usual * min(share, worth)) + 0.001 * (share > worth)
+        sums += code_waits(hardware, 8 * tile.unroll, sums)  # a loop and what leads into it
+    gathering = 0 if patches.is_in_place else tile.pixels * (20 + patches.length)
+    tiles = -(-layer.window.positions // tile.pixels)
+    waiting = data_waits(hardware, layer.weights.nbytes / layer.parts, tiles)
+    is_ungrouped = given.groups > layer.groups
+    method = f"{tile.key}-ungrouped" if is_ungrouped else tile.key
+    choices = {"passes": layer.passes, "unroll": share}
+    words = {
+        f"{tile.method}, {tile.pixels} pixel(s) by {tile.block} filter(s)": True,
+        "ungrouped": is_ungrouped,
+        f"in {layer.passes} passes": layer.passes > 1,
+        f"{share:g} times the unrolling": share != 1,
+    }
     # In several passes, the output cannot grow over the input.
-    forgone = (
-        layer.window.positions * min(layer.window.channels, layer.filters) * (layer.passes > 1)
-    )
+    forgone = layer.window.positions * min(layer.window.channels, layer.filters)
     return Candidate(
-        schedule,
-        lambda: _kernel(tile, schedule, multiply_adds),
-        tiles * (30 + gathering + sums + waiting),
-        tile.scratch_bytes + forgone,
+        schedule_key(method, pixels=tile.pixels, filters=tile.block, **choices),
+        lambda: _kernel(tile, ", ".join(filter(words.get, words)), given.multiply_adds),
+        layer.parts * (tiles * (CALL_CYCLES + gathering + sums) + waiting),
+        tile.scratch_bytes + (forgone if layer.passes > 1 else 0),
+        layer.parts * waiting,
     )
 
 
 def _kernel(tile: Tile, method: str, multiply_adds: int) -> Kernel:
-    k, layer, pixels = KernelBuilder(), tile.columns.layer, tile.pixels
+    k, layer, pixels = KernelBuilder(), tile.patches.layer, tile.pixels
     source, result = image_tensors(k, layer)
-    positions, (pixel_step, filter_step) = layer.window.positions, output_steps(layer)
+    positions = layer.window.positions
     with k.loop("pass", layer.passes) as turn, k.loop("tile", -(-positions // pixels)) as index:
         first = index * pixels
         if positions % pixels:  # the last tile steps back, to be whole
@@ -133,14 +143,9 @@ def _kernel(tile: Tile, method: str, multiply_adds: int) -> Kernel:
         first = k.let("first", first)
         with k.loop("group", layer.groups) as group:
             part = turn + group
-            output = result + first * pixel_step + part * (layer.group_filters * filter_step)
-            tile.emit(k, tile.columns.gather(k, source, first, group), output, part)
+            output = result + first * layer.output_step + part * layer.group_filters
+            tile.emit(k, tile.patches.gather(k, source, first, group), output, part)
     return k.finish("conv", method, multiply_adds)
-
-
-def output_steps(layer: Weighted) -> tuple[int, int]:
-    """From one pixel to the next, and from one filter to the next."""
-    return (1, layer.window.positions) if layer.is_planar else (layer.output_step, 1)
 
 
 def split_loop(steps: int, most: int) -> tuple[int, int, int]:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tensorkiln.compiler.importers.graph import Expr
-from tensorkiln.compiler.importers.layers import Axis, Window, Windowed
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.layers import Windowed
+from tensorkiln.compiler.ir.windows import Axis, Window
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, unravel
 
 
@@ -18,16 +19,11 @@ class Position:
 
 
 def image_tensors(k: KernelBuilder, layer: Windowed) -> tuple[Place, Place]:
-    window, (input_dtype, output_dtype) = layer.window, layer.dtypes
-    pixels = window.batch * window.rows.size * window.columns.size
-    source = k.tensor("input", input_dtype, pixels * window.channels)
-    result = k.tensor("output", output_dtype, span(layer, window.positions))
-    return Place(source), Place(result)
-
-
-def span(layer: Windowed, pixels: int) -> int:
-    """Elements from the first of so many output pixels to the end of the last."""
-    return (pixels - 1) * layer.output_step + layer.filters
+    (source,), (result,) = layer.operands, layer.results
+    return (
+        Place(k.tensor("input", source.dtype, source.count)),
+        Place(k.tensor("output", result.dtype, result.count)),
+    )
 
 
 def each_position(k: KernelBuilder, window: Window) -> Iterator[tuple[Position, Expr]]:
@@ -55,13 +51,15 @@ def pixel_offset(window: Window, image: Expr, row: Expr, column: Expr) -> Expr:
 
 def is_interior(axis: Axis, output: Expr) -> list[Expr]:
     """The conditions for a window to touch no padding."""
-    output, interior = tirx.convert(output), axis.interior
-    return [output >= interior.start] * (interior.start > 0) + [output < interior.stop] * (
-        interior.stop < axis.outputs
-    )
+    interior = axis.interior
+    return _within(output, interior.start, interior.stop, axis)
 
 
 def is_inside(axis: Axis, coordinate: Expr) -> list[Expr]:
-    coordinate = tirx.convert(coordinate)
-    overhangs = axis.interior.stop < axis.outputs
-    return [coordinate >= 0] * (axis.padding > 0) + [coordinate < axis.size] * overhangs
+    return _within(coordinate, 0, axis.size, axis)
+
+
+def _within(value: Expr, start: int, stop: int, axis: Axis) -> list[Expr]:
+    """Only at an end of the axis that has padding is there anything to test."""
+    tests = [tirx.convert(value) >= start] if axis.padding else []
+    return [*tests, tirx.convert(value) < stop] if axis.padding_after else tests

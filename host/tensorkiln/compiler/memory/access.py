@@ -15,7 +15,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tensorkiln.compiler.importers.graph import Expr
+from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.kernels.builder import SPAN
 from tensorkiln.tensors import Array
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tensorkiln.compiler.kernels.moves import Lift
+from tensorkiln.compiler.kernels.moves import Relocate
 from tensorkiln.compiler.kernels.program import (
     Buffer,
     Parameter,
@@ -104,8 +104,8 @@ class _Arena:
 
     def _trails(self, step: Step, index: int, output: Part, source: Part) -> bool:
         """Whether each read is above all that has been written before it."""
-        if isinstance(step.layer, Lift):
-            return self._start(output) >= self._start(source) + Lift.BLOCK
+        if isinstance(step.layer, Relocate):
+            return self._start(output) >= self._start(source) + Relocate.BLOCK
         events = step_trace(step, index)
         ends = np.maximum.accumulate(events.writes.clip(max=output.nbytes))[:-1]
         is_clear = self._start(output) + ends <= self._start(source) + events.reads[1:]

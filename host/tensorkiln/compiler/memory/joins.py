@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import replace
 
-from tensorkiln.compiler.importers.layers import Weighted, Windowed
 from tensorkiln.compiler.kernels.catalog import Catalog
 from tensorkiln.compiler.kernels.moves import Copy
 from tensorkiln.compiler.kernels.program import (
@@ -44,8 +43,6 @@ def _redirected(maker: Unit, copy: Copy, place: Part, catalog: Catalog) -> Step 
     layer = maker.layer
     if copy.runs == 1 and place.offset % 4 == 0:
         return replace(maker, outputs=(place,))
-    is_planar = isinstance(layer, Weighted) and layer.is_planar
-    if isinstance(layer, Windowed) and layer.filters == copy.length and not is_planar:
-        layer = replace(layer, pitch=copy.pitch)
+    if layer := layer and layer.writing_between(copy.length, copy.pitch):
         return replace(maker, candidate=catalog.candidates(layer)[0], layer=layer, outputs=(place,))
     return None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorkiln.compiler.kernels.moves import Lift
+from tensorkiln.compiler.kernels.moves import Relocate
 from tensorkiln.compiler.kernels.program import (
     Buffer,
     Candidate,
@@ -60,7 +60,7 @@ def _lead(unit: Unit, output: Buffer, source: Buffer) -> int:
 
 
 def _of_step(step: Step, output: Buffer, source: Buffer) -> list[Trace] | None:
-    if isinstance(step.layer, Lift):  # placed by a rule of its own
+    if isinstance(step.layer, Relocate):  # placed by a rule of its own
         return [Trace(np.array([0]), np.array([0]))]
     parts = in_arena(step.outputs)
     if [part.buffer for part in parts] != [output]:

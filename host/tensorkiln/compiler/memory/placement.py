@@ -5,9 +5,10 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorkiln.compiler.kernels.moves import Lift
+from tensorkiln.compiler.kernels.moves import Relocate
 from tensorkiln.compiler.kernels.program import Buffer
 from tensorkiln.compiler.memory.timeline import Timeline
+from tensorkiln.support.arithmetic import round_up
 
 ARENA_ALIGNMENT = 16
 Offsets = dict[Buffer, int]
@@ -21,20 +22,20 @@ _LEAST_GAIN = 0.02  # that lifting must bring
 @dataclass(frozen=True)
 class Placement:
     offsets: Offsets
-    lifts: Offsets = field(default_factory=dict)  # where some go before their last reader
+    relocations: Offsets = field(default_factory=dict)  # where some go before their last reader
 
     @property
     def size(self) -> int:
-        return max(arena_bytes(self.offsets), arena_bytes(self.lifts))
+        return max(arena_bytes(self.offsets), arena_bytes(self.relocations))
 
 
-def place(timeline: Timeline, states: Sequence[Buffer], liftable: Container[Buffer]) -> Placement:
+def place(timeline: Timeline, states: Sequence[Buffer], movable: Container[Buffer]) -> Placement:
     """States come first."""
     placer = _Placer(timeline, states)
     plain = min(map(placer.first_fit, placer.orders()), key=lambda found: found.size)
     plain = placer.smallest(plain, ())
-    lifted = placer.smallest(plain, liftable)
-    return lifted if lifted.size < plain.size * (1 - _LEAST_GAIN) else plain
+    relocated = placer.smallest(plain, movable)
+    return relocated if relocated.size < plain.size * (1 - _LEAST_GAIN) else plain
 
 
 def end_of(offsets: Offsets) -> int:
@@ -43,10 +44,6 @@ def end_of(offsets: Offsets) -> int:
 
 def arena_bytes(offsets: Offsets) -> int:
     return round_up(max(end_of(offsets), 1), ARENA_ALIGNMENT)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 class _Placer:
@@ -78,18 +75,18 @@ class _Placer:
             offsets[buffer] = next(self._places(buffer, placed, 2**62))
         return Placement(offsets)
 
-    def smallest(self, best: Placement, liftable: Container[Buffer]) -> Placement:
+    def smallest(self, best: Placement, movable: Container[Buffer]) -> Placement:
         """Tries sizes from the lower bound up, and then bisects."""
         too_small, step = round_up(max(self._loads), ARENA_ALIGNMENT) - ARENA_ALIGNMENT, 1
         while (room := (best.size - too_small) // ARENA_ALIGNMENT) > 1:
             size = too_small + ARENA_ALIGNMENT * min(step, room // 2)
-            if found := self._within(size, liftable):
+            if found := self._within(size, movable):
                 best = found
             else:
                 too_small, step = size, 8 * step
         return best
 
-    def _within(self, size: int, liftable: Container[Buffer]) -> Placement | None:
+    def _within(self, size: int, movable: Container[Buffer]) -> Placement | None:
         """A beam search through time. Only what is still live tells two layouts apart."""
         live, layouts = list(self._fixed), _Layouts({tuple(self._fixed.values()): None})
         for time, born in self._born.items():
@@ -98,7 +95,7 @@ class _Placer:
             before = {tuple(itertools.compress(at, stays)): past for at, past in layouts.items()}
             layouts = self._added(before, live, born, size)
             for source in [] if layouts else live:
-                if source in liftable and any((buffer, source) in self._leads for buffer in born):
+                if source in movable and any((buffer, source) in self._leads for buffer in born):
                     before = self._lifted(before, live, source, size)
                     layouts = layouts or self._added(before, live, born, size)
             if not layouts:
@@ -107,7 +104,7 @@ class _Placer:
         found, past = Placement(dict(self._fixed)), next(iter(layouts.values()))
         while past:
             is_lift, buffer, offset, past = past
-            (found.lifts if is_lift else found.offsets)[buffer] = offset
+            (found.relocations if is_lift else found.offsets)[buffer] = offset
         return found
 
     def _added(
@@ -126,15 +123,15 @@ class _Placer:
         return layouts
 
     def _lifted(self, layouts: _Layouts, live: list[Buffer], source: Buffer, size: int) -> _Layouts:
-        index, lifted = live.index(source), dict(layouts)
+        index, relocated = live.index(source), dict(layouts)
         for at, past in layouts.items():
             others = [(b, x) for b, x in zip(live, at, strict=True) if b is not source]
             # A stand-in, which has no leads over the others.
             for offset in self._places(Buffer(source.nbytes, source.alignment), others, size):
-                if offset >= at[index] + Lift.BLOCK:
+                if offset >= at[index] + Relocate.BLOCK:
                     moved = (*at[:index], offset, *at[index + 1 :])
-                    lifted.setdefault(moved, (True, source, offset, past))
-        return lifted
+                    relocated.setdefault(moved, (True, source, offset, past))
+        return relocated
 
     def _places(self, buffer: Buffer, placed: list[tuple[Buffer, int]], size: int) -> Iterator[int]:
         """Both ends of each gap, from the lowest up."""

@@ -6,12 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorkiln.compiler.kernels.catalog import Catalog
-from tensorkiln.compiler.kernels.program import (
-    Program,
-)
+from tensorkiln.compiler.kernels.program import Program
 from tensorkiln.compiler.memory.checker import check_plan
 from tensorkiln.compiler.memory.joins import join_in_place
-from tensorkiln.compiler.memory.lifts import liftable, with_lifts
 from tensorkiln.compiler.memory.order import reorder
 from tensorkiln.compiler.memory.placement import (
     ARENA_ALIGNMENT,
@@ -19,12 +16,13 @@ from tensorkiln.compiler.memory.placement import (
     arena_bytes,
     end_of,
     place,
-    round_up,
 )
+from tensorkiln.compiler.memory.relocations import movable, with_relocations
 from tensorkiln.compiler.memory.timeline import Timeline, timeline
 from tensorkiln.compiler.memory.tradeoffs import Tradeoffs
 from tensorkiln.errors import ArenaError
 from tensorkiln.options import Options
+from tensorkiln.support.arithmetic import round_up
 
 _RAM_WEIGHT = 0.05  # by default, halving the arena is worth 3.5% more time
 _RAM_FLOOR = 256  # bytes that any firmware needs besides
@@ -40,10 +38,10 @@ class Plan:
     @classmethod
     def of(cls, program: Program, catalog: Catalog) -> "Plan":
         times = timeline(program)
-        found = place(times, [buffer for _, buffer in program.states], liftable(program))
-        if not found.lifts:
+        found = place(times, [buffer for _, buffer in program.states], movable(program))
+        if not found.relocations:
             return cls(program, times, found.offsets)
-        program, offsets = with_lifts(program, found, catalog)
+        program, offsets = with_relocations(program, found, catalog)
         return cls(program, timeline(program), offsets)
 
     @property
@@ -62,15 +60,15 @@ class Plan:
 
 def plan_memory(program: Program, catalog: Catalog, options: Options) -> Plan:
     program = reorder(join_in_place(program, catalog))
-    limit = min(filter(None, [options.ram_limit, options.hardware.ram_bytes, 2**62]))
+    limit = min(filter(None, [options.ram_limit, options.hardware.ram_bytes]), default=None)
     balanced = functools.cache(lambda: _balanced(Tradeoffs(program, catalog, may_stream=False)))
     wants_least, wants_fastest = options.optimize == "ram", options.ram_limit or options.schedules
     plan = Plan.of(program, catalog) if wants_fastest and not wants_least else balanced()
-    if wants_least or plan.arena_bytes > limit:
+    if wants_least or (limit and plan.arena_bytes > limit):
         tradeoffs = Tradeoffs(program, catalog, may_stream=True)
-        fitting = None if wants_least else _fastest(tradeoffs, limit)
+        fitting = _fastest(tradeoffs, limit) if limit and not wants_least else None
         plan = fitting or min(balanced(), _smallest(tradeoffs), key=lambda p: p.arena_bytes)
-    if plan.arena_bytes > limit:
+    if limit and plan.arena_bytes > limit:
         raise _too_large(plan, options.name, limit)
     check_plan(plan.program, plan.offsets, plan.arena_bytes)
     return plan
@@ -120,5 +118,7 @@ def _too_large(plan: Plan, name: str, limit: int) -> ArenaError:
     steps = zip(plan.program.steps, loads[1:], strict=False)
     peak = [s for s, load in steps if load >= 0.95 * max(loads) and not s.is_chore]
     labels = list(dict.fromkeys(step.label for step in peak))
-    places = "; ".join(f"layer {label}" for label in labels[:8]) + "; …" * (len(labels) > 8)
+    places = "; ".join(f"layer {label}" for label in labels[:8])
+    if len(labels) > 8:
+        places += "; …"
     return ArenaError(name, limit, plan.arena_bytes, places or "its inputs")

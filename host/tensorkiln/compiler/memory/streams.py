@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensorkiln.compiler.importers.graph import Node
-from tensorkiln.compiler.importers.layers import Layer
+from tensorkiln.compiler.ir.graph import Origins
+from tensorkiln.compiler.ir.layers import Layer
+from tensorkiln.compiler.ir.rows import Reading, RowForm
 from tensorkiln.compiler.kernels.catalog import Catalog
 from tensorkiln.compiler.kernels.moves import Copy, Fill, Slide
 from tensorkiln.compiler.kernels.program import (
@@ -25,8 +26,7 @@ from tensorkiln.compiler.kernels.program import (
     Step,
     Unit,
 )
-from tensorkiln.compiler.memory.placement import round_up
-from tensorkiln.compiler.memory.stages import Reading, Stage, SumStage, stage_of
+from tensorkiln.support.arithmetic import round_up
 
 
 @dataclass
@@ -39,7 +39,7 @@ class _Tensor:
     period: int
     is_whole: bool  # kept in its own buffer, as it is needed outside the stream
     # With the turn of each reader's first row.
-    readers: list[tuple[Reading, int, tuple[Node, ...]]] = field(default_factory=list)
+    readers: list[tuple[Reading, int, Origins]] = field(default_factory=list)
 
     @property
     def row_bytes(self) -> int:
@@ -59,7 +59,7 @@ class _Lines:
     def __init__(self, tensor: _Tensor) -> None:
         readers = [r for r in tensor.readers if r[0].fill is not None or not tensor.is_whole]
         readings = [reading for reading, _, _ in readers]
-        self.tensor, self.dtype, self.nodes = tensor, readings[0].dtype, readers[0][2]
+        self.tensor, self.dtype, self.origins = tensor, readings[0].dtype, readers[0][2]
         self.fills = {reading.fill for reading in readings} - {None}
         self.itemsize = np.dtype(self.dtype).itemsize
         # Readers may see the rows under different shapes, and margins are whole pixels to all.
@@ -101,14 +101,14 @@ class Stream:
 
 class Streamer:
     def __init__(self, catalog: Catalog) -> None:
-        self._stage = functools.cache(lambda step, rows: stage_of(step.layer, rows))
-        self._row = functools.cache(lambda stage, length: stage.for_row(length))
+        self._form = functools.cache(lambda step, rows: step.layer.by_rows(rows))
+        self._row = functools.cache(lambda layer, length: layer.reading_rows_of(length))
         self.candidates: Callable[[Layer], list[Candidate]] = functools.cache(catalog.candidates)
 
     def stream(self, steps: Sequence[Step], is_needed: Callable[[Buffer], bool]) -> Stream | None:
         """`is_needed` tells the buffers that something after these steps uses."""
         tensors: dict[Buffer, _Tensor] = {}
-        timed: list[tuple[Step, Stage, range]] = []
+        timed: list[tuple[Step, RowForm, range]] = []
         for step in steps:
             if not (found := self._time(step, tensors, timed, is_needed)):
                 return None
@@ -123,34 +123,38 @@ class Streamer:
         if any(len(each.fills) > 1 for each in lines.values()):
             return None
         writer = _Writer(self.candidates, tensors, lines)
-        for step, stage, turns in timed:
-            writer.add(step, stage, turns, self._row)
+        for step, form, turns in timed:
+            writer.add(step, form, turns, self._row)
         return writer.finish()
 
     def _time(
         self,
         step: Step,
         tensors: dict[Buffer, _Tensor],
-        earlier: list[tuple[Step, Stage, range]],
+        earlier: list[tuple[Step, RowForm, range]],
         is_needed: Callable[[Buffer], bool],
-    ) -> tuple[Stage, range] | None:
-        sources = [source for source in step.inputs if isinstance(source, Buffer)]
-        known = [tensors[source] for source in sources if source in tensors]
-        stage = self._stage(step, known[0].rows if known else None)
-        written = {Part.of(each.outputs[0]).buffer for each, _, _ in earlier}
-        if not stage or len(sources) < len(step.inputs) or written & set(sources) - tensors.keys():
+    ) -> tuple[RowForm, range] | None:
+        known = [tensors[source] for source in step.inputs if source in tensors]
+        if not (form := self._form(step, known[0].rows if known else None)):
             return None
-        rows, period = stage.reading.rows, known[0].period if known else 1
+        written = {Part.of(each.outputs[0]).buffer for each, _, _ in earlier}
+        whole = [step.inputs[index] for index in form.whole_inputs]
+        cut = [each for index, each in enumerate(step.inputs) if index not in form.whole_inputs]
+        sources = [source for source in cut if isinstance(source, Buffer)]
+        is_unready = not written.isdisjoint([*whole, *(set(sources) - tensors.keys())])
+        if len(sources) < len(cut) or is_unready:
+            return None
+        rows, period = form.reading.rows, known[0].period if known else 1
         inputs = [tensors.setdefault(b, _Tensor(b, rows.size, 0, period, True)) for b in sources]
         if rows.size < 2 or any((t.rows, t.period) != (rows.size, period) for t in inputs):
             return None
         start = max(t.start for t in inputs) + period * max(rows.span - 1 - rows.padding, 0)
         for tensor in inputs:
-            tensor.readers.append((stage.reading, start, step.nodes))
+            tensor.readers.append((form.reading, start, step.origins))
         period, (output,) = period * rows.stride, step.outputs
-        if isinstance(output, Buffer) and not isinstance(stage, SumStage):
+        if isinstance(output, Buffer) and form.step:
             tensors[output] = _Tensor(output, rows.outputs, start, period, is_needed(output))
-        return stage, range(start, start + period * rows.outputs, period)
+        return form, range(start, start + period * rows.outputs, period)
 
 
 class _Writer:
@@ -167,25 +171,30 @@ class _Writer:
         self._fed: set[Buffer] = set()
 
     def add(
-        self, step: Step, stage: Stage, turns: range, row: Callable[[Stage, int], Layer]
+        self, step: Step, form: RowForm, turns: range, row: Callable[[Layer, int], Layer]
     ) -> None:
-        views = [self._view(source, stage.reading, turns.start) for source in step.inputs]
-        layer = row(stage, views[0][1])
-        (output,), itemsize = step.outputs, np.dtype(stage.dtype).itemsize
+        inputs, layer = list(step.inputs), form.layer
+        for index, source in enumerate(step.inputs):
+            if index not in form.whole_inputs:
+                inputs[index], length = self._view(source, form.reading, turns.start)
+                layer = row(form.layer, length)
+        (output,), (result,) = step.outputs, layer.results
         whole = Part.of(output)
-        place = Part(
-            whole.buffer, whole.offset, stage.row_span * itemsize, stage.row_step * itemsize
-        )
-        if isinstance(stage, SumStage):
-            if stage.finish:
+        stride = form.step * np.dtype(result.dtype).itemsize
+        place = Part(whole.buffer, whole.offset, result.nbytes, stride)
+        if not form.step:
+            if form.finish:
                 place = Part.of(Buffer(place.nbytes))
-                self._after.append(self._step(stage.finish, step.nodes, [place.buffer], output))
-            self._before.append(self._step(Fill("int32", stage.row_span, 0), step.nodes, [], place))
+                self._after.append(self._step(form.finish, step.origins, [place.buffer], output))
+            self._before.append(
+                self._step(Fill(result.dtype, result.count, 0), step.origins, [], place)
+            )
         elif whole.buffer in self._lines and not self._tensors[whole.buffer].is_whole:
             place = self._tend(self._lines[whole.buffer])
-        inputs = tuple(view for view, _ in views)
         candidate = self._candidates(layer)[0]
-        self._body.append(Step(candidate, step.nodes, inputs, (place,), layer=layer, turns=turns))
+        self._body.append(
+            Step(candidate, step.origins, tuple(inputs), (place,), layer=layer, turns=turns)
+        )
 
     def finish(self) -> Stream:
         turns = max(step.turns[-1] + 1 for step in self._body if step.turns)
@@ -206,12 +215,12 @@ class _Writer:
                 self._tend(lines),
             )
             row, turns = Part(source, 0, size, size), tensor.turns(0, tensor.rows)
-            self._body.append(self._step(copy, lines.nodes, [row], place, turns))
+            self._body.append(self._step(copy, lines.origins, [row], place, turns))
         return lines.window(reading, start), lines.length
 
     def _tend(self, lines: _Lines) -> Part:
         """Adds the chores that come before a row arrives, and returns where it goes."""
-        tensor, nodes, buffer = lines.tensor, lines.nodes, lines.buffer
+        tensor, origins, buffer = lines.tensor, lines.origins, lines.buffer
         self._fed.add(tensor.buffer)
         value = next(iter(lines.fills), None)
         if lines.height > 1:
@@ -219,24 +228,24 @@ class _Writer:
                 Slide(lines.dtype, lines.height, lines.length),
                 tensor.turns(0, lines.arrivals),
             )
-            self._body.append(self._step(slide, nodes, [], buffer, turns))
+            self._body.append(self._step(slide, origins, [], buffer, turns))
         if value is not None:
             fill = Fill(lines.dtype, lines.height * lines.length, value)
-            self._before.append(self._step(fill, nodes, [], buffer))
+            self._before.append(self._step(fill, origins, [], buffer))
             if turns := tensor.turns(tensor.rows, lines.arrivals):
                 last = lines.part(lines.height - 1, 0, lines.length)
                 self._body.append(
-                    self._step(Fill(lines.dtype, lines.length, value), nodes, [], last, turns)
+                    self._step(Fill(lines.dtype, lines.length, value), origins, [], last, turns)
                 )
         return lines.bottom
 
     def _step(
         self,
         layer: Layer,
-        nodes: tuple[Node, ...],
+        origins: Origins,
         inputs: list[Operand],
         output: Buffer | Part,
         turns: range | None = None,
     ) -> Step:
         candidate = self._candidates(layer)[0]
-        return Step(candidate, nodes, tuple(inputs), (output,), (), layer, turns, is_chore=True)
+        return Step(candidate, origins, tuple(inputs), (output,), (), layer, turns, is_chore=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tensorkiln.compiler.kernels.catalog import Catalog
+from tensorkiln.compiler.kernels.cost import CALL_CYCLES
 from tensorkiln.compiler.kernels.program import (
     Buffer,
     Program,
@@ -16,15 +17,13 @@ from tensorkiln.compiler.kernels.program import (
     buffers_read,
     buffers_written,
     each_step,
-    in_arena,
 )
 from tensorkiln.compiler.memory.order import scratch_bytes
 from tensorkiln.compiler.memory.overlap import leads, saving
 from tensorkiln.compiler.memory.streams import Streamer
 
 _LONGEST_CHAIN = 20
-_SLOWEST = 1.4  # times a layer's fastest kernel
-_CALL_CYCLES = 30
+_SLOWEST = 1.4  # times a layer's fastest kernel, apart from waiting for flash
 
 
 @dataclass(frozen=True)
@@ -125,12 +124,9 @@ class Tradeoffs:
         if not unit.layer or unit.candidate.scratch_bytes <= most:
             return unit
         every = self._streamer.candidates(unit.layer)
-        usable = [each for each in every if each.cycles <= _SLOWEST * every[0].cycles]
+        usable = [each for each in every if each.cycles - each.waits <= _SLOWEST * every[0].cycles]
         return replace(unit, candidate=min(usable, key=lambda c: max(c.scratch_bytes, most)))
 
 
 def _cycles(units: Sequence[Unit]) -> float:
-    def moved(step: Step) -> int:
-        return sum(part.nbytes for part in in_arena(step.outputs)) * step.is_chore
-
-    return sum(n * (s.candidate.cycles + _CALL_CYCLES + moved(s)) for s, n in each_step(units))
+    return sum(n * (step.candidate.cycles + CALL_CYCLES) for step, n in each_step(units))

@@ -1,40 +1,47 @@
-"""Stage 2: rewrites of the graph that leave every integer result as it was."""
+"""Stage 2: operators become layers, in the layout that kernels want.
 
-from tensorkiln.compiler.importers.graph import Graph, Loop
+No pass changes an integer result that a file defines to the bit.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from tensorkiln.compiler.ir.graph import Graph, Model
 from tensorkiln.compiler.passes.constant_filters import simplify_constant_filters
 from tensorkiln.compiler.passes.dead_channels import remove_dead_channels
-from tensorkiln.compiler.passes.float_layers import lift_float_layers
-from tensorkiln.compiler.passes.fusion import (
-    fold_constants,
-    fuse,
-    make_concats,
-    make_views,
-    repair_arg_extremes,
-)
+from tensorkiln.compiler.passes.epilogues import fuse_epilogues
+from tensorkiln.compiler.passes.float_formulas import fuse_float_formulas
+from tensorkiln.compiler.passes.layout import choose_layouts
+from tensorkiln.compiler.passes.lowering import lower_arithmetic, lower_structure
 from tensorkiln.compiler.passes.padding import fold_padding
-from tensorkiln.compiler.passes.tabled_adds import tabulate_adds
+from tensorkiln.compiler.passes.quantization import absorb_conversions
+from tensorkiln.compiler.passes.tvm_fusion import fuse_with_tvm
+from tensorkiln.compiler.passes.weights import store_weights
 from tensorkiln.options import Options
 
-PASSES = (
-    repair_arg_extremes,
-    fold_constants,
-    lift_float_layers,
-    make_views,
-    make_concats,
-    fold_padding,
-    simplify_constant_filters,
-    remove_dead_channels,
-    tabulate_adds,
-    fuse,
-)
+
+def optimize(model: Model, options: Options) -> Model:
+    """Afterwards every node is a layer."""
+    return replace(model, graph=_optimized(options, model.graph))
 
 
-def optimize(graph: Graph, options: Options) -> Graph:
-    """Afterwards `main` calls only layers and TIR functions."""
-    for rewrite in PASSES:
-        if not (rewrite is remove_dead_channels and options.keep_dead_channels):
-            rewrite(graph)
-    for layer in graph.layers.values():
-        if isinstance(layer, Loop):
-            optimize(layer.body, options)
+def _optimized(options: Options, graph: Graph) -> Graph:
+    passes: list[Callable[[Graph], Graph]] = [
+        fuse_epilogues,
+        absorb_conversions,
+        choose_layouts,
+        lower_arithmetic,
+        partial(lower_structure, optimize_body=partial(_optimized, options)),
+        fold_padding,
+        simplify_constant_filters,
+        remove_dead_channels,
+        fuse_float_formulas,
+        fuse_with_tvm,
+        partial(store_weights, dtype=options.weights),
+    ]
+    if options.keep_dead_channels:
+        passes.remove(remove_dead_channels)
+    for run in passes:
+        graph = run(graph)
     return graph

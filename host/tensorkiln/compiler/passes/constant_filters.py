@@ -8,17 +8,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorkiln.compiler.importers.fixed_point import Factor, rescale
-from tensorkiln.compiler.importers.graph import Graph
-from tensorkiln.compiler.importers.layers import Conv
+from tensorkiln.compiler.ir.fixed_point import Factor, rescale
+from tensorkiln.compiler.ir.graph import Graph
+from tensorkiln.compiler.ir.layers import Conv
 
 _QUARTER = Factor.nearest(0.25)
 
 
-def simplify_constant_filters(graph: Graph) -> None:
-    for symbol, layer in graph.layers.items():
-        if isinstance(layer, Conv) and layer.is_int8:
-            graph.layers[symbol] = _simplified(layer)
+def simplify_constant_filters(graph: Graph) -> Graph:
+    nodes = [
+        replace(node, operation=_simplified(node.operation))
+        if isinstance(node.operation, Conv) and node.operation.is_int8
+        else node
+        for node in graph.nodes
+    ]
+    return replace(graph, nodes=nodes)
 
 
 def _simplified(conv: Conv) -> Conv:

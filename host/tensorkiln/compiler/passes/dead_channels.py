@@ -8,11 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from tvm import relax
 
-from tensorkiln.compiler.importers.fixed_point import rescale
-from tensorkiln.compiler.importers.graph import Expr, Graph, callee, static_shape
-from tensorkiln.compiler.importers.layers import Conv, Layer, Pool, View
+from tensorkiln.compiler.ir.fixed_point import rescale
+from tensorkiln.compiler.ir.graph import Graph, Node, Tensor
+from tensorkiln.compiler.ir.layers import Conv, Layer, Pool, View
 from tensorkiln.tensors import Array
 
 
@@ -21,76 +20,79 @@ class _Flow:
     """Where the channels of one convolution go."""
 
     channels: int
-    carriers: list[Any] = field(default_factory=list)  # bindings, from the convolution's on
+    carriers: list[Node] = field(default_factory=list)  # from the convolution on
     # The mixing layers, each with the codes that reach it, or NaN for those that vary.
-    ends: list[tuple[str, Array]] = field(default_factory=list)
+    ends: list[tuple[Node, Array]] = field(default_factory=list)
 
 
-def remove_dead_channels(graph: Graph) -> None:
-    readers, sizes = graph.readers(), dict[Expr, int]()
-    sources = [binding for binding in graph.bindings() if _mixes(graph.layer_of(binding.value))]
+def remove_dead_channels(graph: Graph) -> Graph:
+    pruner = _Pruner(graph)
+    sources = [node for node in graph.nodes if _mixes(node.operation)]
     # Each removal can expose others, both upstream and downstream.
-    while [binding for binding in sources if _prune(graph, readers, binding, sizes)]:
+    while [node for node in sources if pruner.prune(node)]:
         sources.reverse()
-    if sizes:
-        _resize(graph, sizes)
+    return replace(graph, nodes=list(map(pruner.pruned, graph.nodes)))
 
 
-def _mixes(layer: Layer | None) -> bool:
+def _mixes(layer: Any) -> bool:
     return isinstance(layer, Conv) and layer.is_int8 and layer.groups == 1
 
 
-def _prune(
-    graph: Graph, readers: dict[Expr, list[Any]], source: Any, sizes: dict[Expr, int]
-) -> bool:
-    layer = graph.layer_of(source.value)
-    assert isinstance(layer, Conv)
-    flow = _Flow(layer.filters)
-    codes = _constant_outputs(layer, np.full(layer.filters, np.nan))
-    if not _follow(graph, readers, source, codes, flow) or not flow.ends:
-        return False
-    kept = np.zeros(flow.channels, bool)
-    for symbol, codes in flow.ends:
-        kept |= _needed(graph.layers[symbol], codes)
-    # Whole words of channels are faster to move than the few that they add are to compute.
-    count = max(int(kept.sum()), 1)
-    count += -count % 4 if flow.channels % 4 == 0 else 0
-    kept[np.argsort(~kept, kind="stable")[:count]] = True
-    if kept.all():
-        return False
-    for symbol, codes in flow.ends:
-        graph.layers[symbol] = _without_inputs(graph.layers[symbol], kept, codes)
-    for binding in flow.carriers:
-        symbol = str(callee(binding.value))
-        graph.layers[symbol] = _without_outputs(graph.layers[symbol], kept, binding is source)
-        size = sizes.get(binding.var, int(np.prod(static_shape(binding.var.ty))))
-        sizes[binding.var] = size // flow.channels * count
-    return True
+class _Pruner:
+    def __init__(self, graph: Graph) -> None:
+        self._readers, self._layers = graph.readers(), {n: n.operation for n in graph.nodes}
+        self._smaller: dict[Tensor, Tensor] = {}
 
+    def pruned(self, node: Node) -> Node:
+        """Only layers touch the smaller tensors, and layers know their own shapes."""
+        inputs, outputs = (
+            tuple(self._smaller.get(each, each) for each in ends)
+            for ends in (node.inputs, node.outputs)
+        )
+        return Node(self._layers[node], inputs, outputs, node.origins)
 
-def _follow(
-    graph: Graph, readers: dict[Expr, list[Any]], carrier: Any, codes: Array, flow: _Flow
-) -> bool:
-    """Whether every reader of the channels is one that can do without some."""
-    flow.carriers.append(carrier)
-    for reader in readers[carrier.var]:
-        layer = graph.layer_of(reader.value)
-        if isinstance(layer, Conv) and _mixes(layer) and layer.window.channels % flow.channels == 0:
-            flow.ends.append((str(callee(reader.value)), codes))
-            continue
-        if isinstance(layer, View):
-            passed = codes
-        elif not isinstance(layer, Conv | Pool) or layer.window.channels != flow.channels:
+    def prune(self, source: Node) -> bool:
+        layers, flow = self._layers, _Flow(self._layers[source].filters)
+        codes = _constant_outputs(layers[source], np.full(flow.channels, np.nan))
+        if not self._follow(source, codes, flow) or not flow.ends:
             return False
-        elif isinstance(layer, Pool):
-            passed = codes.clip(layer.output.low, layer.output.high)
-        elif layer.is_int8 and layer.groups == layer.filters == flow.channels:
-            passed = _constant_outputs(layer, codes)
-        else:
+        kept = np.any([_needed(layers[end], codes) for end, codes in flow.ends], axis=0)
+        # Whole words of channels are faster to move than the few that they add are to compute.
+        count = max(int(kept.sum()), 1)
+        count += -count % 4 if flow.channels % 4 == 0 else 0
+        kept[np.argsort(~kept, kind="stable")[:count]] = True
+        if kept.all():
             return False
-        if not _follow(graph, readers, reader, passed, flow):
-            return False
-    return True
+        for end, codes in flow.ends:
+            layers[end] = _without_inputs(layers[end], kept, codes)
+        for node in flow.carriers:
+            layers[node] = _without_outputs(layers[node], kept, node is source)
+            old = self._smaller.get(node.result, node.result)
+            self._smaller[node.result] = old.like([old.count // flow.channels * count])
+        return True
+
+    def _follow(self, carrier: Node, codes: Array, flow: _Flow) -> bool:
+        """Whether every reader of the channels is one that can do without some."""
+        flow.carriers.append(carrier)
+        for reader in self._readers[carrier.result]:
+            if reader is None:
+                return False
+            if _mixes(layer := self._layers[reader]) and layer.window.channels % flow.channels == 0:
+                flow.ends.append((reader, codes))
+                continue
+            if isinstance(layer, View):
+                passed = codes
+            elif not isinstance(layer, Conv | Pool) or layer.window.channels != flow.channels:
+                return False
+            elif isinstance(layer, Pool):
+                passed = codes.clip(*layer.limits)
+            elif layer.is_int8 and layer.groups == layer.filters == flow.channels:
+                passed = _constant_outputs(layer, codes)
+            else:
+                return False
+            if not self._follow(reader, passed, flow):
+                return False
+        return True
 
 
 def _is_uniform(layer: Conv, codes: Array) -> Array:
@@ -134,21 +136,3 @@ def _without_outputs(layer: Layer, kept: Array, is_source: bool) -> Layer:
         names = ("weights", "bias", "multipliers", "shifts")
         layer = replace(layer, **{name: getattr(layer, name)[kept] for name in names})
     return layer
-
-
-def _resize(graph: Graph, sizes: dict[Expr, int]) -> None:
-    """Only layers touch these tensors, and layers know their own shapes."""
-    fresh = {old: relax.Var("pruned", relax.TensorType((n,), "int8")) for old, n in sizes.items()}
-    graph.producers |= {
-        new: graph.producers[old] for old, new in fresh.items() if old in graph.producers
-    }
-
-    def resized(binding: Any) -> Any:
-        variable, call = fresh.get(binding.var, binding.var), binding.value
-        if graph.layer_of(call):
-            inputs = relax.Tuple([fresh.get(value, value) for value in call.args[1].fields])
-            if binding.var in fresh or any(value in fresh for value in call.args[1].fields):
-                call = relax.call_dps_packed(call.args[0], inputs, variable.ty)
-        return relax.VarBinding(variable, call)
-
-    graph.rebind(list(map(resized, graph.bindings())))

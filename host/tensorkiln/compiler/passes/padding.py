@@ -1,40 +1,37 @@
 """A convolution does its own padding, so a separate one before it need not be computed."""
 
 from dataclasses import replace
-from typing import Any
 
-from tvm import relax
-
-from tensorkiln.compiler.importers.graph import Expr, Graph
-from tensorkiln.compiler.importers.layers import Axis, Pad, Weighted
-from tensorkiln.compiler.passes.fusion import remove_dead_code
+from tensorkiln.compiler.ir.graph import Graph, Node
+from tensorkiln.compiler.ir.layers import Pad, View, Weighted
+from tensorkiln.compiler.ir.windows import Axis
 
 
-def fold_padding(graph: Graph) -> None:
-    values = {binding.var: binding.value for binding in graph.bindings()}
+def fold_padding(graph: Graph) -> Graph:
+    producers = graph.producers()
 
-    def folded(binding: Any) -> Expr:
-        conv = graph.layer_of(binding.value)
-        if not isinstance(conv, Weighted) or conv.is_planar:
-            return binding.value
-        source, window = binding.value.args[1].fields[0], conv.window
-        pad = graph.layer_of(padding := values.get(source, source))
-        if not isinstance(pad, Pad) or pad.fill != conv.padding or len(pad.shape) != 4:
-            return binding.value
-        batch, rows, columns, channels = pad.widths
-        padded = tuple(size + sum(each) for size, each in zip(pad.shape, pad.widths, strict=True))
-        expected = window.batch, window.rows.size, window.columns.size, window.channels
-        if any(batch + channels) or padded != expected:
-            return binding.value
+    def folded(node: Node) -> Node:
+        if not isinstance(conv := node.operation, Weighted):
+            return node
+        before, window = producers.get(node.source), conv.window
+        while before and isinstance(before.operation, View):
+            before = producers.get(before.source)
+        if not (before and isinstance(pad := before.operation, Pad) and pad.fill == conv.padding):
+            return node
+        # Axes of one element come and go, as a signal is made an image.
+        sizes = window.batch, window.rows.size, window.columns.size, window.channels
+        padded = [each for each in zip(before.result.shape, pad.widths, strict=True) if each[0] > 1]
+        if [size for size, _ in padded] != [size for size in sizes if size > 1]:
+            return node
+        batch, rows, columns, channels = (padded.pop(0)[1] if n > 1 else (0, 0) for n in sizes)
+        if any(batch + channels):
+            return node
         window = replace(
             window, rows=_unpadded(window.rows, rows), columns=_unpadded(window.columns, columns)
         )
-        graph.layers[binding.value.args[0].global_symbol] = replace(conv, window=window)
-        return relax.call_dps_packed(binding.value.args[0], padding.args[1], binding.var.ty)
+        return replace(node, operation=replace(conv, window=window), inputs=before.inputs)
 
-    if any(isinstance(layer, Pad) for layer in graph.layers.values()):
-        graph.rewrite(folded)
-        remove_dead_code(graph)
+    return replace(graph, nodes=list(map(folded, graph.nodes))).pruned()
 
 
 def _unpadded(axis: Axis, widths: tuple[int, int]) -> Axis:

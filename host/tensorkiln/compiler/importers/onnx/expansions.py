@@ -1,4 +1,4 @@
-"""ONNX operators that are spelled out as simpler ones before they are imported."""
+"""ONNX operators that are expanded into simpler ones before they are imported."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tensorkiln.compiler.importers.emitter import dtype_of, require, shape_of
-from tensorkiln.compiler.importers.graph import Expr
+from tensorkiln.compiler.ir.graph import Tensor, require
 from tensorkiln.tensors import Shape
 
 
-class Speller:
+class Expansion:
     """Collects the nodes that stand for one node, under names of their own."""
 
     def __init__(self, node: onnx.NodeProto, rank_of: Callable[[str], int]) -> None:
@@ -50,30 +49,30 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
 
 
-def _unary(operator: str) -> Callable[[Speller], str]:
-    def spell(s: Speller) -> str:
+def _unary(operator: str) -> Callable[[Expansion], str]:
+    def write(s: Expansion) -> str:
         require(not s.attributes.pop("channels_last", 0), "channels_last is not supported")
         require(s.attributes.pop("opset", 13) >= 13, "its opset is too old")
         return s.quantized(s(operator, s.real(0), **s.attributes), 3)
 
-    return spell
+    return write
 
 
-def _binary(operator: str) -> Callable[[Speller], str]:
+def _binary(operator: str) -> Callable[[Expansion], str]:
     return lambda s: s.quantized(s(operator, s.real(0), s.real(3)), 6)
 
 
-def _matmul(s: Speller) -> str:
+def _matmul(s: Expansion) -> str:
     """Scales go by the rows of the first factor, and by the columns of the second."""
     rows = max(s.rank_of(s.inputs[0]) - 2, 0)
     return s.quantized(s("MatMul", s.real(0, rows), s.real(3, -1)), 6)
 
 
-def _conv(s: Speller) -> str:
+def _conv(s: Expansion) -> str:
     return s.quantized(s("Conv", s.real(0), s.real(3, 0), *s.real_bias(8), **s.attributes), 6)
 
 
-def _gemm(s: Speller) -> str:
+def _gemm(s: Expansion) -> str:
     weights = s.real(3, axis=0 if s.attributes.get("transB") else 1)
     alpha = s.attributes.get("alpha", 1.0)  # it scales the bias too
     return s.quantized(
@@ -81,21 +80,21 @@ def _gemm(s: Speller) -> str:
     )
 
 
-def _concat(s: Speller) -> str:
+def _concat(s: Expansion) -> str:
     parts = [s.real(first) for first in range(2, len(s.inputs), 3) if s.inputs[first]]
     return s.quantized(s("Concat", *parts, **s.attributes), 0)
 
 
-def _floats(s: Speller) -> str:
+def _floats(s: Expansion) -> str:
     return s("Cast", s.inputs[0], to=onnx.TensorProto.FLOAT)
 
 
-def _scaler(s: Speller) -> str:
+def _scaler(s: Expansion) -> str:
     centred = s("Sub", _floats(s), s.constant(s.attributes.get("offset", 0)))
     return s("Mul", centred, s.constant(s.attributes.get("scale", 1)))
 
 
-def _normalizer(s: Speller) -> str:
+def _normalizer(s: Expansion) -> str:
     x, axis = _floats(s), s.constant([-1], np.int64)
     kind = s.attributes.get("norm", b"MAX")
     require(kind in (b"L1", b"L2"), "only the norms L1 and L2 are supported")
@@ -104,19 +103,19 @@ def _normalizer(s: Speller) -> str:
     return s("Div", x, s("Where", s("Greater", norm, s.constant(0)), norm, s.constant(1)))
 
 
-def _binarizer(s: Speller) -> str:
+def _binarizer(s: Expansion) -> str:
     above = s("Greater", s.inputs[0], s.constant(s.attributes.get("threshold", 0)))
     return s("Cast", above, to=onnx.TensorProto.FLOAT)
 
 
-def _imputer(s: Speller) -> str:
+def _imputer(s: Expansion) -> str:
     require("imputed_value_floats" in s.attributes, "only floats are supported")
     x, missing = s.inputs[0], s.attributes.get("replaced_value_float", 0.0)
     absent = s("IsNaN", x) if np.isnan(missing) else s("Equal", x, s.constant(missing))
     return s("Where", absent, s.constant(s.attributes["imputed_value_floats"]), x)
 
 
-def _array_feature_extractor(s: Speller) -> str:
+def _array_feature_extractor(s: Expansion) -> str:
     picked = s(
         "Gather", s.inputs[0], s("Reshape", s.inputs[1], s.constant([-1], np.int64)), axis=-1
     )
@@ -124,7 +123,7 @@ def _array_feature_extractor(s: Speller) -> str:
     return s("Reshape", picked, s.constant([1, -1], np.int64)) if is_vector else picked
 
 
-def _linear_regressor(s: Speller) -> str:
+def _linear_regressor(s: Expansion) -> str:
     require(
         s.attributes.get("post_transform", b"NONE") == b"NONE", "post_transform is not supported"
     )
@@ -134,7 +133,7 @@ def _linear_regressor(s: Speller) -> str:
     return s("Add", product, s.constant(s.attributes.get("intercepts", 0)))
 
 
-EXPANSIONS: dict[str, Callable[[Speller], str]] = {
+EXPANSIONS: dict[str, Callable[[Expansion], str]] = {
     "ArrayFeatureExtractor": _array_feature_extractor,
     "Binarizer": _binarizer,
     "Imputer": _imputer,
@@ -154,16 +153,16 @@ EXPANSIONS: dict[str, Callable[[Speller], str]] = {
 }
 
 
-def _old_slice(s: Speller) -> str:
+def _old_slice(s: Expansion) -> str:
     names = [name for name in ("starts", "ends", "axes") if name in s.attributes]
     return s("Slice", s.inputs[0], *(s.constant(s.attributes[name], np.int64) for name in names))
 
 
-def _old_squeeze(operator: str, s: Speller) -> str:
+def _old_squeeze(operator: str, s: Expansion) -> str:
     return s(operator, s.inputs[0], s.constant(s.attributes["axes"], np.int64))
 
 
-def _same_max_pool(image: Shape, s: Speller) -> str:
+def _same_max_pool(image: Shape, s: Expansion) -> str:
     """With the odd one of the padding in front."""
     attributes, ones = s.attributes, [1] * len(image)
     steps = (attributes.get(name, ones) for name in ("kernel_shape", "strides", "dilations"))
@@ -178,30 +177,48 @@ def _same_max_pool(image: Shape, s: Speller) -> str:
     return s("MaxPool", s.inputs[0], **kept | {"pads": pads})
 
 
-def _mixed_power(s: Speller) -> str:
+def _batch_norm(s: Expansion) -> str:
+    x, gain, offset, mean, variance = s.inputs[:5]
+    require(s.attributes.get("spatial", 1), "statistics for each pixel are not supported")
+    epsilon = s("CastLike", s.constant(s.attributes.get("epsilon", 1e-5)), variance)
+    scale = s("Div", gain, s("Sqrt", s("Add", variance, epsilon)))
+    shape = s.constant([-1, *[1] * (s.rank_of(x) - 2)], np.int64)
+    shift = s("Reshape", s("Sub", offset, s("Mul", mean, scale)), shape)
+    return s("Add", s("Mul", x, s("Reshape", scale, shape)), shift)
+
+
+def _global(operator: str, s: Expansion) -> str:
+    return s(operator, s.inputs[0], s.constant(range(2, s.rank_of(s.inputs[0])), np.int64))
+
+
+def _mixed_power(s: Expansion) -> str:
     return s("Pow", s.inputs[0], s("CastLike", s.inputs[1], s.inputs[0]))
 
 
-def respelling(
-    node: onnx.NodeProto, inputs: Sequence[Expr], opset: int
-) -> Callable[[Speller], str] | None:
-    """For the forms of an operator that TVM or ONNX's evaluator does not know."""
+def expansion_of_form(
+    node: onnx.NodeProto, inputs: Sequence[Tensor], opset: int
+) -> Callable[[Expansion], str] | None:
+    """For the forms that TVM or ONNX's evaluator does not know, or would tie to one layout."""
+    if node.op_type in ("GlobalAveragePool", "GlobalMaxPool"):
+        return partial(_global, "ReduceMax" if node.op_type == "GlobalMaxPool" else "ReduceMean")
     if node.op_type == "Slice" and opset < 10:
         return _old_slice
     if node.op_type in ("Squeeze", "Unsqueeze") and "axes" in attributes_of(node):
         return partial(_old_squeeze, node.op_type)
     if node.op_type == "MaxPool" and attributes_of(node).get("auto_pad") == b"SAME_LOWER":
-        return partial(_same_max_pool, shape_of(inputs[0])[2:]) if len(node.output) == 1 else None
+        return partial(_same_max_pool, inputs[0].shape[2:]) if len(node.output) == 1 else None
+    if node.op_type == "BatchNormalization" and not attributes_of(node).get("training_mode"):
+        return _batch_norm if len(node.output) == 1 else None
     if node.op_type == "Pow":
-        base, exponent = map(dtype_of, inputs)
+        base, exponent = (each.dtype for each in inputs)
         return _mixed_power if "float" in base and base != exponent else None
     return None
 
 
 def expand(
-    node: onnx.NodeProto, spell: Callable[[Speller], str], rank_of: Callable[[str], int]
+    node: onnx.NodeProto, write: Callable[[Expansion], str], rank_of: Callable[[str], int]
 ) -> Sequence[onnx.NodeProto]:
-    speller = Speller(node, rank_of)
-    spell(speller)
-    speller.nodes[-1].output[0] = node.output[0]
-    return speller.nodes
+    expansion = Expansion(node, rank_of)
+    write(expansion)
+    expansion.nodes[-1].output[0] = node.output[0]
+    return expansion.nodes

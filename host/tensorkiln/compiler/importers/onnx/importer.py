@@ -4,36 +4,37 @@ import contextlib
 import io
 import warnings
 from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
+from typing import Any
 
-import numpy as np
 import onnx
-from tvm import relax
-from tvm.relax.frontend.onnx import onnx_frontend
 
-from tensorkiln.compiler.importers import scans
-from tensorkiln.compiler.importers.emitter import Emitter, dtype_of, reason_for, require, shape_of
-from tensorkiln.compiler.importers.graph import Expr, Graph, Node, constant, static_type, value_of
-from tensorkiln.compiler.importers.onnx import limits
+from tensorkiln.compiler.importers.onnx.converters import CONVERTERS, KEEPING_STORAGE, Call
 from tensorkiln.compiler.importers.onnx.expansions import (
     EXPANSIONS,
     attributes_of,
     expand,
-    respelling,
+    expansion_of_form,
 )
 from tensorkiln.compiler.importers.onnx.folding import folded
-from tensorkiln.compiler.importers.onnx.quantized import IntegerPath
 from tensorkiln.compiler.importers.onnx.recurrent import CELLS, convert_recurrent
 from tensorkiln.compiler.importers.onnx.resizing import RESIZES, resized
+from tensorkiln.compiler.importers.onnx.tvm_converters import (
+    check_domain,
+    check_known,
+    convert_with_tvm,
+)
+from tensorkiln.compiler.ir.builder import Builder
+from tensorkiln.compiler.ir.graph import Model, Origin, Tensor, reason_for, require
 from tensorkiln.errors import InputError, ModelError, UnsupportedError, summary
 from tensorkiln.model_file import MAX_NESTING, MAX_NODES, ModelFile
 from tensorkiln.tensors import Shape, TensorSpec
 
 OUR_OWN = frozenset([*EXPANSIONS, *CELLS, "If"])
+_RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _EXPANSION_OPSET = 18  # in which expansions are written
 
 
-def import_onnx(file: ModelFile, shapes: Mapping[str, Shape]) -> Graph:
+def import_onnx(file: ModelFile, shapes: Mapping[str, Shape]) -> Model:
     model = file.load_onnx()
     versions = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
     if not model.graph.output:
@@ -121,133 +122,99 @@ def _shape(value: onnx.ValueInfoProto, chosen: Shape | None) -> Shape:
 
 class _Importer:
     def __init__(self, opset: int, expected: Mapping[str, TensorSpec]) -> None:
-        self._opset, self._expected, self._emit = opset, expected, Emitter()
-        self._tvm = onnx_frontend.ONNXGraphImporter({}, {})
-        self._tvm.bb, self._parse_attributes = self._emit.builder, self._tvm._parse_attr
-        self._values: dict[str, Expr] = self._tvm._nodes
-        self._integers = IntegerPath(self._emit, self._values, opset)
+        self._opset, self._expected, self._builder = opset, expected, Builder()
+        self._values: dict[str, Any] = {}  # tensors, and lists of them for sequences
 
-    def run(self, proto: onnx.GraphProto, inputs: list[TensorSpec]) -> Graph:
-        graph = self._emit.graph
-        graph.inputs = inputs
-        try:
-            self._values |= {spec.name: self._emit.input(spec.dtype, spec.shape) for spec in inputs}
-            self._add_initializers(proto)
-        except Exception as error:
-            raise ModelError(
-                f"the model's inputs or weights cannot be read: {summary(error)}"
-            ) from error
-        return self._emit.build(lambda: self._convert_all(proto))
+    def run(self, proto: onnx.GraphProto, inputs: list[TensorSpec]) -> Model:
+        given = [Tensor(spec.dtype, spec.shape) for spec in inputs]
+        self._values |= {spec.name: value for spec, value in zip(inputs, given, strict=True)}
+        self._add_initializers(proto)
+        self._convert_all(proto)
+        results = [self._output(value.name) for value in proto.output]
+        outputs = [
+            TensorSpec(value.name, result.dtype, result.shape)
+            for value, result in zip(proto.output, results, strict=True)
+        ]
+        return Model(self._builder.graph(given, results), inputs, outputs)
 
     def _add_initializers(self, proto: onnx.GraphProto) -> None:
         for tensor in proto.initializer:
-            self._values[tensor.name] = constant(onnx.numpy_helper.to_array(tensor))
+            try:
+                self._values[tensor.name] = Tensor.constant(onnx.numpy_helper.to_array(tensor))
+            except (ValueError, TypeError, KeyError):
+                raise ModelError(f"the model's constant {tensor.name!r} is corrupt") from None
 
-    def _convert_all(self, proto: onnx.GraphProto) -> list[Expr]:
+    def _convert_all(self, proto: onnx.GraphProto) -> None:
         problems: list[tuple[str, str]] = []
-        for index, source in enumerate(proto.node):
-            node = Node(
-                index, source.op_type, (source.name or "".join(source.output[:1])).split(";")[0]
-            )
-            self._emit.begin_node(node)
-            is_ready = all(name in self._values for name in source.input if name)
+        for index, node in enumerate(proto.node):
+            name = (node.name or "".join(node.output[:1])).split(";")[0]
+            self._builder.origins = (origin := Origin(index, node.op_type, name),)
+            is_ready = all(name in self._values for name in node.input if name)
             try:
                 if is_ready or not problems:
-                    self._convert(source, self._opset, depth=0)
-                elif source.op_type not in OUR_OWN:  # an earlier problem hides all but its kind
-                    limits.check_known(source)
+                    self._convert(node, self._opset, depth=0)
+                elif node.op_type not in OUR_OWN:  # an earlier problem hides all but its kind
+                    check_known(node)
             except Exception as error:
-                problems.append((str(node), reason_for(error)))
-                for name in source.output:
+                problems.append((str(origin), reason_for(error)))
+                for name in node.output:
                     self._values.pop(name, None)
         if problems:
             raise UnsupportedError.listing(problems)
-        return [self._output(value.name) for value in proto.output]
 
     def _convert(self, node: onnx.NodeProto, opset: int, depth: int) -> None:
-        limits.check_domain(node)
+        check_domain(node)
         for name in filter(None, node.input):
             require(name in self._values, f"its input {name!r} is computed by no earlier node")
-        inputs, kind = [self._values.get(name) for name in node.input], node.op_type
-        if spell := EXPANSIONS.get(kind) or respelling(node, inputs, opset):
-            for part in expand(node, spell, lambda name: len(shape_of(self._values[name]))):
+        inputs: list[Any] = [self._values.get(name) for name in node.input]
+        if write := EXPANSIONS.get(node.op_type) or expansion_of_form(node, inputs, opset):
+            for part in expand(node, write, lambda name: len(self._values[name].shape)):
                 self._convert(part, _EXPANSION_OPSET, depth)
-            return
-        if kind == "If":
+        elif node.op_type == "If":
             self._bind(node.output, self._take_branch(node, inputs[0], depth))
-        elif kind in CELLS:
-            self._bind(node.output, convert_recurrent(self._emit, node, inputs))
-        elif kind in RESIZES and (value := resized(self._emit, node, inputs, opset)) is not None:
-            self._bind(node.output, [value])
-        elif (arrays := folded(node, inputs, opset)) is not None:
-            self._bind(list(filter(None, node.output)), list(map(constant, arrays)))
-        elif kind in ("CumSum", "TopK"):
-            self._bind(node.output, self._scan(node, inputs))
         else:
-            self._convert_with_tvm(node, inputs, opset)
-        self._integers.follow(node)
+            results = self._results(node, inputs, opset)
+            self._bind(node.output, results if isinstance(results, list) else [results])
 
-    def _scan(self, node: onnx.NodeProto, inputs: list[Expr]) -> list[Expr]:
-        emit, get = self._emit, attributes_of(node).get
-        given = value_of(inputs[1]) if len(inputs) > 1 else get("k")
-        require(given is not None, "its second input must be a constant")
-        number = int(np.ravel(given or 0)[0])
-        if node.op_type == "TopK":
-            return scans.top(emit, inputs[0], number, get("axis", -1), get("largest", 1))
-        return [scans.running_sum(emit, inputs[0], number, get("exclusive", 0), get("reverse", 0))]
+    def _results(self, node: onnx.NodeProto, inputs: list[Any], opset: int) -> Any:
+        kind, builder = node.op_type, self._builder
+        call = Call(builder, inputs, attributes_of(node), len(list(filter(None, node.output))))
+        if kind in CELLS:
+            return convert_recurrent(builder, node, inputs)
+        if kind in RESIZES and (result := resized(builder, node, inputs, opset)):
+            return result
+        if kind in KEEPING_STORAGE and (result := KEEPING_STORAGE[kind](call)):
+            return [result]
+        if (arrays := folded(node, inputs, opset)) is not None:
+            if kind in _RESHAPES:
+                return builder.reshape(inputs[0], arrays[0].shape)
+            constants = map(Tensor.constant, arrays)
+            return [next(constants) if name else None for name in node.output]
+        own = CONVERTERS[kind](call) if kind in CONVERTERS else None
+        return own or convert_with_tvm(builder, node, inputs, opset)
 
-    def _take_branch(self, node: onnx.NodeProto, condition: Expr, depth: int) -> list[Expr]:
-        known = value_of(condition)
-        require(known is not None, "its condition must be known at compile time")
+    def _take_branch(self, node: onnx.NodeProto, condition: Tensor, depth: int) -> list[Tensor]:
+        require(condition.data is not None, "its condition must be known at compile time")
         require(depth < MAX_NESTING, f"branches are nested more than {MAX_NESTING} deep")
-        branch = attributes_of(node)["then_branch" if known else "else_branch"]
+        branch = attributes_of(node)["then_branch" if condition.data else "else_branch"]
         self._add_initializers(branch)
         for inner in branch.node:
             self._convert(inner, self._opset, depth + 1)
         return [self._values[value.name] for value in branch.output]
 
-    def _convert_with_tvm(self, node: onnx.NodeProto, inputs: list[Expr], opset: int) -> None:
-        limits.check_known(node)
-        limits.check_use(node, inputs)
-        # TVM knows no extremes of bool, so those are found among bytes.
-        on_truths = node.op_type in ("ReduceMax", "ReduceMin") and dtype_of(inputs[0]) == "bool"
-        if on_truths:
-            self._values[node.input[0]] = self._emit(relax.op.astype(inputs[0], "uint8"))
-        attributes = limits.WatchedAttributes(self._parse_attributes(node.attribute))
-        self._tvm.opset, self._tvm._parse_attr = opset, lambda _: attributes
-        self._tvm._construct_nodes(SimpleNamespace(node=[node]))
-        attributes.check_all_read(node, opset)
-        self._values.pop("", None)
-        if on_truths:
-            self._values[node.input[0]] = inputs[0]
-            self._values[node.output[0]] = relax.op.astype(self._values[node.output[0]], "bool")
-        if node.op_type == "OneHot":  # TVM widens its values to 64 bits
-            hot = self._values[node.output[0]]
-            self._values[node.output[0]] = relax.op.astype(hot, dtype_of(inputs[2]))
-        names = [name for name in node.output if name in self._values]
-        self._bind(names, [self._values[name] for name in names])
-
-    def _bind(self, names: Sequence[str], values: list[Expr]) -> None:
+    def _bind(self, names: Sequence[str], values: list[Any]) -> None:
+        require(not any(names[len(values) :]), "not all of its outputs are supported")
         for name, value in zip(names, values, strict=False):
-            expected, known = self._expected.get(name), value_of(value)
-            if isinstance(value, relax.Call | relax.TupleGetItem):
-                value = self._emit(value)
-            elif expected and known is not None:  # TVM narrows some int64
-                value = constant(known.astype(expected.dtype))
-            if expected and isinstance(getattr(value, "ty", None), relax.TensorType):
-                got = TensorSpec(name, str(value.ty.dtype), shape_of(value))
-                require(got == expected, f"TVM computes {got}, where ONNX says {expected}")
+            if (expected := self._expected.get(name)) and isinstance(value, Tensor):
+                if value.data is not None and value.dtype != expected.dtype:  # TVM narrows int64
+                    value = Tensor.constant(value.data.astype(expected.dtype))
+                got = TensorSpec(name, value.dtype, value.shape)
+                require(got == expected, f"it gives {got}, where ONNX says {expected}")
             if name:
                 self._values[name] = value
 
-    def _output(self, name: str) -> Expr:
+    def _output(self, name: str) -> Tensor:
         if name not in self._values:
             raise ModelError(f"no node computes the output {name!r}")
-        value = self._values[name]
-        try:
-            self._emit.graph.outputs.append(
-                TensorSpec(name, *static_type(getattr(value, "ty", None)))
-            )
-        except UnsupportedError as error:
-            raise UnsupportedError(f"output {name!r}: {error}") from None
-        return value
+        require(isinstance(value := self._values[name], Tensor), f"output {name!r} is no tensor")
+        return value  # type: ignore[no-any-return]

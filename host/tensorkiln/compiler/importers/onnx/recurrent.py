@@ -8,10 +8,11 @@ import numpy as np
 import onnx
 from tvm import relax
 
-from tensorkiln.compiler.importers.emitter import Emitter, dtype_of, require, shape_of
-from tensorkiln.compiler.importers.graph import Expr, constant, value_of
 from tensorkiln.compiler.importers.onnx.expansions import attributes_of
-from tensorkiln.tensors import Array
+from tensorkiln.compiler.ir.builder import Builder
+from tensorkiln.compiler.ir.graph import Expr, Tensor, require
+from tensorkiln.compiler.ir.recurrence import over_time
+from tensorkiln.compiler.ir.relax_bridge import emit
 
 _ACTIVATIONS = {b"relu": relax.op.nn.relu, b"sigmoid": relax.op.sigmoid, b"tanh": relax.op.tanh}
 
@@ -38,27 +39,33 @@ class _Direction:
         return self.activations[which](relax.op.clip(value, -clip, clip) if clip else value)
 
 
-def _rnn(d: _Direction, emit: Emitter, x: Expr, h: Expr) -> list[Expr]:
-    return [emit(d.activate(0, d.from_input(0, x) + d.from_state(0, h)))]
+def _shared(value: Expr) -> Expr:
+    return relax.BlockBuilder.current().emit(value)
 
 
-def _gru(d: _Direction, emit: Emitter, x: Expr, h: Expr) -> list[Expr]:
-    update, reset = (emit(d.activate(0, d.from_input(g, x) + d.from_state(g, h))) for g in (0, 1))
+def _rnn(d: _Direction, x: Expr, h: Expr) -> list[Expr]:
+    return [d.activate(0, d.from_input(0, x) + d.from_state(0, h))]
+
+
+def _gru(d: _Direction, x: Expr, h: Expr) -> list[Expr]:
+    update, reset = (
+        _shared(d.activate(0, d.from_input(g, x) + d.from_state(g, h))) for g in (0, 1)
+    )
     is_late = d.attributes.get("linear_before_reset")
     remembered = reset * d.from_state(2, h) if is_late else d.from_state(2, reset * h)
-    news = emit(d.activate(1, d.from_input(2, x) + remembered))
-    return [emit(news + update * (h - news))]
+    news = _shared(d.activate(1, d.from_input(2, x) + remembered))
+    return [_shared(news + update * (h - news))]
 
 
-def _lstm(d: _Direction, emit: Emitter, x: Expr, h: Expr, c: Expr) -> list[Expr]:
+def _lstm(d: _Direction, x: Expr, h: Expr, c: Expr) -> list[Expr]:
     def gate(index: int, cell: Expr) -> Expr:
         total = d.from_input(index, x) + d.from_state(index, h)
-        return emit(d.activate(0, total + d.peepholes[index] * cell if d.peepholes else total))
+        return _shared(d.activate(0, total + d.peepholes[index] * cell if d.peepholes else total))
 
     admit, news = gate(0, c), d.activate(1, d.from_input(3, x) + d.from_state(3, h))
     kept = c - admit * c if d.attributes.get("input_forget") else gate(2, c) * c
-    c = emit(kept + admit * news)
-    return [emit(gate(1, c) * d.activations[2](c)), c]
+    c = _shared(kept + admit * news)
+    return [_shared(gate(1, c) * d.activations[2](c)), c]
 
 
 # The step, the count of gates, and the default activations.
@@ -69,87 +76,73 @@ CELLS: dict[str, tuple[Callable[..., list[Expr]], int, list[bytes]]] = {
 }
 
 
-def convert_recurrent(emit: Emitter, node: onnx.NodeProto, inputs: list[Expr]) -> list[Expr]:
-    x, _, recurrent, _, lengths, *initial, _ = [*inputs, *[None] * 8][:8]
-    attributes, (directions, _, units) = attributes_of(node), shape_of(recurrent)
-    batch_first = attributes.get("layout", 0)
-    x = _swapped(emit, x) if batch_first else x
-    turns, batch, _ = shape_of(x)
-    full = lengths is None or np.all(value_of(lengths) == turns)
-    require(full, "sequence_lens must be constant, and the whole length")
-    zeros = constant(np.zeros((directions, batch, units), dtype_of(x)))
-    initial = initial if node.op_type == "LSTM" else initial[:1]
-    initial = [zeros if v is None else _swapped(emit, v) if batch_first else v for v in initial]
+def convert_recurrent(builder: Builder, node: onnx.NodeProto, inputs: list[Any]) -> list[Tensor]:
+    inputs = (inputs + [None] * 8)[:8]
+    x, _, recurrent, _, lengths, *initial, _ = inputs
+    attributes, (directions, _, units) = attributes_of(node), recurrent.shape
 
-    by_direction = []
-    for index in range(directions):
-        is_reversed = index == 1 or attributes.get("direction") == b"reverse"
-        states = [emit(relax.op.take(v, constant(np.array(index)), 0)) for v in initial]
-        by_direction.append(_run(emit, node, inputs, index, x, states, is_reversed))
-    sequence, *finals = (
-        _stacked(emit, list(values), axis=int(kind == 0))
-        for kind, values in enumerate(zip(*by_direction, strict=True))
+    def swapped(value: Tensor) -> Tensor:
+        return builder.transpose(value, (1, 0, 2)) if attributes.get("layout") else value
+
+    turns, batch, _ = (x := swapped(x)).shape
+    full = lengths is None or np.all(lengths.data == turns)
+    require(full, "sequence_lens must be constant, and the whole length")
+    zeros = Tensor.constant(np.zeros((directions, batch, units), x.dtype))
+    initial = [swapped(v) if v else zeros for v in initial[: 2 if node.op_type == "LSTM" else 1]]
+    by_direction = [
+        _run(builder, node, inputs, index, x, [_item(builder, v, index) for v in initial])
+        for index in range(directions)
+    ]
+    sequences, *states = zip(*by_direction, strict=True)
+    sequence = builder.concatenate(
+        [builder.reshape(v, (turns, 1, batch, units)) for v in sequences], 1
     )
-    if batch_first:
-        return [
-            emit(relax.op.permute_dims(sequence, [2, 0, 1, 3])),
-            *(_swapped(emit, v) for v in finals),
-        ]
-    return [sequence, *finals]
+    if attributes.get("layout"):
+        sequence = builder.transpose(sequence, (2, 0, 1, 3))
+    stacks = ([builder.reshape(v, (1, batch, units)) for v in each] for each in states)
+    return [sequence, *(swapped(builder.concatenate(each, 0)) for each in stacks)]
 
 
 def _run(
-    emit: Emitter,
+    builder: Builder,
     node: onnx.NodeProto,
-    inputs: list[Expr],
+    inputs: list[Any],
     index: int,
-    x: Expr,
-    states: list[Expr],
-    is_reversed: bool,
-) -> list[Expr]:
+    x: Tensor,
+    states: list[Tensor],
+) -> list[Tensor]:
     """One direction: its sequence, and then its last states."""
-    (step, gates, defaults), attributes = CELLS[node.op_type], attributes_of(node)
+    (cell, gates, defaults), attributes = CELLS[node.op_type], attributes_of(node)
     names = [name.lower() for name in attributes.get("activations", defaults * 2)]
     require(set(names) <= _ACTIVATIONS.keys(), "only Relu, Sigmoid and Tanh are supported")
-    _, forward, recurrent, bias, *_, peepholes = [*inputs, *[None] * 8][:8]
-    if bias is None:
-        bias = constant(np.zeros((2, 2 * shape_of(forward)[1]), dtype_of(x)))
+    activations = [_ACTIVATIONS[name] for name in names[index * len(defaults) :]]
+    _, forward, recurrent, bias, *_, peepholes = inputs
+    bias = bias or Tensor.constant(np.zeros((2, 2 * forward.shape[1]), x.dtype))
     parts = [(forward, gates), (recurrent, gates), (bias, 2 * gates), (peepholes, 3)]
-    groups = [_by_gate(emit, value, index, count) for value, count in parts]
-    computed = [value for group in groups for value in group if value_of(value) is None]
+    groups = [_by_gate(builder, value, index, count) if value else [] for value, count in parts]
+    computed = [value for group in groups for value in group if value.data is None]
 
-    def body(inner: Emitter, turn: Expr, carried: list[Expr], given: list[Expr]) -> Any:
-        passed = iter(given[1:])
-        a, b, c, d = (
-            [next(passed) if value_of(v) is None else v for v in group] for group in groups
-        )
-        activations = [_ACTIVATIONS[name] for name in names[index * len(defaults) :]]
-        direction = _Direction(a, b, c, d, activations, attributes)
-        following = step(direction, inner, inner(relax.op.take(given[0], turn, 0)), *carried)
-        return following, following[:1]
+    def in_relax(values: list[Expr], w: Any, r: Any, b: Any, p: Any) -> list[Expr]:
+        return cell(_Direction(w, r, b, p, activations, attributes), *values)
 
-    ordered = emit(relax.op.flip(x, 0)) if is_reversed else x
-    finals, (sequence,) = emit.loop(shape_of(x)[0], states, [ordered, *computed], body)
-    return [emit(relax.op.flip(sequence, 0)) if is_reversed else sequence, *finals]
+    def step(inner: Builder, *values: Tensor) -> Any:
+        passed = iter(values[1 + len(states) :])
+        own = ([next(passed) if v.data is None else v for v in group] for group in groups)
+        return emit(inner, in_relax, list(values[: 1 + len(states)]), *own)
+
+    is_reversed = index == 1 or attributes.get("direction") == b"reverse"
+    order = range(x.shape[0])[:: -1 if is_reversed else 1]
+    sequence, *finals = over_time(builder, builder.along(x, 0, order), 0, states, step, computed)
+    return [builder.along(sequence, 0, order), *finals]
 
 
-def _by_gate(emit: Emitter, value: Expr, direction: int, count: int) -> list[Expr]:
+def _by_gate(builder: Builder, value: Tensor, direction: int, count: int) -> list[Tensor]:
     """One direction's part of an input, cut by gate, with matrices transposed."""
-    if value is None:
-        return []
-    data: Array | None = value_of(value)
-    if data is not None:
-        return [constant(part.T) for part in np.split(data[direction], count)]
-    own = emit(relax.op.take(value, constant(np.array(direction)), 0))
-    size = shape_of(own)[0] // count
-    parts = (relax.op.strided_slice(own, [0], [i * size], [(i + 1) * size]) for i in range(count))
-    return [emit(relax.op.permute_dims(part)) for part in parts]
+    own = _item(builder, value, direction)
+    size, order = own.shape[0] // count, range(len(own.shape))[::-1]
+    parts = (builder.along(own, 0, range(i * size, (i + 1) * size)) for i in range(count))
+    return [builder.transpose(part, order) for part in parts]
 
 
-def _stacked(emit: Emitter, values: list[Expr], axis: int) -> Expr:
-    parts = [emit(relax.op.expand_dims(value, axis)) for value in values]
-    return emit(relax.op.concat(parts, axis)) if len(parts) > 1 else parts[0]
-
-
-def _swapped(emit: Emitter, value: Expr) -> Expr:
-    return emit(relax.op.permute_dims(value, [1, 0, 2]))
+def _item(builder: Builder, value: Tensor, index: int) -> Tensor:
+    return builder.reshape(builder.along(value, 0, range(index, index + 1)), value.shape[1:])

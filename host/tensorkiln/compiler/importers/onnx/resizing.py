@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from tvm import relax
 
-from tensorkiln.compiler.importers.emitter import Emitter, dtype_of, require, shape_of
-from tensorkiln.compiler.importers.graph import Expr, constant, value_of
 from tensorkiln.compiler.importers.onnx.expansions import attributes_of
+from tensorkiln.compiler.ir.builder import Builder
+from tensorkiln.compiler.ir.graph import Tensor, require
+from tensorkiln.compiler.ir.relax_bridge import emit
 from tensorkiln.model_file import MAX_ELEMENTS
 from tensorkiln.tensors import Array
 
@@ -33,15 +33,17 @@ _ROUNDINGS: dict[bytes, Callable[[Array], Array]] = {
 }
 
 
-def resized(emit: Emitter, node: onnx.NodeProto, inputs: list[Expr], opset: int) -> Expr | None:
+def resized(
+    builder: Builder, node: onnx.NodeProto, inputs: list[Tensor], opset: int
+) -> Tensor | None:
     """None for the modes that are left to TVM."""
     attributes, value, is_old = attributes_of(node), inputs[0], opset < 11
-    shape, mode = shape_of(value), attributes.get("mode", b"nearest")
+    shape, mode = value.shape, attributes.get("mode", b"nearest")
     default = b"asymmetric" if is_old else b"half_pixel"
     transform = attributes.get("coordinate_transformation_mode", default)
     scales, sizes = _scales_and_sizes(attributes, inputs, is_old)
     is_ours = (
-        (mode == b"nearest" or (mode == b"linear" and "float" in dtype_of(value)))
+        (mode == b"nearest" or (mode == b"linear" and "float" in value.dtype))
         and transform in _TRANSFORMS
         and not attributes.get("antialias")
         and attributes.get("keep_aspect_ratio_policy", b"stretch") == b"stretch"
@@ -59,23 +61,24 @@ def resized(emit: Emitter, node: onnx.NodeProto, inputs: list[Expr], opset: int)
         if mode == b"nearest":
             usual = (b"ceil" if scale < 1 else b"floor") if is_old else b"round_prefer_floor"
             nearest = _ROUNDINGS[attributes.get("nearest_mode", usual)](places)
-            value = _taken(emit, value, nearest, axis)
+            value = builder.take(value, nearest, axis)
             continue
-        shares = (places % 1).astype(dtype_of(value)).reshape(-1, *[1] * (len(shape) - axis - 1))
-        low, high = (_taken(emit, value, side(places), axis) for side in (np.floor, np.ceil))
-        value = emit(low * constant(1 - shares) + high * constant(shares))
+        shares = (places % 1).astype(value.dtype).reshape(-1, *[1] * (len(shape) - axis - 1))
+        low, high = (builder.take(value, side(places), axis) for side in (np.floor, np.ceil))
+        weights = map(Tensor.constant, (1 - shares, shares))
+        value = emit(builder, lambda a, b, p, q: a * p + b * q, low, high, *weights)
     return value
 
 
 def _scales_and_sizes(
-    attributes: dict[str, Any], inputs: list[Expr], is_old: bool
+    attributes: dict[str, Any], inputs: list[Tensor], is_old: bool
 ) -> tuple[Array, Array]:
     """For every axis. Of the two inputs, the unused one may be absent or empty."""
     given = [*inputs[1 if is_old else 2 :], None, None][:2]
-    arrays = [np.empty(0) if value is None else value_of(value) for value in given]
+    arrays = [np.empty(0) if value is None else value.data for value in given]
     factors, wanted = arrays
     require(factors is not None and wanted is not None, "a shape depends on the data")
-    old = np.array(shape_of(inputs[0]), np.float32)
+    old = np.array(inputs[0].shape, np.float32)
     axes, scales, sizes = attributes.get("axes", slice(None)), np.ones_like(old), old.copy()
     if wanted is not None and wanted.size:
         sizes[axes] = wanted
@@ -96,7 +99,3 @@ def _places(transform: bytes, old: int, new: int, scale: Any) -> Array:
     if transform == b"asymmetric" or (transform == b"pytorch_half_pixel" and new == 1):
         return np.asarray(steps / scale)
     return np.asarray((steps + 0.5) / scale - (transform != b"tf_half_pixel_for_nn") / 2)
-
-
-def _taken(emit: Emitter, value: Expr, places: Array, axis: int) -> Expr:
-    return emit(relax.op.take(value, constant(places.astype(np.int32)), axis))

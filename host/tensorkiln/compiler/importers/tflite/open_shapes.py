@@ -9,14 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import tflite
 
-from tensorkiln.compiler.importers.emitter import require
-from tensorkiln.compiler.importers.graph import value_of
-from tensorkiln.compiler.importers.layers import Axis
 from tensorkiln.compiler.importers.tflite.movement import slice_ranges
-from tensorkiln.compiler.importers.tflite.reader import Operator, Tensor
+from tensorkiln.compiler.importers.tflite.reader import FileOperator, FileTensor
 from tensorkiln.compiler.importers.tflite.scope import Scope, known, required_options
+from tensorkiln.compiler.ir.graph import require
 from tensorkiln.model_file import MAX_ELEMENTS
 from tensorkiln.tensors import Shape
 
@@ -36,12 +33,10 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 }
 
 
-def fold(scope: Scope, op: Operator) -> bool:
+def fold(scope: Scope, op: FileOperator) -> bool:
     """Makes the result a constant, if it follows from shapes alone."""
-    kind = op.node.operator
-    operands = [
-        value_of(scope.values.get(t.index)) if t.data is None else t.data for t in op.inputs
-    ]
+    kind = op.kind
+    operands = [scope.values.get(t.index, t).data for t in op.inputs]
     are_known = all(operand is not None for operand in operands)
     if kind == "SHAPE":
         data = np.array(op.inputs[0].shape)
@@ -62,14 +57,14 @@ def fold(scope: Scope, op: Operator) -> bool:
     return True
 
 
-def settle_results(op: Operator) -> None:
+def settle_results(op: FileOperator) -> None:
     """For the converters that read their result's shape. The others' is taken from their value."""
     for result in op.outputs:
         if any(result.open_axes) and (shape := _shape(op, result)) is not None:
             settle(result, shape)
 
 
-def settle(tensor: Tensor, shape: Any) -> None:
+def settle(tensor: FileTensor, shape: Any) -> None:
     """Takes the open sizes from `shape`."""
     if any(tensor.open_axes) and len(shape) == len(tensor.shape):
         sizes = zip(shape, tensor.shape, tensor.open_axes, strict=True)
@@ -78,8 +73,8 @@ def settle(tensor: Tensor, shape: Any) -> None:
         require(is_sound, f"it gives the shape {list(tensor.shape)}")
 
 
-def _shape(op: Operator, result: Tensor) -> Shape | None:
-    kind, source = op.node.operator, op.inputs[0].shape if op.inputs else ()
+def _shape(op: FileOperator, result: FileTensor) -> Shape | None:
+    kind, source = op.kind, op.inputs[0].shape if op.inputs else ()
     count = math.prod(source)
     if kind == "RESHAPE" and len(op.inputs) > 1:
         sizes = known(op.inputs[1]).tolist()
@@ -108,8 +103,6 @@ def _shape(op: Operator, result: Tensor) -> Shape | None:
         return tuple(known(op.inputs[0]).tolist())
     if kind.startswith("RESIZE_"):
         return (source[0], *known(op.inputs[1]).tolist(), source[3])
-    if kind in ("CONV_2D", "DEPTHWISE_CONV_2D", "AVERAGE_POOL_2D", "MAX_POOL_2D"):
-        return _slid(op)
     if kind == "STRIDED_SLICE":
         sizes = [len(axis) for axis in slice_ranges(op)]
         mask = required_options(op, "StridedSliceOptions").ShrinkAxisMask()
@@ -117,28 +110,9 @@ def _shape(op: Operator, result: Tensor) -> Shape | None:
     if kind == "SPLIT":
         axis, whole = known(op.inputs[0]).item() % len(result.shape), op.inputs[1].shape
         return (*whole[:axis], whole[axis] // len(op.outputs), *whole[axis + 1 :])
-    return source if kind in ("LOG_SOFTMAX", "SOFTMAX", "SPLIT_V") else None
+    return source if kind == "SPLIT_V" else None
 
 
 def _without(shape: Shape, axes: Any, keeps_rank: bool) -> Shape:
     gone = {int(axis) % len(shape) for axis in axes}
     return tuple(1 if i in gone else n for i, n in enumerate(shape) if keeps_rank or i not in gone)
-
-
-def _slid(op: Operator) -> Shape:
-    batch, *image, channels = op.inputs[0].shape
-    if options := op.options("Pool2DOptions"):
-        taps, dilation = (options.FilterHeight(), options.FilterWidth()), (1, 1)
-    else:
-        options = op.options("DepthwiseConv2DOptions") or required_options(op, "Conv2DOptions")
-        weights, dilation = (
-            op.inputs[1].shape,
-            (options.DilationHFactor(), options.DilationWFactor()),
-        )
-        taps, channels = (
-            (weights[1], weights[2]),
-            weights[0 if op.node.operator == "CONV_2D" else 3],
-        )
-    strides, same = (options.StrideH(), options.StrideW()), options.Padding() == tflite.Padding.SAME
-    axes = (Axis.fitting(image[i], taps[i], strides[i], dilation[i], same) for i in (0, 1))
-    return (batch, *(axis.outputs for axis in axes), channels)

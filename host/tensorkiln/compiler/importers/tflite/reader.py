@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 import tflite
 
-from tensorkiln.compiler.importers.graph import Node
-from tensorkiln.errors import ModelError, UnsupportedError, summary
+from tensorkiln.compiler.ir.graph import Origin, Quantization, Tensor, require
+from tensorkiln.errors import ModelError
 from tensorkiln.model_file import MAX_ELEMENTS, MAX_NODES, ModelFile
 from tensorkiln.tensors import Array, Shape, TensorSpec
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 # What flatbuffers raises when an offset leads nowhere.
 _DAMAGE = (struct.error, IndexError, TypeError, ValueError, AttributeError)
-_OPAQUE_TYPES = {"string", "variant", "int4", "bfloat16", "unknown"}
+_OPAQUE_TYPES = {"string", "variant", "int4", "bfloat16", "complex64", "complex128", "unknown"}
 
 
 def enum_names(enum: type) -> dict[int, str]:
@@ -31,7 +31,7 @@ _OPTIONS = enum_names(tflite.BuiltinOptions)
 
 
 @dataclass(eq=False)
-class Tensor:
+class FileTensor:
     index: int
     name: str
     dtype: str
@@ -50,44 +50,61 @@ class Tensor:
         return self.scales.size > 0 and "int" in self.dtype
 
     @property
-    def scale(self) -> float:
-        if self.scales.size != 1 or not 0 < self.scales[0] < math.inf:
-            raise UnsupportedError(f"tensor {self.name!r} needs exactly one positive scale")
-        return float(self.scales[0])
+    def has_values(self) -> bool:
+        return not self.obstacle and self.dtype != "resource"
 
     @property
-    def zero_point(self) -> int:
-        code = int(self.zero_points[0]) if self.zero_points.size else 0
-        if not np.iinfo(self.dtype).min <= code <= np.iinfo(self.dtype).max:
-            raise UnsupportedError(f"tensor {self.name!r} has the zero point {code}")
-        return code
+    def quantization(self) -> Quantization | None:
+        if not self.is_quantized:
+            return None
+        axis = min(self.quantized_axis, len(self.shape) - 1)  # some biases name their weights'
+        shape = [self.scales.size if each == axis else 1 for each in range(len(self.shape))]
+        zero_points = self.zero_points if self.zero_points.any() else 0 * self.scales
+        if self.scales.size == 1:
+            return Quantization.of(self.scales[0], zero_points[0])
+        fits = axis >= 0 and self.scales.size == zero_points.size == self.shape[axis]
+        require(fits, f"tensor {self.name!r} needs one scale, or one for each channel")
+        return Quantization.of(self.scales.reshape(shape), zero_points.reshape(shape))
 
-    def is_quantized_like(self, other: "Tensor") -> bool:
+    def declared(self) -> Tensor:
+        return Tensor(self.dtype, self.shape, self.quantization)
+
+    def is_quantized_like(self, other: "FileTensor") -> bool:
         if not (self.is_quantized and other.is_quantized):
             return self.dtype == other.dtype
-        return abs(self.scale - other.scale) <= 1e-6 and self.zero_point == other.zero_point
+        return self.declared().is_quantized_nearly_like(other.declared())
 
     @property
     def spec(self) -> TensorSpec:
         if self.is_quantized and self.scales.any():
-            return TensorSpec(self.name, self.dtype, self.shape, self.scale, self.zero_point)
+            value = self.declared()
+            return TensorSpec(self.name, self.dtype, self.shape, value.scale, value.zero_point)
         return TensorSpec(self.name, self.dtype, self.shape)
 
 
 @dataclass(frozen=True)
-class Operator:
-    node: Node
+class FileOperator:
+    origin: Origin
     is_custom: bool
-    operands: list[Tensor | None]  # an optional input that is left out is None
-    outputs: list[Tensor]
+    operands: list[FileTensor | None]  # an optional input that is left out is None
+    outputs: list[FileTensor]
     table: Any  # the flatbuffer's own view
 
     @property
-    def inputs(self) -> list[Tensor]:
+    def kind(self) -> str:
+        return self.origin.operator
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether any of its activations is."""
+        return any(t.is_quantized and t.data is None for t in self.inputs + self.outputs)
+
+    @property
+    def inputs(self) -> list[FileTensor]:
         return [tensor for tensor in self.operands if tensor is not None]
 
     @property
-    def result(self) -> Tensor:
+    def result(self) -> FileTensor:
         return self.outputs[0]
 
     def options(self, kind: str) -> Any:
@@ -101,9 +118,9 @@ class Operator:
 
 @dataclass(frozen=True)
 class Subgraph:
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-    operators: list[Operator]
+    inputs: list[FileTensor]
+    outputs: list[FileTensor]
+    operators: list[FileOperator]
     model: Any  # the flatbuffer's own views
     table: Any
 
@@ -118,8 +135,8 @@ def read_subgraphs(file: ModelFile) -> list[Subgraph]:
             raise ModelError(f"{file.path} is corrupt, or has over {MAX_NODES:,} operators")
         _within(0, len(tables))
         return [_subgraph(file, model, table) for table in tables]
-    except _DAMAGE as error:
-        raise ModelError(f"{file.path} is truncated or corrupt: {summary(error)}") from None
+    except _DAMAGE:
+        raise ModelError(f"{file.path} is truncated or corrupt") from None
 
 
 def _subgraph(file: ModelFile, model: Any, table: Any) -> Subgraph:
@@ -133,12 +150,13 @@ def _subgraph(file: ModelFile, model: Any, table: Any) -> Subgraph:
     )
 
 
-def _tensor(file: ModelFile, model: Any, graph: Any, index: int) -> Tensor:
+def _tensor(file: ModelFile, model: Any, graph: Any, index: int) -> FileTensor:
     table = graph.Tensors(index)
     dtype = _TYPES.get(table.Type(), "unknown")
     shape = tuple(int(size) for size in _vector(table.ShapeAsNumpy()))
     if len(shape) > 16 or min(shape, default=0) < 0 or math.prod(shape) > MAX_ELEMENTS:
-        raise ValueError(f"tensor {index} has the shape {list(shape[:16])}")
+        problem = f"tensor {index} has the shape {list(shape[:16])}"
+        raise ModelError(f"{file.path} is too large or corrupt: {problem}")
     quantization = table.Quantization()
     scales = _vector(quantization.ScaleAsNumpy() if quantization else 0)
     zero_points = _vector(quantization.ZeroPointAsNumpy() if quantization else 0)
@@ -160,12 +178,12 @@ def _tensor(file: ModelFile, model: Any, graph: Any, index: int) -> Tensor:
     name, is_variable = _text(table.Name()), table.IsVariable()
     signature = _vector(table.ShapeSignatureAsNumpy()).tolist() if data is None else []
     open_axes = tuple(size < 0 for size in signature) if len(signature) == len(shape) else ()
-    return Tensor(
+    return FileTensor(
         index, name, dtype, shape, scales, zero_points, axis, is_variable, data, obstacle, open_axes
     )
 
 
-def _operator(model: Any, graph: Any, index: int, tensors: list[Tensor]) -> Operator:
+def _operator(model: Any, graph: Any, index: int, tensors: list[FileTensor]) -> FileOperator:
     table = graph.Operators(index)
     code = model.OperatorCodes(_within(table.OpcodeIndex(), model.OperatorCodesLength()))
     number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
@@ -177,8 +195,8 @@ def _operator(model: Any, graph: Any, index: int, tensors: list[Tensor]) -> Oper
     ]
     outputs = _pick(tensors, table.OutputsAsNumpy())
     # An operator goes by its output's name, to which the converter appends all that it fused.
-    node = Node(index, kind, outputs[0].name.split(";")[0] if outputs else "")
-    return Operator(node, is_custom, operands, outputs, table)
+    origin = Origin(index, kind, outputs[0].name.split(";")[0] if outputs else "")
+    return FileOperator(origin, is_custom, operands, outputs, table)
 
 
 def _pick(items: Sequence[T], indices: Any) -> list[T]:

@@ -1,21 +1,22 @@
 """What a converter works with: the values of one subgraph's tensors, and checks on operators."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tflite
 
-from tensorkiln.compiler.importers.emitter import Emitter, require
-from tensorkiln.compiler.importers.graph import Expr, constant
-from tensorkiln.compiler.importers.layers import Codes, Formula, Limits
-from tensorkiln.compiler.importers.tflite.reader import Operator, Subgraph, Tensor
+from tensorkiln.compiler.importers.tflite.reader import FileOperator, FileTensor, Subgraph
+from tensorkiln.compiler.ir.builder import Builder
+from tensorkiln.compiler.ir.graph import UNLIMITED, Limits, Tensor, require
+from tensorkiln.compiler.ir.operators import Operator
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.tensors import Array
+from tensorkiln.tensors import Array, Shape
 
 _ACTIVATION_LIMITS = {
-    tflite.ActivationFunctionType.NONE: (-math.inf, math.inf),
+    tflite.ActivationFunctionType.NONE: UNLIMITED,
     tflite.ActivationFunctionType.RELU: (0.0, math.inf),
     tflite.ActivationFunctionType.RELU6: (0.0, 6.0),
     tflite.ActivationFunctionType.RELU_N1_TO_1: (-1.0, 1.0),
@@ -23,74 +24,64 @@ _ACTIVATION_LIMITS = {
 
 
 class Scope:
-    def __init__(self, emit: Emitter, subgraphs: list[Subgraph], index: int) -> None:
-        self.emit, self.subgraphs, self.subgraph = emit, subgraphs, subgraphs[index]
-        self.values: dict[int, Expr] = {}  # by tensor
+    def __init__(self, builder: Builder, subgraphs: list[Subgraph], index: int) -> None:
+        self.builder, self.subgraphs, self.subgraph = builder, subgraphs, subgraphs[index]
+        self.values: dict[int, Tensor] = {}  # by the tensor's index
         self.handles: dict[int, tuple[bytes, bytes]] = {}  # each resource tensor's variable
-        self.initial: dict[tuple[bytes, bytes], Array] = {}
-        self._states: dict[object, Expr] = {}
+        self.initial: dict[Any, Array] = {}  # by state
+        self.first: dict[Any, Tensor] = {}  # each state as a run finds it
+        self.latest: dict[Any, Tensor] = {}
 
-    def __getitem__(self, tensor: Tensor) -> Expr:
+    def __getitem__(self, tensor: FileTensor) -> Tensor:
         if tensor.is_variable:
-            return self.emit.read(self.state(tensor.index, tensor))
+            return self.read(tensor.index, tensor)
         if tensor.index in self.values:
             return self.values[tensor.index]
-        if tensor.data is None:
-            raise UnsupportedError(f"tensor {tensor.name!r} is read, but nothing computes it")
-        return constant(tensor.data)
+        require(tensor.data is not None, f"tensor {tensor.name!r} is read, but nothing computes it")
+        return Tensor.constant(tensor.data, tensor.quantization)
 
-    def real(self, tensor: Tensor) -> Expr:
+    def real(self, tensor: FileTensor) -> Tensor:
         """As floats, for an operator whose weights alone are quantized."""
-        if not tensor.is_quantized:
-            return self[tensor]
-        data, scales = known(tensor), tensor.scales
-        axes = [-1 if axis == tensor.quantized_axis else 1 for axis in range(data.ndim)]
-        if tensor.zero_points.any():
-            data = data - tensor.zero_points.reshape(axes)
-        else:
-            self.emit.outermost.graph.weight_scales.append(scales)
-        return constant(data.astype(np.float32) * scales.reshape(axes))
+        return self[tensor].widened() if tensor.is_quantized else self[tensor]
 
-    def state(self, key: Any, like: Tensor) -> Expr:
-        if key not in self._states:
-            zero = like.zero_point if like.is_quantized else 0
-            blank = np.full(like.shape, zero, like.dtype)
-            self._states[key] = self.emit.state(self.initial.get(key, blank).reshape(like.shape))
-        return self._states[key]
+    def operands(self, op: FileOperator) -> list[Tensor]:
+        return list(map(self.__getitem__ if op.is_quantized else self.real, op.inputs))
 
-    def elementwise(self, op: Operator, formula: Formula) -> Expr:
-        inputs = [self[tensor] for tensor in op.inputs]
-        return self.emit.elementwise(op.node.operator.lower(), formula, inputs, op.result.dtype)
+    def compute(
+        self, op: FileOperator, operator: Operator, inputs: Sequence[Tensor], shape: Shape
+    ) -> Tensor:
+        result = Tensor(op.result.dtype, shape, op.result.quantization)
+        return self.builder.add(replace(operator, arithmetic="tflite"), inputs, result)
+
+    def read(self, state: Any, like: FileTensor) -> Tensor:
+        if state not in self.first:
+            require(not self.builder.depth, "state inside a loop is not supported")
+            self.first[state] = self.latest[state] = value = like.declared()
+            blank = np.full(like.shape, value.zero_point, like.dtype)
+            self.initial[state] = self.initial.get(state, blank).reshape(like.shape)
+        return self.latest[state]
+
+    def write(self, state: Any, like: FileTensor, value: Tensor) -> None:
+        self.latest[state] = self.builder.reinterpret(value, self.read(state, like))
 
 
 # Returns the operator's result, or a list of them.
-Converter = Callable[[Scope, Operator], Any]
+Converter = Callable[[Scope, FileOperator], Any]
 
 
-def known(tensor: Tensor) -> Array:
+def known(tensor: FileTensor) -> Array:
     if tensor.data is None:
         raise UnsupportedError(f"its input {tensor.name!r} must be a constant")
     return tensor.data
 
 
-def required_options(op: Operator, kind: str) -> Any:
+def required_options(op: FileOperator, kind: str) -> Any:
     options = op.options(kind)
     require(options is not None, f"its {kind} are missing")
     return options
-
-
-def require_types(allowed: str, *tensors: Tensor) -> None:
-    """All have one and the same of the types that `allowed` lists."""
-    types = sorted({tensor.dtype for tensor in tensors})
-    is_allowed = len(types) == 1 and types[0] in allowed.split()
-    require(is_allowed, f"it takes {allowed.replace(' ', ' or ')}, not {' with '.join(types)}")
 
 
 def activation_limits(options: Any) -> Limits:
     activation = options.FusedActivationFunction() if options else 0
     require(activation in _ACTIVATION_LIMITS, "its fused activation is not supported")
     return _ACTIVATION_LIMITS[activation]
-
-
-def codes(tensor: Tensor, options: Any = None) -> Codes:
-    return Codes.spanning(tensor.dtype, tensor.scale, tensor.zero_point, activation_limits(options))

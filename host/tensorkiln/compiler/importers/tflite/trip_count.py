@@ -39,8 +39,8 @@ def trip_count(condition: Subgraph, body: Subgraph, initial: list[Any]) -> int:
 def _evaluate(subgraph: Subgraph, inputs: list[Any]) -> list[Any]:
     values = {tensor.index: value for tensor, value in zip(subgraph.inputs, inputs, strict=True)}
     for op in subgraph.operators:
-        if op.node.operator in _COUNTING and not any(t.is_quantized for t in op.inputs):
+        if op.kind in _COUNTING and not any(t.is_quantized for t in op.inputs):
             operands: list[Any] = [values.get(tensor.index, tensor.data) for tensor in op.inputs]
             if all(operand is not None and operand.size == 1 for operand in operands):
-                values[op.result.index] = _COUNTING[op.node.operator](*operands)
+                values[op.result.index] = _COUNTING[op.kind](*operands)
     return [values.get(tensor.index, tensor.data) for tensor in subgraph.outputs]

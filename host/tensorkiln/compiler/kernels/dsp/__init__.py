@@ -1,6 +1,6 @@
 """Kernels for Arm cores with the DSP extension, built on SMLAD's two multiply-adds a cycle."""
 
-from tensorkiln.compiler.importers.layers import Conv, FloatConv, Pool
+from tensorkiln.compiler.ir.layers import Conv, FloatConv, Pool
 from tensorkiln.compiler.kernels.dsp import floats, tile
 from tensorkiln.compiler.kernels.dsp.depthwise import depthwise
 from tensorkiln.compiler.kernels.dsp.pool import LARGEST

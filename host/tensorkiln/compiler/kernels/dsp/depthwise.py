@@ -4,15 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tensorkiln.compiler.importers.layers import Conv
+from tensorkiln.compiler.ir.layers import Conv
 from tensorkiln.compiler.kernels.assembly import Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.dsp.requantize import Requantizer
 from tensorkiln.compiler.kernels.movers import BlockMover
+from tensorkiln.compiler.kernels.packing import pack_halves, word_stream
 from tensorkiln.compiler.kernels.program import Candidate, Helper
 from tensorkiln.compiler.kernels.rows import Row, by_rows, suits_rows
-from tensorkiln.compiler.kernels.streams import pack_halves, word_stream
-from tensorkiln.compiler.kernels.windows import span
 from tensorkiln.hardware import Hardware
 from tensorkiln.tensors import Array
 
@@ -22,7 +21,14 @@ _SPARE, _SUMS, _COUNTER = Thumb2.REGISTERS[3:8], Thumb2.REGISTERS[8:12], Thumb2.
 
 def depthwise(layer: Conv, _: Hardware) -> Iterator[Candidate]:
     if suits_rows(layer) and layer.filters >= 4 and Requantizer.can_handle(layer):
-        yield by_rows(layer, BlockMover(), _Routine(layer).emit, "SMLAD, 4 channels by 2 taps", 3.3)
+        yield by_rows(
+            layer,
+            BlockMover(),
+            _Routine(layer).emit,
+            "smlad-rows",
+            "SMLAD, 4 channels by 2 taps",
+            3.3,
+        )
 
 
 class _Routine:
@@ -41,7 +47,7 @@ class _Routine:
             self._routine(row, stream.nbytes),
             windows.pointer(),
             Place(k.constant("weights", stream)).pointer(),
-            output.pointer(span(self._layer, row.pixels)),
+            output.pointer(self._layer.span(row.pixels)),
         )
 
     def _stream(self, filters: Array, lanes: int) -> Array:

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorkiln.compiler.importers.graph import Expr
-from tensorkiln.compiler.importers.layers import FloatConv
-from tensorkiln.compiler.kernels.assembly import Thumb2, Twin
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.layers import FloatConv
+from tensorkiln.compiler.kernels.assembly import CFallback, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.columns import Columns
 from tensorkiln.compiler.kernels.movers import BlockMover
+from tensorkiln.compiler.kernels.patches import Patches
 from tensorkiln.compiler.kernels.portable.conv import SummingTile
 from tensorkiln.compiler.kernels.tiling import Tile, split_loop
 from tensorkiln.hardware import Hardware
@@ -31,7 +31,7 @@ def tiles(layer: FloatConv, hardware: Hardware) -> Iterator[Tile]:
             (4, 1),
             (1, 2),
         ):
-            yield _ScalarTile(Columns(layer, pixels, BlockMover()), block, _UNROLL)
+            yield _ScalarTile(Patches(layer, pixels, BlockMover()), block, _UNROLL)
 
 
 class FloatTile(SummingTile):
@@ -48,25 +48,25 @@ class FloatTile(SummingTile):
         """The pointer to the sums moves on to the next block's."""
         raise NotImplementedError
 
-    def block_cycles(self) -> float:
-        return self.columns.length * (self.step_length + 1) + 12 * self.pixels * self.block + 10
+    def block_cycles(self, hardware: Hardware) -> float:
+        return self.patches.length * (self.step_length + 1) + 12 * self.pixels * self.block + 10
 
     def emit_sums(
-        self, k: KernelBuilder, columns: Place, sums: Place, first: Expr, blocks: Expr
+        self, k: KernelBuilder, patches: Place, sums: Place, first: Expr, blocks: Expr
     ) -> None:
-        length, asm = self.columns.length, Thumb2(float_registers=True)
-        patches = ["r4", "r5", "r6", "r7", "r8"][: self.pixels]
+        length, asm = self.patches.length, Thumb2(float_registers=True)
+        pointers = ["r4", "r5", "r6", "r7", "r8"][: self.pixels]
         head, turns, unroll = split_loop(length, min(self.unroll // self.step_length, 32))
         top = asm.label()
-        for pixel, patch in enumerate(patches):
+        for pixel, patch in enumerate(pointers):
             asm.add(patch, 4 * pixel * length, "r0")
         for step in range(head):
-            self.emit_step(asm, patches, 4 * step, is_first=step == 0)
+            self.emit_step(asm, pointers, 4 * step, is_first=step == 0)
         if turns:
             with asm.repeat(_COUNTER, turns):
                 for step in range(head, head + unroll):
-                    self.emit_step(asm, patches, 4 * step, is_first=False)
-                for patch in patches:
+                    self.emit_step(asm, pointers, 4 * step, is_first=False)
+                for patch in pointers:
                     asm.add(patch, 4 * unroll)
         self.emit_stores(asm)
         asm(f"subs {_BLOCKS}, #1")
@@ -74,22 +74,22 @@ class FloatTile(SummingTile):
         routine = asm.routine(
             "sums",
             f"Blocks of {self.block} filters over {self.pixels} patch(es) of {length} floats.",
-            ["const float *columns", "const float *weights", "float *sums", "int32_t blocks"],
-            Twin(self.condition, self._in_c()),
+            ["const float *patches", "const float *weights", "float *sums", "int32_t blocks"],
+            CFallback(self.condition, self._in_c()),
         )
         weights = Place(k.constant("weights", self.weights().swapaxes(1, 2)))
         start = weights + first * (self.block * length)
-        k.call(routine, columns.pointer(), start.pointer(), sums.pointer(), blocks)
+        k.call(routine, patches.pointer(), start.pointer(), sums.pointer(), blocks)
 
     def _in_c(self) -> str:
-        length, block, pixels = self.columns.length, self.block, self.pixels
+        length, block, pixels = self.patches.length, self.block, self.pixels
         return f"""\
 for (int32_t i = 0; i < blocks * {block * pixels}; i++) {{
     const int32_t filter = i / {pixels}, pixel = i % {pixels};
     const float *first = weights + filter / {block} * {block * length} + filter % {block};
     float sum = 0;
     for (int32_t j = 0; j < {length}; j++) {{
-        sum += columns[pixel * {length} + j] * first[j * {block}];
+        sum += patches[pixel * {length} + j] * first[j * {block}];
     }}
     sums[filter * {self.sum_index(1, 0)} + pixel * {self.sum_index(0, 1)}] = sum;
 }}"""
@@ -98,11 +98,11 @@ for (int32_t i = 0; i < blocks * {block * pixels}; i++) {{
 class _ScalarTile(FloatTile):
     """VFMA takes three cycles, and VMUL with VADD two, if no result is used at once."""
 
-    method = "VMUL and VADD"
+    key, method = "vmul-vadd", "VMUL and VADD"
     condition = "defined(__ARM_FP) && (__ARM_FP & 4)"
 
-    def __init__(self, columns: Columns, block: int, unroll: int) -> None:
-        super().__init__(columns, block, unroll)
+    def __init__(self, patches: Patches, block: int, unroll: int) -> None:
+        super().__init__(patches, block, unroll)
         self.step_length = 1 + self.pixels + block + 2 * self.pixels * block
 
     def emit_step(self, asm: Thumb2, patches: list[str], offset: int, is_first: bool) -> None:
@@ -124,4 +124,4 @@ class _ScalarTile(FloatTile):
 
 
 def _span(first: int, count: int) -> str:
-    return f"s{first}" + f"-s{first + count - 1}" * (count > 1)
+    return f"s{first}-s{first + count - 1}" if count > 1 else f"s{first}"

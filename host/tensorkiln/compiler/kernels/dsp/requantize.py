@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorkiln.compiler.importers.fixed_point import rescale
-from tensorkiln.compiler.importers.layers import Conv
+from tensorkiln.compiler.ir.fixed_point import rescale
+from tensorkiln.compiler.ir.layers import Conv
 from tensorkiln.compiler.kernels.assembly import Thumb2
 from tensorkiln.tensors import Array
 

@@ -4,20 +4,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorkiln.compiler.importers.graph import Expr
-from tensorkiln.compiler.importers.layers import Conv
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.layers import Conv
 from tensorkiln.compiler.kernels.assembly import Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.columns import Columns, Widened
 from tensorkiln.compiler.kernels.dsp.requantize import Requantizer
 from tensorkiln.compiler.kernels.movers import BlockMover
+from tensorkiln.compiler.kernels.packing import pack_halves, word_stream
+from tensorkiln.compiler.kernels.patches import Patches, Widened
 from tensorkiln.compiler.kernels.program import Helper
-from tensorkiln.compiler.kernels.streams import pack_halves, word_stream
 from tensorkiln.compiler.kernels.tiling import Tile, split_loop
 from tensorkiln.hardware import Hardware
 from tensorkiln.tensors import Array
 
-_COLUMNS, _STREAM, *_FREE = Thumb2.REGISTERS
+_PATCHES, _STREAM, *_FREE = Thumb2.REGISTERS
 _UNROLL = 176  # near 700 bytes, which small caches still hold
 
 _WIDEN = Helper(
@@ -56,16 +56,16 @@ def tiles(layer: Conv, hardware: Hardware) -> Iterator[Tile]:
         return
     magnitudes = np.abs(layer.matrix)
     stacked = bool(np.all(magnitudes < 128) and np.all(magnitudes.sum(axis=1) * 128 < 2**23))
-    forms: list[Columns] = [_Halves(layer, pixels, BlockMover()) for pixels in (1, 2, 3)]
+    forms: list[Patches] = [_Halves(layer, pixels, BlockMover()) for pixels in (1, 2, 3)]
     if layer.weights[0].size >= 4:
-        forms.append(Columns(layer, 1, BlockMover()))
-    for columns in forms:
+        forms.append(Patches(layer, 1, BlockMover()))
+    for patches in forms:
         for pairs in range(1, min((layer.group_filters + 1) // 2, 3) + 1):
-            spare = max(columns.pixels + pairs + (not stacked) + 1, 5)
-            in_reach = (columns.pixels - 1) * layer.output_step + 2 * pairs <= Thumb2.MAX_OFFSET
+            spare = max(patches.pixels + pairs + (not stacked) + 1, 5)
+            in_reach = (patches.pixels - 1) * layer.output_step + 2 * pairs <= Thumb2.MAX_OFFSET
             free = min(len(_FREE), hardware.registers - 2)
-            if 2 * columns.pixels * pairs + spare <= free and in_reach:
-                yield _SmladTile(layer, columns, pairs, stacked)
+            if 2 * patches.pixels * pairs + spare <= free and in_reach:
+                yield _SmladTile(layer, patches, pairs, stacked)
 
 
 class _SmladTile(Tile):
@@ -75,26 +75,27 @@ class _SmladTile(Tile):
     When `stacked`, the second's need no extracting: SMLAD on the word as it is sums first +
     256 * second, from which the second filter's sum follows as long as it fits 24 bits.
 
-    Columns that are not widened yet are widened in the loop, which costs time and saves RAM.
+    Patches that are not widened yet are widened in the loop, which costs time and saves RAM.
     """
 
-    def __init__(self, layer: Conv, columns: Columns, pairs: int, stacked: bool) -> None:
-        super().__init__(columns, 2 * pairs, _UNROLL)
-        self._layer, self._stacked, self._widens = layer, stacked, type(columns) is Columns
+    def __init__(self, layer: Conv, patches: Patches, pairs: int, stacked: bool) -> None:
+        super().__init__(patches, 2 * pairs, _UNROLL)
+        self._layer, self._stacked, self._widens = layer, stacked, type(patches) is Patches
+        self.key = "smlad-bytes" if self._widens else "smlad"
         self.method = "SMLAD on bytes" if self._widens else "SMLAD"
-        self._steps = 2 * -(-columns.length // 4) if self._widens else -(-columns.length // 2)
+        self._steps = 2 * -(-patches.length // 4) if self._widens else -(-patches.length // 2)
 
-    def block_cycles(self) -> float:
+    def block_cycles(self, hardware: Hardware) -> float:
         return (self._steps * (1 + self._step_length(self.block // 2))) + self.block * (
             3 + 6 * self.pixels
         )
 
-    def emit(self, k: KernelBuilder, columns: Place, output: Place, group: Expr) -> None:
+    def emit(self, k: KernelBuilder, patches: Place, output: Place, group: Expr) -> None:
         layer, requantizer = self._layer, Requantizer(self._layer)
         stream = self._stream(requantizer)
         k.call(
             self._routine(requantizer),
-            columns.pointer(),
+            patches.pointer(),
             Place(k.constant("weights", stream), group * stream.shape[1]).pointer(),
             output.pointer((self.pixels - 1) * layer.output_step + layer.group_filters),
         )
@@ -106,10 +107,10 @@ class _SmladTile(Tile):
     def _lanes(self) -> Array:
         """[block, filter, step, lane]"""
         weights = self.weights().astype(np.int64)
-        zeros = np.zeros((*weights.shape[:2], 2 * self._steps - self.columns.length), np.int64)
+        zeros = np.zeros((*weights.shape[:2], 2 * self._steps - self.patches.length), np.int64)
         if not self._widens:
             return np.concatenate([weights, zeros], axis=2).reshape(*weights.shape[:2], -1, 2)
-        whole = self.columns.length // 4 * 4  # the last word steps back, over what has been used
+        whole = self.patches.length // 4 * 4  # the last word steps back, over what has been used
         weights = np.concatenate([weights[..., :whole], zeros, weights[..., whole:]], axis=2)
         words = weights.reshape(*weights.shape[:2], -1, 2, 2)
         return words.swapaxes(3, 4).reshape(*weights.shape[:2], -1, 2)
@@ -138,7 +139,7 @@ class _SmladTile(Tile):
         asm, filters = Thumb2(), self._layer.group_filters
         blocks, rest = divmod(filters, self.block)
         asm.add("r3", blocks * self.block, "r2")
-        asm.push(["r0", "r2", "r3"], "columns, output, where whole blocks end")
+        asm.push(["r0", "r2", "r3"], "patches, output, where whole blocks end")
         if blocks:
             top = asm.label()
             output, end = self._emit_block(asm, requantizer, self.block)
@@ -151,8 +152,8 @@ class _SmladTile(Tile):
             self._emit_block(asm, requantizer, rest)
         return asm.routine(
             "tile",
-            f"{filters} filters over {self.pixels} patch(es) of {self.columns.length} elements.",
-            ["const void *columns", "const uint32_t *weights", "int8_t *output"],
+            f"{filters} filters over {self.pixels} patch(es) of {self.patches.length} elements.",
+            ["const void *patches", "const uint32_t *weights", "int8_t *output"],
         )
 
     def _emit_block(self, asm: Thumb2, requantizer: Requantizer, filters: int) -> tuple[str, str]:
@@ -160,12 +161,12 @@ class _SmladTile(Tile):
         pixels, pairs = self.pixels, (filters + 1) // 2
         spare = _FREE[: len(_FREE) - 2 * pixels * pairs]
         sums = np.reshape(_FREE[len(spare) :], (2 * pairs, pixels)).tolist()
-        asm(f"ldr {_COLUMNS}, [sp]", f"{filters} filter(s)")
+        asm(f"ldr {_PATCHES}, [sp]", f"{filters} filter(s)")
         for pair in range(pairs):
             asm(f"ldr {sums[2 * pair][-1]}, [{_STREAM}], #4", "bias")
 
         unit = 1 + self._widens  # a word of bytes lasts for two steps
-        looped = self.columns.length // 4 if self._widens else self._steps
+        looped = self.patches.length // 4 if self._widens else self._steps
         head, turns, unroll = split_loop(looped, self.unroll // unit // self._step_length(pairs))
 
         def emit_steps(steps: range, skipped: int = 0) -> None:
@@ -176,7 +177,7 @@ class _SmladTile(Tile):
         if turns:
             with asm.repeat(spare[-1], turns):
                 emit_steps(range(head * unit, (head + unroll) * unit))
-                asm.add(_COLUMNS, 4 * pixels * unroll)
+                asm.add(_PATCHES, 4 * pixels * unroll)
         emit_steps(range(looped * unit, self._steps), 4 * turns * unroll)
         self._emit_results(asm, requantizer, sums[:filters], spare)
         return spare[4], spare[0]
@@ -189,19 +190,19 @@ class _SmladTile(Tile):
         step: int,
         skipped: int,
     ) -> None:
-        """`skipped` is how many bytes the pointer to the columns has moved on."""
+        """`skipped` is how many bytes the pointer to the patches has moved on."""
         pixels, pairs = self.pixels, len(sums) // 2
         codes, words = spare[:pixels], spare[pixels : pixels + pairs]
         # Loads stay together, because all but the first of a run take a single cycle.
         for word in words:
             asm(f"ldr {word}, [{_STREAM}], #4")
         if self._widens:
-            offset = min(step // 2 * 4, self.columns.length - 4) - skipped
-            asm(f"ldr {codes[0]}, [{_COLUMNS}, #{offset}]")
+            offset = min(step // 2 * 4, self.patches.length - 4) - skipped
+            asm(f"ldr {codes[0]}, [{_PATCHES}, #{offset}]")
             asm(f"sxtb16 {codes[0]}, {codes[0]}{', ror #8' * (step % 2)}")
         else:
             for pixel, code in enumerate(codes):
-                asm(f"ldr {code}, [{_COLUMNS}, #{4 * (step * pixels + pixel)}]")
+                asm(f"ldr {code}, [{_PATCHES}, #{4 * (step * pixels + pixel)}]")
         for pair, word in enumerate(words):
             first, second = sums[2 * pair : 2 * pair + 2]
             upper = word if self._stacked else spare[pixels + pairs]
@@ -221,7 +222,7 @@ class _SmladTile(Tile):
     def _emit_results(
         self, asm: Thumb2, requantizer: Requantizer, sums: list[list[str]], spare: list[str]
     ) -> None:
-        output, bias = spare[4], _COLUMNS
+        output, bias = spare[4], _PATCHES
         if self._stacked:
             for first, second in zip(sums[0::2], sums[1::2], strict=False):
                 for part, whole in zip(first, second, strict=True):

@@ -1,6 +1,6 @@
-"""Kernels for Arm's vector extension. Each routine has a twin in C, for soft-float builds."""
+"""Kernels for Arm's vector extension. Each routine has a fallback in C, for soft-float builds."""
 
-from tensorkiln.compiler.importers.layers import Conv, FloatConv, Pool, TabledAdd
+from tensorkiln.compiler.ir.layers import Conv, FloatConv, Pool, TabledAdd
 from tensorkiln.compiler.kernels.dsp import DSP
 from tensorkiln.compiler.kernels.family import Family, only
 from tensorkiln.compiler.kernels.helium import floats, tile
@@ -16,7 +16,7 @@ HELIUM = Family(
         Conv: [depthwise, tiled(tile.tiles)],
         FloatConv: [tiled(floats.tiles)],
         Pool: [lane_pool(16, LARGEST)],
-        TabledAdd: [only(add)],
+        TabledAdd: [only("vmla", add, lambda layer, _: 3 * layer.count)],
     },
     fallback=DSP,
     simd_bytes=16,

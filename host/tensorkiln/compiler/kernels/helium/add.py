@@ -2,8 +2,8 @@
 
 from tvm import tirx
 
-from tensorkiln.compiler.importers.layers import TabledAdd
-from tensorkiln.compiler.kernels.assembly import Thumb2, Twin
+from tensorkiln.compiler.ir.layers import TabledAdd
+from tensorkiln.compiler.kernels.assembly import CFallback, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder
 from tensorkiln.compiler.kernels.helium.assembly import HAS_HELIUM
 from tensorkiln.compiler.kernels.portable.add import add_tensors
@@ -47,5 +47,8 @@ for (int32_t i = 0; i < count; i++) {{
 }}"""
     parameters = "const int8_t *a, const int8_t *b, int8_t *output, const int32_t *table"
     return asm.routine(
-        "add", "Adds codes.", [*parameters.split(", "), "int32_t count"], Twin(HAS_HELIUM, in_c)
+        "add",
+        "Adds codes.",
+        [*parameters.split(", "), "int32_t count"],
+        CFallback(HAS_HELIUM, in_c),
     )

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tensorkiln.compiler.importers.layers import Conv
-from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2, Twin
+from tensorkiln.compiler.ir.layers import Conv
+from tensorkiln.compiler.kernels.assembly import CFallback, Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.helium.assembly import (
     HAS_HELIUM,
@@ -16,10 +16,9 @@ from tensorkiln.compiler.kernels.helium.assembly import (
     predicated,
 )
 from tensorkiln.compiler.kernels.helium.requantize import CODE, Requantizer
+from tensorkiln.compiler.kernels.packing import bytes_as_words, word_stream
 from tensorkiln.compiler.kernels.program import Candidate, Helper
 from tensorkiln.compiler.kernels.rows import Row, by_rows, suits_rows
-from tensorkiln.compiler.kernels.streams import bytes_as_words, word_stream
-from tensorkiln.compiler.kernels.windows import span
 from tensorkiln.hardware import Hardware
 from tensorkiln.tensors import Array
 
@@ -28,7 +27,7 @@ _INPUT, _OUTPUT, _PIXELS, _SCALAR = "r0", "r2", "r3", "r4"
 
 def depthwise(layer: Conv, _: Hardware) -> Iterator[Candidate]:
     if suits_rows(layer) and layer.is_int8 and layer.window.taps <= 100:  # a loop's reach
-        yield by_rows(layer, VECTORS, _Routine(layer).emit, "VMULL, 8 channels", 1)
+        yield by_rows(layer, VECTORS, _Routine(layer).emit, "vmull-rows", "VMULL, 8 channels", 1)
 
 
 class _Routine:
@@ -42,7 +41,7 @@ class _Routine:
             self._routine(row, stream),
             windows.pointer(),
             Place(k.constant("weights", stream)).pointer(),
-            output.pointer(span(self._layer, row.pixels)),
+            output.pointer(self._layer.span(row.pixels)),
         )
 
     def _stream(self) -> Array:
@@ -83,7 +82,7 @@ class _Routine:
             "row",
             f"{row.pixels} window(s) of {len(row.taps)} taps on {layer.filters} channels.",
             ["const int8_t *windows", "const uint32_t *weights", "int8_t *output"],
-            Twin(HAS_HELIUM, self._in_c(row, stream.shape[1]), (CODE,)),
+            CFallback(HAS_HELIUM, self._in_c(row, stream.shape[1]), (CODE,)),
         )
 
     def _emit_block(

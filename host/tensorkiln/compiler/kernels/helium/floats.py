@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorkiln.compiler.importers.graph import Expr
-from tensorkiln.compiler.importers.layers import FloatConv
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.layers import FloatConv
 from tensorkiln.compiler.kernels.assembly import Thumb2
-from tensorkiln.compiler.kernels.columns import Columns
 from tensorkiln.compiler.kernels.dsp.floats import FloatTile
 from tensorkiln.compiler.kernels.helium.assembly import STREAM, VECTORS
+from tensorkiln.compiler.kernels.patches import Patches
 from tensorkiln.compiler.kernels.tiling import Tile
 from tensorkiln.hardware import Hardware
 
@@ -19,15 +19,15 @@ _UNROLL = 96
 def tiles(layer: FloatConv, hardware: Hardware) -> Iterator[Tile]:
     if layer.weights.dtype == np.float32 and hardware.fpu:
         for pixels, vectors in ((3, 2), (2, 3), (5, 1), (1, 1), (1, 2), (1, 4)):
-            yield _VectorTile(Columns(layer, pixels, VECTORS), 4 * vectors, _UNROLL)
+            yield _VectorTile(Patches(layer, pixels, VECTORS), 4 * vectors, _UNROLL)
 
 
 class _VectorTile(FloatTile):
-    method = "VFMA on vectors"
+    key, method = "vfma-vectors", "VFMA on vectors"
     condition = "defined(__ARM_FEATURE_MVE) && (__ARM_FEATURE_MVE & 2)"
 
-    def __init__(self, columns: Columns, block: int, unroll: int) -> None:
-        super().__init__(columns, block, unroll)
+    def __init__(self, patches: Patches, block: int, unroll: int) -> None:
+        super().__init__(patches, block, unroll)
         self._vectors = block // 4
         self.step_length = self.pixels + self._vectors + self.pixels * self._vectors
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorkiln.compiler.importers.layers import Conv
+from tensorkiln.compiler.ir.layers import Conv
 from tensorkiln.compiler.kernels.assembly import Thumb2
 from tensorkiln.compiler.kernels.helium.assembly import STREAM
+from tensorkiln.compiler.kernels.packing import bytes_as_words
 from tensorkiln.compiler.kernels.portable.arithmetic import RESCALE
 from tensorkiln.compiler.kernels.program import Helper
-from tensorkiln.compiler.kernels.streams import bytes_as_words
 from tensorkiln.tensors import Array
 
 CODE = Helper(

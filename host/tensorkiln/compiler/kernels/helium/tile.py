@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorkiln.compiler.importers.graph import Expr
-from tensorkiln.compiler.importers.layers import Conv
-from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2, Twin
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.layers import Conv
+from tensorkiln.compiler.kernels.assembly import CFallback, Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.columns import Columns
 from tensorkiln.compiler.kernels.helium.assembly import (
     HAS_HELIUM,
     REACH,
@@ -18,8 +17,9 @@ from tensorkiln.compiler.kernels.helium.assembly import (
     predicated,
 )
 from tensorkiln.compiler.kernels.helium.requantize import CODE, Requantizer
+from tensorkiln.compiler.kernels.packing import bytes_as_words, word_stream
+from tensorkiln.compiler.kernels.patches import Patches
 from tensorkiln.compiler.kernels.program import Helper
-from tensorkiln.compiler.kernels.streams import bytes_as_words, word_stream
 from tensorkiln.compiler.kernels.tiling import Tile, split_loop
 from tensorkiln.hardware import Hardware
 from tensorkiln.tensors import Array
@@ -32,32 +32,32 @@ _UNROLL = 66
 
 def tiles(layer: Conv, hardware: Hardware) -> Iterator[Tile]:
     for pixels in (1, 2, 3) if layer.is_int8 and hardware.registers >= 13 else ():
-        yield _VectorTile(layer, Columns(layer, pixels, VECTORS))
+        yield _VectorTile(layer, Patches(layer, pixels, VECTORS))
 
 
 class _VectorTile(Tile):
     """With several pixels, the four filters take two passes. The last vector of a patch is loaded
     under a predicate, so that neither patches nor weights need filling up."""
 
-    method = "VMLADAV"
+    key, method = "vmladav", "VMLADAV"
 
-    def __init__(self, layer: Conv, columns: Columns) -> None:
-        super().__init__(columns, 4, _UNROLL)
+    def __init__(self, layer: Conv, patches: Patches) -> None:
+        super().__init__(patches, 4, _UNROLL)
         self._layer, self._requantizer = layer, Requantizer(layer)
         self._passes = [(0, 2, 1, 3)] if self.pixels == 1 else [(0, 2), (1, 3)]
-        self._vectors, self._tail = divmod(columns.length, 16)
+        self._vectors, self._tail = divmod(patches.length, 16)
         width = len(self._passes[0])
         self._step_length = self.pixels + width + self.pixels * width
 
-    def block_cycles(self) -> float:
-        steps = len(self._passes) * -(-self.columns.length // 16)
+    def block_cycles(self, hardware: Hardware) -> float:
+        steps = len(self._passes) * -(-self.patches.length // 16)
         return steps * self._step_length + 9 * self.pixels + 8
 
-    def emit(self, k: KernelBuilder, columns: Place, output: Place, group: Expr) -> None:
+    def emit(self, k: KernelBuilder, patches: Place, output: Place, group: Expr) -> None:
         layer, stream = self._layer, self._stream().reshape(self._layer.parts, -1)
         k.call(
             self._routine(),
-            columns.pointer(),
+            patches.pointer(),
             Place(k.constant("weights", stream), group * stream.shape[1]).pointer(),
             output.pointer((self.pixels - 1) * layer.output_step + layer.group_filters),
         )
@@ -75,7 +75,7 @@ class _VectorTile(Tile):
         )
 
     def _routine(self) -> Helper:
-        asm, layer, length = Thumb2(float_registers=True), self._layer, self.columns.length
+        asm, layer, length = Thumb2(float_registers=True), self._layer, self.patches.length
         results, is_ragged = [f"q{pixel}" for pixel in range(self.pixels)], layer.group_filters % 4
         for pixel, patch in enumerate(_PATCHES[: self.pixels]):
             asm.add(patch, pixel * length, "r0")
@@ -107,8 +107,8 @@ class _VectorTile(Tile):
         return asm.routine(
             "tile",
             f"{layer.group_filters} filters over {self.pixels} patch(es) of {length} elements.",
-            ["const int8_t *columns", "const uint32_t *weights", "int8_t *output"],
-            Twin(HAS_HELIUM, self._in_c(), (CODE,)),
+            ["const int8_t *patches", "const uint32_t *weights", "int8_t *output"],
+            CFallback(HAS_HELIUM, self._in_c(), (CODE,)),
         )
 
     def _predicate_tail(self, asm: Thumb2) -> None:
@@ -151,7 +151,7 @@ class _VectorTile(Tile):
                 asm(f"vmladav{'' if is_first else 'a'}.s8 {total}, q3, {weights}")
 
     def _in_c(self) -> str:
-        layer, length, width = self._layer, self.columns.length, len(self._passes[0])
+        layer, length, width = self._layer, self.patches.length, len(self._passes[0])
         whole, words = 16 * self._vectors, length + 4 + self._requantizer.words
         return f"""\
 for (int32_t filter = 0; filter < {layer.group_filters}; filter++) {{
@@ -163,7 +163,7 @@ for (int32_t filter = 0; filter < {layer.group_filters}; filter++) {{
         for (int32_t i = 0; i < {length}; i++) {{
             const int32_t size = i < {whole} ? 16 : {self._tail};
             const int8_t weight = pass[i / 16 * {16 * width} + turn % {width} * size + i % 16];
-            total += (uint32_t)(columns[pixel * {length} + i] * weight);
+            total += (uint32_t)(patches[pixel * {length} + i] * weight);
         }}
         output[pixel * {layer.output_step} + filter] =
             {self._requantizer.in_c("total", f"(block + {length + 4})", "lane")};

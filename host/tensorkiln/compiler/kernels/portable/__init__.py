@@ -1,37 +1,50 @@
 """Kernels in plain C99, for any core. Every layer has one."""
 
-from tensorkiln.compiler.importers.layers import (
+from collections.abc import Callable
+
+from tensorkiln.compiler.ir.layers import (
     Conv,
     Elementwise,
     FloatConv,
+    Layer,
     PixelSum,
     Pool,
     Softmax,
-    Softmax16,
     TabledAdd,
 )
+from tensorkiln.compiler.kernels.cost import loop_cycles
 from tensorkiln.compiler.kernels.family import Family, only
 from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.portable.add import add
 from tensorkiln.compiler.kernels.portable.conv import plain_tiles
 from tensorkiln.compiler.kernels.portable.depthwise import depthwise
-from tensorkiln.compiler.kernels.portable.elementwise import elementwise
-from tensorkiln.compiler.kernels.portable.pool import pixel_sum, pool
+from tensorkiln.compiler.kernels.portable.elementwise import elementwise, elementwise_cycles
+from tensorkiln.compiler.kernels.portable.pool import pixel_sum, pool, pool_cycles
 from tensorkiln.compiler.kernels.portable.softmax import softmax
 from tensorkiln.compiler.kernels.portable.softmax16 import softmax16
+from tensorkiln.compiler.kernels.program import Kernel
 from tensorkiln.compiler.kernels.tiling import tiled
+from tensorkiln.hardware import Hardware
 
 _CONVOLUTIONS = [depthwise(Mover(), pixels=2), tiled(plain_tiles(Mover(), taken=3))]
+
+
+def _by_element(operations: int) -> Callable[[Layer, Hardware], float]:
+    return lambda layer, hardware: loop_cycles(hardware, layer.operands[0].count, operations)
+
+
+def _softmax(layer: Softmax) -> Kernel:
+    return softmax16(layer) if layer.input_dtype == "int16" else softmax(layer)
+
 
 PORTABLE = Family(
     {
         Conv: _CONVOLUTIONS,
         FloatConv: _CONVOLUTIONS,
-        Elementwise: [only(elementwise)],
-        PixelSum: [only(pixel_sum)],
-        Pool: [only(pool)],
-        Softmax: [only(softmax)],
-        Softmax16: [only(softmax16)],
-        TabledAdd: [only(add)],
+        Elementwise: [only("portable", elementwise, elementwise_cycles)],
+        PixelSum: [only("portable", pixel_sum, _by_element(0))],
+        Pool: [only("portable", pool, pool_cycles)],
+        Softmax: [only("portable", _softmax, _by_element(40))],
+        TabledAdd: [only("portable", add, _by_element(6))],
     }
 )

@@ -1,6 +1,6 @@
 """The sum of two int8 tensors, by one product and one entry of a table."""
 
-from tensorkiln.compiler.importers.layers import TabledAdd
+from tensorkiln.compiler.ir.layers import TabledAdd
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.results import limited
 from tensorkiln.compiler.kernels.program import Kernel

@@ -1,4 +1,4 @@
-"""The device's side of frontend.fixed_point."""
+"""The device's side of ir.fixed_point."""
 
 from tensorkiln.compiler.kernels.program import Helper
 
@@ -64,10 +64,9 @@ $inline int32_t $self(int32_t x) {
 RESCALE_WIDE = Helper(
     "rescale_wide",
     """\
-/* The same for sums of up to 48 bits, which are rounded once, with 16 bits of the multiplier. */
+/* (sum + bias) * multiplier / 2^shift, rounded once. The product fits 64 bits. */
 $inline int32_t $self(int64_t sum, int64_t bias, int32_t multiplier, int32_t shift) {
-    const int32_t reduced = multiplier < 0x7fff0000 ? (multiplier + 0x8000) >> 16 : 0x7fff;
-    return (int32_t)((((sum + bias) * reduced >> (14 - shift)) + 1) >> 1);
+    return (int32_t)((((sum + bias) * multiplier >> (shift - 1)) + 1) >> 1);
 }""",
 )
 

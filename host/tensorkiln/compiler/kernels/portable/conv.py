@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from tvm import tirx
 
-from tensorkiln.compiler.importers.graph import Expr
-from tensorkiln.compiler.importers.layers import FloatConv, Weighted
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.layers import Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
-from tensorkiln.compiler.kernels.columns import Columns
 from tensorkiln.compiler.kernels.compact import WIDENERS
+from tensorkiln.compiler.kernels.cost import operation_cycles
 from tensorkiln.compiler.kernels.movers import Mover
-from tensorkiln.compiler.kernels.portable.results import FilterTable, finisher, sum_dtype
-from tensorkiln.compiler.kernels.tiling import Tile, output_steps
+from tensorkiln.compiler.kernels.patches import Patches
+from tensorkiln.compiler.kernels.portable.results import FilterTable, finisher
+from tensorkiln.compiler.kernels.tiling import Tile
 from tensorkiln.hardware import Hardware
 from tensorkiln.tensors import Array
 
@@ -24,15 +25,15 @@ _SUMS = 96  # held at a time
 class SummingTile(Tile):
     """Takes the filters in chunks of a few blocks."""
 
-    def __init__(self, columns: Columns, block: int, unroll: int) -> None:
-        super().__init__(columns, block, unroll)
-        self.layer = columns.layer
+    def __init__(self, patches: Patches, block: int, unroll: int) -> None:
+        super().__init__(patches, block, unroll)
+        self.layer = patches.layer
         self.chunk_blocks = min(self.blocks, max(_SUMS // (self.pixels * block), 1))
         self.chunk = self.chunk_blocks * block
 
     @abstractmethod
     def emit_sums(
-        self, k: KernelBuilder, columns: Place, sums: Place, first: Expr, blocks: Expr
+        self, k: KernelBuilder, patches: Place, sums: Place, first: Expr, blocks: Expr
     ) -> None:
         """For `blocks` blocks from the `first` of all groups' on."""
 
@@ -44,16 +45,13 @@ class SummingTile(Tile):
 
     @property
     def scratch_bytes(self) -> int:
-        itemsize = np.dtype(sum_dtype(self.layer)).itemsize
-        return self.columns.nbytes + self.pixels * self.chunk * itemsize
+        itemsize = np.dtype(self.layer.sum_dtype).itemsize
+        return self.patches.nbytes + self.pixels * self.chunk * itemsize
 
-    def emit(self, k: KernelBuilder, columns: Place, output: Place, group: Expr) -> None:
+    def emit(self, k: KernelBuilder, patches: Place, output: Place, group: Expr) -> None:
         layer, filters = self.layer, self.layer.group_filters
-        sums = Place(k.scratch("sums", sum_dtype(layer), self.pixels * self.chunk))
-        for_filter, (pixel_step, filter_step) = (
-            finisher(k, layer, self.surplus()),
-            output_steps(layer),
-        )
+        sums = Place(k.scratch("sums", layer.sum_dtype, self.pixels * self.chunk))
+        for_filter = finisher(k, layer, self.surplus())
         with k.loop("chunk", -(-filters // self.chunk)) as chunk:
             start = chunk * self.chunk
             count = self.chunk
@@ -61,19 +59,19 @@ class SummingTile(Tile):
                 count = k.let("count", tirx.min(filters - start, self.chunk))
             first = group * self.blocks + chunk * self.chunk_blocks
             blocks = tirx.truncdiv(count + self.block - 1, self.block)
-            self.emit_sums(k, columns, sums, first, blocks)
+            self.emit_sums(k, patches, sums, first, blocks)
             with k.loop("member", count) as member:
                 finish = for_filter(group * filters + start + member)
                 for pixel in range(self.pixels):
-                    place = output + pixel * pixel_step + (start + member) * filter_step
+                    place = output + pixel * layer.output_step + (start + member)
                     k.put(place, finish(sums[self.sum_index(member, pixel)]))
 
 
 class WeightReader:
     """Reads weights as the type of the sums."""
 
-    def __init__(self, k: KernelBuilder, layer: Weighted, weights: Array, scales: Array | None):
-        self._k, self._stored, self._is_float = k, weights.dtype.name, isinstance(layer, FloatConv)
+    def __init__(self, k: KernelBuilder, weights: Array, scales: Array | None):
+        self._k, self._stored = k, weights.dtype.name
         self._weights = k.constant("weights", weights)
         self._scales = None if scales is None else FilterTable(k, "float32", scale=scales.ravel())
 
@@ -83,7 +81,7 @@ class WeightReader:
             return self._k.value_of(WIDENERS[self._stored], stored, dtype="float32")
         if self._scales is not None:
             return stored.astype("float32") * self._scales[filter_index][0]
-        return stored if self._is_float else wide(stored)
+        return operand(stored)
 
 
 def operand(value: Expr) -> Expr:
@@ -91,31 +89,28 @@ def operand(value: Expr) -> Expr:
 
 
 class _PlainTile(SummingTile):
-    method = "portable"
+    key = method = "portable"
 
-    def block_cycles(self) -> float:
+    def block_cycles(self, hardware: Hardware) -> float:
         products = self.pixels * self.block
-        return self.columns.length * (2 * products + self.pixels + self.block + 2) + 12 * products
+        arithmetic = 2 * products * operation_cycles(hardware, self.layer.sum_dtype)
+        loads = (self.pixels + self.block) * 3  # with their addresses, which C works out apart
+        return self.patches.length * (arithmetic + loads + 2) + 12 * products
 
     def emit_sums(
-        self, k: KernelBuilder, columns: Place, sums: Place, first: Expr, blocks: Expr
+        self, k: KernelBuilder, patches: Place, sums: Place, first: Expr, blocks: Expr
     ) -> None:
-        layer, length, members = self.layer, self.columns.length, range(self.block)
-        scales = layer.scales if isinstance(layer, FloatConv) else None
-        read = WeightReader(
-            k,
-            layer,
-            self.weights().swapaxes(1, 2),
-            None if scales is None else self.blocked(scales),
-        )
+        layer, length, members = self.layer, self.patches.length, range(self.block)
+        scales = None if layer.scales is None else self.blocked(layer.scales)
+        read = WeightReader(k, self.weights().swapaxes(1, 2), scales)
         with k.loop("block", blocks) as block:
             number = k.let("number", first + block)
             totals = {
-                (member, pixel): k.variable("sum", 0, sum_dtype(layer))
+                (member, pixel): k.variable("sum", 0, layer.sum_dtype)
                 for member, pixel in np.ndindex(self.block, self.pixels)
             }
             with k.loop("i", length) as i:
-                xs = [k.let("x", operand(columns[p * length + i])) for p in range(self.pixels)]
+                xs = [k.let("x", operand(patches[p * length + i])) for p in range(self.pixels)]
                 for member in members:
                     index = (number * length + i) * self.block + member
                     weight = k.let("w", read(index, number * self.block + member))
@@ -130,12 +125,12 @@ def plain_tiles(mover: Mover, taken: int) -> Callable[[Weighted, Hardware], Iter
     """`taken` is how many registers the C compiler will not have for sums and operands."""
 
     def tiles(layer: Weighted, hardware: Hardware) -> Iterator[Tile]:
-        in_fpu = isinstance(layer, FloatConv) and hardware.fpu
+        in_fpu = layer.sum_dtype == "float32" and hardware.fpu
         available = 28 if in_fpu else hardware.registers - taken
         for pixels, block in itertools.product((1, 2, 4), (1, 2, 3, 4, 8)):
-            words = np.dtype(sum_dtype(layer)).itemsize // 4
+            words = np.dtype(layer.sum_dtype).itemsize // 4
             fits = pixels * block * words + pixels + 1 <= available or pixels * block == 1
             if fits and block <= layer.group_filters:
-                yield _PlainTile(Columns(layer, pixels, mover), block, 0)
+                yield _PlainTile(Patches(layer, pixels, mover), block, 0)
 
     return tiles

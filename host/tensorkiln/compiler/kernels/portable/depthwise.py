@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from functools import partial
 
-from tensorkiln.compiler.importers.graph import Expr
-from tensorkiln.compiler.importers.layers import FloatConv, Weighted
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.layers import Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.cost import operation_cycles
 from tensorkiln.compiler.kernels.family import Generator
 from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.portable.conv import WeightReader, operand
-from tensorkiln.compiler.kernels.portable.results import finisher, sum_dtype
-from tensorkiln.compiler.kernels.program import Candidate
+from tensorkiln.compiler.kernels.portable.results import finisher
+from tensorkiln.compiler.kernels.program import Candidate, schedule_key
 from tensorkiln.compiler.kernels.rows import Row, by_rows, suits_rows
 from tensorkiln.hardware import Hardware
 
@@ -20,12 +21,14 @@ _UNROLLED_TAPS, _MOST_PIXELS = 12, 5
 def depthwise(mover: Mover, pixels: int) -> Generator:
     """`pixels` is how many neighbours should share their loads."""
 
-    def generate(layer: Weighted, _: Hardware) -> Iterator[Candidate]:
+    def generate(layer: Weighted, hardware: Hardware) -> Iterator[Candidate]:
         width = layer.window.upright().columns.outputs
+        arithmetic = operation_cycles(hardware, layer.sum_dtype)
         best = width if width <= _MOST_PIXELS else pixels  # a whole short row needs no loop
         for count in range(1, min(width, _MOST_PIXELS) + 1) if suits_rows(layer) else ():
-            emit, cost = partial(_emit, layer, count), 4 + abs(count - best) / 10
-            yield by_rows(layer, mover, emit, f"portable, {count} pixel(s) of a channel", cost)
+            emit, cost = partial(_emit, layer, count), 2 + 2 * arithmetic + abs(count - best) / 10
+            key = schedule_key("portable-rows", pixels=count)
+            yield by_rows(layer, mover, emit, key, f"portable, {count} pixel(s) of a channel", cost)
 
     return generate
 
@@ -33,16 +36,14 @@ def depthwise(mover: Mover, pixels: int) -> Generator:
 def _emit(
     layer: Weighted, pixels: int, k: KernelBuilder, row: Row, windows: Place, output: Place
 ) -> None:
-    read = WeightReader(
-        k, layer, layer.weights, layer.scales if isinstance(layer, FloatConv) else None
-    )
+    read = WeightReader(k, layer.weights, layer.scales)
     for_filter, taps = finisher(k, layer), len(row.taps)
     # A large window is a loop over its rows.
     width = taps if taps <= _UNROLLED_TAPS else row.width
     row_step = row.taps[width] if width < taps else 0
 
     def emit_pixels(c: Expr, first: Expr, count: int) -> None:
-        totals = [k.variable("sum", 0, sum_dtype(layer)) for _ in range(count)]
+        totals = [k.variable("sum", 0, layer.sum_dtype) for _ in range(count)]
         with k.loop("ky", taps // width) as ky:
             start, loaded = windows + c + first * row.step + ky * row_step, dict[int, Expr]()
             for tap in range(width):

@@ -1,15 +1,16 @@
 """A formula over operands that broadcast."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 
-import numpy as np
+import tvm
+import tvm_ffi
+from tvm import tirx
 
-from tensorkiln.compiler.importers.fixed_point import Factor
-from tensorkiln.compiler.importers.graph import Expr
-from tensorkiln.compiler.importers.layers import Elementwise
-from tensorkiln.compiler.kernels.builder import KernelBuilder, wide
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.layers import Elementwise
+from tensorkiln.compiler.kernels.builder import KernelBuilder
+from tensorkiln.compiler.kernels.cost import loop_cycles
 from tensorkiln.compiler.kernels.portable.arithmetic import (
     HEADROOM,
     RECIPROCAL,
@@ -17,40 +18,38 @@ from tensorkiln.compiler.kernels.portable.arithmetic import (
     RESCALE_WIDE,
 )
 from tensorkiln.compiler.kernels.program import Kernel
-from tensorkiln.tensors import Array, Shape
+from tensorkiln.hardware import Hardware
+from tensorkiln.tensors import Shape
 
-
-class _Arithmetic:
-    def __init__(self, k: KernelBuilder) -> None:
-        self._k, self.let = k, k.let
-        self._tables: dict[bytes, Expr] = {}
-
-    def rescale(self, value: Expr, factor: Factor) -> Expr:
-        is_wide = not isinstance(value, int) and value.ty.dtype.itemsize > 4
-        return self._k.value_of(RESCALE_WIDE if is_wide else RESCALE, value, 0, *factor)
-
-    def headroom(self, positive: Expr) -> Expr:
-        return self._k.value_of(HEADROOM, positive)
-
-    def reciprocal(self, half: Expr) -> Expr:
-        return self._k.value_of(RECIPROCAL, half)
-
-    def lookup(self, table: Array, index: Expr) -> Expr:
-        if table.tobytes() not in self._tables:
-            self._tables[table.tobytes()] = self._k.constant("table", table)
-        return wide(self._tables[table.tobytes()][index])
+_FUNCTIONS = {helper.name: helper for helper in (HEADROOM, RECIPROCAL, RESCALE, RESCALE_WIDE)}
 
 
 def elementwise(layer: Elementwise) -> Kernel:
-    k, shapes = KernelBuilder(), [shape for _, shape in layer.operands]
-    inputs = [k.tensor("input", dtype, math.prod(shape)) for dtype, shape in layer.operands]
-    shapes.append(np.broadcast_shapes(*shapes))
-    result = k.tensor("output", layer.dtype, math.prod(shapes[-1]))
-    with _broadcast_loops(k, shapes) as (*indices, place):
-        values = [buffer[index] for buffer, index in zip(inputs, indices, strict=True)]
-        widened = [wide(value) if value.ty.dtype.itemsize < 4 else value for value in values]
-        k.store(result, place, layer.formula(_Arithmetic(k), *widened))
+    k, formula, (result,) = KernelBuilder(), layer.formula, layer.results
+    inputs = [k.tensor("input", each.dtype, each.count) for each in layer.operands]
+    output = k.tensor("output", result.dtype, result.count)
+    known = {buffer: k.constant("table", table) for buffer, table in formula.tables}
+
+    def linked(call: Expr) -> Expr:
+        helper = _FUNCTIONS.get(getattr(call.args[0], "value", ""))
+        return k.value_of(helper, *call.args[1:]) if helper else call
+
+    def instance(value: Expr) -> Expr:
+        rules = [(tirx.Var, lambda var: known.get(var, var)), (tvm.ir.Call, linked)]
+        return tvm_ffi.structural_map(value, rules)
+
+    with _broadcast_loops(k, [each.shape for each in (*layer.operands, result)]) as indices:
+        for variable, buffer, index in zip(formula.operands, inputs, indices, strict=False):
+            known[variable] = k.let("x", buffer[index].astype(str(variable.ty)))
+        for variable, value in formula.steps:
+            known[variable] = k.let(variable.name, instance(value))
+        k.store(output, indices[-1], instance(formula.result))
     return k.finish(layer.name, "portable")
+
+
+def elementwise_cycles(layer: Elementwise, hardware: Hardware) -> float:
+    (operations, calls), (result,) = layer.formula.operations(), layer.results
+    return loop_cycles(hardware, result.count, operations, result.dtype, calls)
 
 
 @contextlib.contextmanager

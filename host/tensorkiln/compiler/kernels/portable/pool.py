@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator
 
 from tvm import tirx
 
-from tensorkiln.compiler.importers.formulas import clamp, mean
-from tensorkiln.compiler.importers.graph import Expr
-from tensorkiln.compiler.importers.layers import Axis, PixelSum, Pool
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.ir.formula import clamp, mean
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.layers import PixelSum, Pool
+from tensorkiln.compiler.ir.windows import Axis
+from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.cost import loop_cycles
 from tensorkiln.compiler.kernels.family import Generator
-from tensorkiln.compiler.kernels.program import Candidate, Helper, Kernel
+from tensorkiln.compiler.kernels.program import Candidate, Helper, Kernel, schedule_key
 from tensorkiln.compiler.kernels.windows import each_position, image_tensors, origin, pixel_offset
 from tensorkiln.hardware import Hardware
 
@@ -18,36 +20,43 @@ WindowEmitter = Callable[[KernelBuilder, Place, Place, Expr, Expr], None]
 
 
 def pool(layer: Pool) -> Kernel:
-    window, codes, is_max = layer.window, layer.output, layer.reduction == "max"
+    window, is_max = layer.window, layer.reduction == "max"
+    dtype = "float32" if layer.dtype == "float32" else "int32"
 
     def emit(k: KernelBuilder, source: Place, output: Place, height: Expr, width: Expr) -> None:
         def reduce(first: Expr, count: int) -> None:
-            name, initial = ("largest", codes.low) if is_max else ("sum", 0)
-            values = [k.variable(name, initial) for _ in range(count)]
+            name, initial = ("largest", layer.limits[0]) if is_max else ("sum", 0)
+            values = [k.variable(name, initial, dtype) for _ in range(count)]
             with k.loop("ky", height) as ky, k.loop("kx", width) as kx:
                 for lane, value in enumerate(values):
-                    code = wide(source[pixel_offset(window, 0, ky, kx) + first + lane])
-                    k.store(value, 0, tirx.max(value[0], code) if is_max else value[0] + code)
+                    x = source[pixel_offset(window, 0, ky, kx) + first + lane].astype(dtype)
+                    k.store(value, 0, tirx.max(value[0], x) if is_max else value[0] + x)
+            taps = window.taps if layer.counts_padding else height * width
             for lane, value in enumerate(values):
-                pooled = value[0] if is_max else mean(value[0], height * width)
-                k.put(output + first + lane, clamp(pooled, codes.low, codes.high))
+                pooled = value[0] if is_max else k.let("mean", mean(value[0], taps))
+                k.put(output + first + lane, clamp(pooled, *layer.limits))
 
         _by_fours(k, window.channels, reduce)
 
     return _by_windows(layer, emit, "portable")
 
 
+def pool_cycles(layer: Pool, hardware: Hardware) -> float:
+    window = layer.window
+    return loop_cycles(hardware, window.positions * window.channels * window.taps, 1, layer.dtype)
+
+
 def pixel_sum(layer: PixelSum) -> Kernel:
-    k = KernelBuilder()
+    k, dtype = KernelBuilder(), layer.results[0].dtype
     source = k.tensor("input", layer.dtype, layer.pixels * layer.channels)
-    sums = k.tensor("output", "int32", layer.channels)
+    sums = k.tensor("output", dtype, layer.channels)
 
     def reduce(first: Expr, count: int) -> None:
         lanes = [first + lane for lane in range(count)]
-        totals = [k.variable("sum", sums[c] if layer.accumulates else 0) for c in lanes]
+        totals = [k.variable("sum", sums[c] if layer.accumulates else 0, dtype) for c in lanes]
         with k.loop("pixel", layer.pixels) as pixel:
             for c, total in zip(lanes, totals, strict=True):
-                k.store(total, 0, total[0] + wide(source[pixel * layer.channels + c]))
+                k.store(total, 0, total[0] + source[pixel * layer.channels + c].astype(dtype))
         for c, total in zip(lanes, totals, strict=True):
             k.store(sums, c, total[0])
 
@@ -68,7 +77,7 @@ def _by_fours(k: KernelBuilder, channels: int, emit: Callable[[Expr, int], None]
 def lane_pool(lanes: int, largest: Helper) -> Generator:
     """Max pooling by a helper that takes a window of so many channels."""
 
-    def generate(layer: Pool, _: Hardware) -> Iterator[Candidate]:
+    def generate(layer: Pool, hardware: Hardware) -> Iterator[Candidate]:
         window, method = layer.window, f"{lanes} channels at a time"
         row_step = window.columns.size * window.channels
 
@@ -80,9 +89,13 @@ def lane_pool(lanes: int, largest: Helper) -> Generator:
                 pointers = (source + first).pointer(), (output + first).pointer(lanes)
                 k.call(largest, *pointers, height, width, row_step, window.channels)
 
-        is_plain = (layer.output.low, layer.output.high, layer.output.dtype) == (-128, 127, "int8")
+        is_plain = (*layer.limits, layer.dtype) == (-128, 127, "int8")
         if layer.reduction == "max" and is_plain and window.channels >= lanes:
-            yield Candidate(method, lambda: _by_windows(layer, emit, method))
+            key, cycles = (
+                schedule_key("lanes", channels=lanes),
+                pool_cycles(layer, hardware) / lanes,
+            )
+            yield Candidate(key, lambda: _by_windows(layer, emit, method), cycles)
 
     return generate
 

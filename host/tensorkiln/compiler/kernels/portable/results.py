@@ -1,14 +1,14 @@
 """Takes a filter's sums to output values, with only the steps that a layer's constants need."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 from tvm import tirx
 
-from tensorkiln.compiler.importers.formulas import clamp, to_code
-from tensorkiln.compiler.importers.graph import Expr
-from tensorkiln.compiler.importers.layers import Codes, Conv, FloatConv, Weighted
+from tensorkiln.compiler.ir.fixed_point import OutputRange
+from tensorkiln.compiler.ir.formula import clamp, to_code
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.layers import Conv, FloatConv, Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import (
     MULTIPLY_HIGH,
@@ -29,14 +29,10 @@ def finisher(k: KernelBuilder, layer: Weighted, surplus: Array | int = 0) -> Fin
         return _for_floats(k, layer)
     assert isinstance(layer, Conv)
     bias = (layer.folded_bias - surplus).astype(layer.sum_dtype)
-    return (_for_tame_sums if _is_tame(layer) else _for_any_sums)(k, layer, bias)
+    return (_for_bounded_sums if _is_bounded(layer) else _for_any_sums)(k, layer, bias)
 
 
-def sum_dtype(layer: Weighted) -> str:
-    return layer.sum_dtype if isinstance(layer, Conv) else "float32"
-
-
-def limited(k: KernelBuilder, value: Expr, codes: Codes) -> Expr:
+def limited(k: KernelBuilder, value: Expr, codes: OutputRange) -> Expr:
     is_whole = (codes.low, codes.high) == (-128, 127)
     return k.value_of(SATURATE, value) if is_whole else clamp(value, codes.low, codes.high)
 
@@ -61,31 +57,22 @@ class FilterTable:
 
 
 def _for_floats(k: KernelBuilder, layer: FloatConv) -> Finisher:
-    table, (low, high) = FilterTable(k, "float32", bias=layer.bias), layer.limits
+    table = FilterTable(k, "float32", bias=layer.bias)
 
     def for_filter(index: Expr) -> Finish:
         (bias,) = table[index]
-
-        def finish(total: Expr) -> Expr:
-            value = k.let("value", total + bias)
-            for limit, relation in ((low, tirx.LT), (high, tirx.GT)):
-                if math.isfinite(limit):  # NaN passes
-                    end = tirx.const(limit, "float32")
-                    value = k.let("value", tirx.Select(relation(value, end), end, value))
-            return value
-
-        return finish
+        return lambda total: clamp(k.let("value", total + bias), *layer.limits)
 
     return for_filter
 
 
-def _is_tame(layer: Conv) -> bool:
+def _is_bounded(layer: Conv) -> bool:
     if not layer.is_int8 or layer.may_overflow().any() or layer.shifts.min() < -21:
         return False
     return bool(np.all(np.abs(layer.accumulator_range()) < 2**29 >> np.maximum(layer.shifts, 0)))
 
 
-def _for_tame_sums(k: KernelBuilder, layer: Conv, bias: Array) -> Finisher:
+def _for_bounded_sums(k: KernelBuilder, layer: Conv, bias: Array) -> Finisher:
     """Both of the reference's roundings as one shift, which the zero point joins.
 
     The product keeps one bit more than the first rounding does. That rounding adds 1 to it, and the

@@ -3,8 +3,8 @@
 import numpy as np
 from tvm import tirx
 
-from tensorkiln.compiler.importers.fixed_point import exp_q31, multiply_q31
-from tensorkiln.compiler.importers.layers import Softmax
+from tensorkiln.compiler.ir.fixed_point import exp_q31, multiply_q31
+from tensorkiln.compiler.ir.layers import Softmax
 from tensorkiln.compiler.kernels.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import (
     HEADROOM,

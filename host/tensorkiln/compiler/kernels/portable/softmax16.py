@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from tvm import tirx
 
-from tensorkiln.compiler.importers.formulas import clamp
-from tensorkiln.compiler.importers.layers import Softmax16
+from tensorkiln.compiler.ir.formula import clamp
+from tensorkiln.compiler.ir.layers import Softmax
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import HEADROOM, RESCALE
 from tensorkiln.compiler.kernels.program import Helper, Kernel
@@ -23,7 +23,7 @@ static int32_t $self(const int16_t *table, int32_t x) {
 )
 
 
-def softmax16(layer: Softmax16) -> Kernel:
+def softmax16(layer: Softmax) -> Kernel:
     k, count = KernelBuilder(), layer.rows * layer.depth
     source, result = k.tensor("input", "int16", count), k.tensor("output", "int16", count)
     exp = k.constant("exponentials", _table(lambda x: np.exp(x, dtype=np.float64), -10, 0))

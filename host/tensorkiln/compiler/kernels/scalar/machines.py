@@ -13,10 +13,10 @@ COLUMNS, SUMS, BLOCKS, END = range(4)
 
 
 class Machine(ABC):
-    """A routine under way. It starts with its arguments in `columns`, `weights` and the frame."""
+    """A routine under way. It starts with its arguments in `patches`, `weights` and the frame."""
 
     condition: ClassVar[str]  # for the preprocessor
-    columns: ClassVar[str]
+    patches: ClassVar[str]
     weights: ClassVar[str]
     temporaries: ClassVar[tuple[str, ...]]  # the first five are the tile's; the rest hold sums
     registers: ClassVar[int]  # in all
@@ -54,7 +54,7 @@ class Machine(ABC):
 
 
 class _Arm(Machine):
-    columns, weights = "r0", "r1"
+    patches, weights = "r0", "r1"
 
     def load(self, register: str, base: str, offset: int) -> None:
         self.asm(f"ldr {register}, [{base}, #{offset}]")
@@ -68,7 +68,7 @@ class CortexM3(_Arm):
 
     def __init__(self) -> None:
         self.asm: Thumb2 = Thumb2()
-        self.asm.push(["r0", "r2", "r3", "r4"], "columns, sums, blocks, and a free slot")
+        self.asm.push(["r0", "r2", "r3", "r4"], "patches, sums, blocks, and a free slot")
 
     def store(self, register: str, base: str, offset: int, spare: str) -> None:
         self.asm(f"str {register}, [{base}, #{offset}]")
@@ -102,7 +102,7 @@ class _Thumb1(Assembly):
         for low, high in self._high():
             self(f"mov {low}, {high}")
         self("push {r4-r6}")
-        self("push {r0, r2-r4}", "columns, sums, blocks, and a free slot")
+        self("push {r0, r2-r4}", "patches, sums, blocks, and a free slot")
 
     def leave(self) -> None:
         self("add sp, #16")
@@ -120,7 +120,7 @@ class CortexM0(_Arm):
     """Only additions and moves reach the upper registers, so those hold the sums."""
 
     condition = "defined(__thumb__)"
-    # r5 stands in for a second word of the columns, which the tile then goes without.
+    # r5 stands in for a second word of the patches, which the tile then goes without.
     temporaries = ("r2", "r3", "r4", "r5", "r5", "r8", "r10", "r11", "r12", "lr")
     registers = 13
     reach, unpack_cycles, load_cycles, product_cycles = 128, 6, 2.5, 3
@@ -193,7 +193,7 @@ class _RiscV(Assembly):
 
 class Rv32(Machine):
     condition = "defined(__riscv_mul) && __riscv_xlen == 32 && !defined(__riscv_32e)"
-    columns, weights = "a0", "a1"
+    patches, weights = "a0", "a1"
     temporaries = (
         *("a2", "a3", "a4", "a5", "a6", "a7"),
         *(f"t{number}" for number in range(2, 7)),

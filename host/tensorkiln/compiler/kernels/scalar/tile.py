@@ -10,16 +10,16 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from tensorkiln.compiler.importers.graph import Expr
-from tensorkiln.compiler.importers.layers import Conv
-from tensorkiln.compiler.kernels.assembly import Twin
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.layers import Conv
+from tensorkiln.compiler.kernels.assembly import CFallback
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
-from tensorkiln.compiler.kernels.columns import Widened
 from tensorkiln.compiler.kernels.movers import Mover
+from tensorkiln.compiler.kernels.packing import bytes_as_words
+from tensorkiln.compiler.kernels.patches import Widened
 from tensorkiln.compiler.kernels.portable.conv import SummingTile
 from tensorkiln.compiler.kernels.program import Helper
 from tensorkiln.compiler.kernels.scalar.machines import BLOCKS, COLUMNS, END, SUMS, Machine
-from tensorkiln.compiler.kernels.streams import bytes_as_words
 from tensorkiln.compiler.kernels.tiling import Tile, split_loop
 from tensorkiln.hardware import Hardware
 from tensorkiln.tensors import Array
@@ -54,7 +54,7 @@ def tiles(machine: type[Machine], mover: Mover) -> Callable[[Conv, Hardware], It
 
 
 def _operands(pixels: int, pairs: int) -> int:
-    """Two for weights, one for a product, and those that hold the columns' words."""
+    """Two for weights, one for a product, and those that hold the patches' words."""
     return 3 + (max(pixels, 2) if pairs > 1 else 2)
 
 
@@ -71,15 +71,15 @@ def _split(weights: Array) -> tuple[Array, Array, Array]:
 class _PairTile(SummingTile):
     """A word of weights has one step of two filters, as bytes that are 128 too large."""
 
-    method = "two products a multiply"
+    key, method = "packed", "two products a multiply"
 
-    def __init__(self, machine: type[Machine], columns: _Lanes, pairs: int, cut: float) -> None:
-        super().__init__(columns, 2 * pairs, _UNROLL)
-        self._machine, self._steps, self._pairs, self._cut = machine, columns.steps, pairs, cut
+    def __init__(self, machine: type[Machine], patches: _Lanes, pairs: int, cut: float) -> None:
+        super().__init__(patches, 2 * pairs, _UNROLL)
+        self._machine, self._steps, self._pairs, self._cut = machine, patches.steps, pairs, cut
 
-    def block_cycles(self) -> float:
+    def block_cycles(self, hardware: Hardware) -> float:
         sums = self.pixels * self.block
-        cuts = self._cut * self.block * self.columns.length * (8 + 5 * self.pixels)
+        cuts = self._cut * self.block * self.patches.length * (8 + 5 * self.pixels)
         return self._steps * self._step_cycles() + cuts + 12 * sums + 5 * self.block + 12
 
     def surplus(self) -> Array:
@@ -88,15 +88,15 @@ class _PairTile(SummingTile):
         return np.asarray(surplus[:, : self.layer.group_filters].ravel())
 
     def emit_sums(
-        self, k: KernelBuilder, columns: Place, sums: Place, first: Expr, blocks: Expr
+        self, k: KernelBuilder, patches: Place, sums: Place, first: Expr, blocks: Expr
     ) -> None:
         w0, w1, cut = self._halves
         lanes = np.stack([w1, w0], axis=2).reshape(-1, self._pairs, 2, 2, self._steps)
         words = bytes_as_words(lanes.transpose(0, 4, 1, 3, 2) + 128)
         weights = Place(k.constant("weights", words), first * words.shape[1])
-        k.call(self._routine(), columns.pointer(), weights.pointer(), sums.pointer(), blocks)
+        k.call(self._routine(), patches.pointer(), weights.pointer(), sums.pointer(), blocks)
         if cut.any():
-            self._emit_cuts(k, columns, sums, first, blocks)
+            self._emit_cuts(k, patches, sums, first, blocks)
 
     @functools.cached_property
     def _halves(self) -> tuple[Array, Array, Array]:
@@ -108,7 +108,7 @@ class _PairTile(SummingTile):
         return self._pairs * each_pair + self.pixels * m.load_cycles
 
     def _emit_cuts(
-        self, k: KernelBuilder, columns: Place, sums: Place, first: Expr, blocks: Expr
+        self, k: KernelBuilder, patches: Place, sums: Place, first: Expr, blocks: Expr
     ) -> None:
         """Each is a word: the amount in its top byte, then its filter in the chunk and its step."""
         cut = self._halves[2]
@@ -123,7 +123,7 @@ class _PairTile(SummingTile):
             entry = k.let("cut", cuts[i])
             amount = k.let("amount", entry >> 24)
             totals = sums + k.let("total", (entry >> 16 & 0xFF) * self.pixels)
-            words = columns + k.let("word", (entry & 0xFFFF) * self.pixels)
+            words = patches + k.let("word", (entry & 0xFFFF) * self.pixels)
             for pixel in range(self.pixels):
                 k.put(totals + pixel, totals[pixel] + amount * wide(words[pixel].astype("uint16")))
 
@@ -134,18 +134,18 @@ class _PairTile(SummingTile):
         most = min(self.unroll // int(self._step_cycles()), m.reach // step_bytes // 2)
         head, turns, unroll = split_loop(self._steps, most)
         if turns:
-            m.add(m.columns, self._steps * step_bytes)
-            m.store(m.columns, "sp", 4 * END, spare)
+            m.add(m.patches, self._steps * step_bytes)
+            m.store(m.patches, "sp", 4 * END, spare)
         top = m.asm.label()
-        m.load(m.columns, "sp", 4 * COLUMNS)
+        m.load(m.patches, "sp", 4 * COLUMNS)
         self._emit_steps(m, sums, head, is_start=True)
         if turns:
-            m.add(m.columns, head * step_bytes)
+            m.add(m.patches, head * step_bytes)
             inner = m.asm.label()
             self._emit_steps(m, sums, unroll, is_start=False)
-            m.add(m.columns, unroll * step_bytes)
+            m.add(m.patches, unroll * step_bytes)
             m.load(spare, "sp", 4 * END)
-            m.branch_unless_equal(m.columns, spare, inner)
+            m.branch_unless_equal(m.patches, spare, inner)
         m.load(pointer, "sp", 4 * SUMS)
         m.load(count, "sp", 4 * BLOCKS)
         for index, total in enumerate(sums):
@@ -158,12 +158,12 @@ class _PairTile(SummingTile):
             "sums",
             f"Blocks of {self.block} filters over {self.pixels} patch(es) of {self._steps} pairs.",
             [
-                "const uint32_t *columns",
+                "const uint32_t *patches",
                 "const uint32_t *weights",
                 "int32_t *sums",
                 "int32_t blocks",
             ],
-            Twin(m.condition, self._in_c()),
+            CFallback(m.condition, self._in_c()),
         )
 
     def _emit_steps(self, m: Machine, sums: tuple[str, ...], steps: int, is_start: bool) -> None:
@@ -175,7 +175,7 @@ class _PairTile(SummingTile):
                 # Loads stay together, because a Cortex-M3 overlaps them.
                 if pair == 0 and pixel % len(held) == 0:
                     for ahead, register in zip(range(pixel, self.pixels), held, strict=False):
-                        m.load(register, m.columns, 4 * (step * self.pixels + ahead))
+                        m.load(register, m.patches, 4 * (step * self.pixels + ahead))
                 if pixel == 0:
                     m.unpack(even, odd)
                 word, is_last = held[pixel % len(held)], pixel == self.pixels - 1
@@ -195,6 +195,6 @@ for (int32_t i = 0; i < blocks * {self.block * pixels}; i++) {{
     for (int32_t step = 0; step < {steps}; step++) {{
         const uint32_t word = weights[first + step * {pairs} + filter / 2 % {pairs}];
         const uint32_t lanes = (word >> filter % 2 * 8 & 0xff00ffu) - 0x800080u;
-        sums[i] += (int32_t)(columns[step * {pixels} + i % {pixels}] * lanes) >> 16;
+        sums[i] += (int32_t)(patches[step * {pixels} + i % {pixels}] * lanes) >> 16;
     }}
 }}"""

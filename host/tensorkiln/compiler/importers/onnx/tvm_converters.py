@@ -1,38 +1,46 @@
-"""Keeps TVM's ONNX importer from giving a wrong answer, by refusing what it would get wrong."""
+"""The one door to TVM's ONNX importer, for the operators that have no converter of ours.
+
+It has no public way to convert one node, so its internals are used here, and nowhere else. What it
+would get wrong is refused.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
+from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from tensorkiln.compiler.importers.emitter import dtype_of, require, shape_of
-from tensorkiln.compiler.importers.graph import Expr, value_of
 from tensorkiln.compiler.importers.onnx.expansions import attributes_of
+from tensorkiln.compiler.ir.builder import Builder
+from tensorkiln.compiler.ir.graph import Expr, Tensor, require
+from tensorkiln.compiler.ir.relax_bridge import emit
 
-KNOWN = frozenset(onnx_frontend._get_convert_map()) - {
+_CONVERTERS = onnx_frontend._get_convert_map()
+KNOWN = frozenset(_CONVERTERS) - {
     "AllClassNMS",  # these two have outputs of a size that depends on the data
     "NonMaxSuppression",
     "DynamicQuantizeLinear",  # these two divide by zero on a constant input
     "MeanVarianceNormalization",
 }
+_GIVE_SEQUENCES = "SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SplitToSequence"
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 # These repeat what the inputs say, or matter only in training or for float8.
 _REDUNDANT = {"kernel_shape", "momentum", "num_outputs", "ratio", "saturate", "seed", "is_test"}
 
 Attributes = Mapping[str, Any]
-_MISREAD: dict[str, tuple[str, Callable[[Attributes, list[Expr]], Any]]] = {
+_MISREAD: dict[str, tuple[str, Callable[[Attributes, list[Any]], Any]]] = {
     "AveragePool": (
         "ceil_mode together with count_include_pad",
         lambda attributes, _: attributes.get("ceil_mode") and attributes.get("count_include_pad"),
     ),
     "BatchNormalization": ("training mode", lambda attributes, _: attributes.get("training_mode")),
-    "BitShift": ("signed input", lambda _, inputs: dtype_of(inputs[0]).startswith("int")),
+    "BitShift": ("signed input", lambda _, inputs: inputs[0].dtype.startswith("int")),
     "Dropout": ("training mode", lambda _, inputs: len(inputs) > 2 and _may_be(inputs[2], np.any)),
     "Mod": (
         "fmod=0 on floats",
-        lambda attributes, inputs: not attributes.get("fmod") and "float" in dtype_of(inputs[0]),
+        lambda attributes, inputs: not attributes.get("fmod") and "float" in inputs[0].dtype,
     ),
     "Pad": (
         "cropping in any mode but constant",
@@ -48,7 +56,7 @@ _MISREAD: dict[str, tuple[str, Callable[[Attributes, list[Expr]], Any]]] = {
             "noop_with_empty_axes without axes",
             lambda attributes, inputs: (
                 attributes.get("noop_with_empty_axes")
-                and (len(inputs) < 2 or inputs[1] is None or 0 in shape_of(inputs[1]))
+                and (len(inputs) < 2 or inputs[1] is None or 0 in inputs[1].shape)
             ),
         ),
     ),
@@ -67,14 +75,41 @@ def check_known(node: onnx.NodeProto) -> None:
     require(node.op_type in KNOWN, "the operator is not supported")
 
 
-def check_use(node: onnx.NodeProto, inputs: list[Expr]) -> None:
+def convert_with_tvm(builder: Builder, node: onnx.NodeProto, inputs: list[Any], opset: int) -> Any:
+    check_known(node)
+    _check_use(node, inputs)
+    given = {k: tuple(v) if isinstance(v, list) else v for k, v in attributes_of(node).items()}
+    named = {"tvm_custom": {"name": node.name, "num_outputs": len(node.output)}}
+    attributes, converter = _WatchedAttributes(given | named), _CONVERTERS[node.op_type]
+
+    def convert(*values: Expr) -> Expr:
+        scope = relax.BlockBuilder.current()
+        operands = [relax.Tuple(each) if isinstance(each, list) else each for each in values]
+        # TVM knows no extremes of bool, so those are found among bytes.
+        on_truths = node.op_type in ("ReduceMax", "ReduceMin") and inputs[0].dtype == "bool"
+        if on_truths:
+            operands[0] = scope.emit(relax.op.astype(operands[0], "uint8"))
+        arguments = onnx_frontend.onnx_input(
+            [each if each is None else scope.normalize(each) for each in operands]
+        )
+        result = converter.get_converter(opset)(scope, arguments, attributes, [{}, {}])
+        if node.op_type == "OneHot":  # TVM widens its values to 64 bits
+            return relax.op.astype(result, inputs[2].dtype)
+        return relax.op.astype(result, "bool") if on_truths else result
+
+    result = emit(builder, convert, *inputs)
+    attributes.check_all_read(node, opset)
+    return [result] if node.op_type in _GIVE_SEQUENCES.split() else result
+
+
+def _check_use(node: onnx.NodeProto, inputs: list[Any]) -> None:
     what, applies = _MISREAD.get(node.op_type, ("", lambda *_: False))
     require(not applies(attributes_of(node), inputs), f"{what} is not supported")
     if node.op_type.startswith(("Reduce", "Gemm", "MatMul")):
-        require(0 not in shape_of(inputs[0]), "reducing an empty tensor is not supported")
+        require(0 not in inputs[0].shape, "reducing an empty tensor is not supported")
 
 
-class WatchedAttributes(dict[str, Any]):
+class _WatchedAttributes(dict[str, Any]):
     """Remembers which attributes the importer looked at. It passes over others in silence."""
 
     def __init__(self, attributes: Attributes) -> None:
@@ -103,6 +138,5 @@ class WatchedAttributes(dict[str, Any]):
             require(is_read or is_default, f"its attribute {attribute.name} is not supported")
 
 
-def _may_be(value: Expr, test: Callable[[Any], Any]) -> bool:
-    known = value_of(value)
-    return value is not None if known is None else bool(test(known))
+def _may_be(value: Tensor | None, test: Callable[[Any], Any]) -> bool:
+    return value is not None and (value.data is None or bool(test(value.data)))

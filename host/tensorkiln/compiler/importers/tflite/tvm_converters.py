@@ -1,6 +1,8 @@
-"""TFLite operators that have no converter of ours, taken one at a time through TVM's importer."""
+"""The one door to TVM's TFLite importer, for the operators that have no converter of ours.
 
-import math
+It has no public way to convert one operator, so its internals are used here, and nowhere else.
+"""
+
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,10 +11,10 @@ import tflite
 from tvm import relax
 from tvm.relax.frontend.tflite.tflite_frontend import ExprTable, OperatorConverter
 
-from tensorkiln.compiler.importers.emitter import require
-from tensorkiln.compiler.importers.graph import Expr
-from tensorkiln.compiler.importers.tflite.reader import Operator, Tensor
+from tensorkiln.compiler.importers.tflite.reader import FileOperator, FileTensor
 from tensorkiln.compiler.importers.tflite.scope import Scope
+from tensorkiln.compiler.ir.graph import Expr, Tensor, require
+from tensorkiln.compiler.ir.relax_bridge import emit
 
 # TVM converts these, but to control flow, to calls of its runtime, to a constant where there is
 # state, or to noise.
@@ -34,55 +36,52 @@ REFUSED = {
 }
 
 
-def convert_with_tvm(scope: Scope, op: Operator) -> list[Expr]:
-    kind, emit = op.node.operator, scope.emit
-    require(kind not in REFUSED, REFUSED.get(kind, ""))
+def convert_with_tvm(scope: Scope, op: FileOperator) -> Any:
+    require(op.kind not in REFUSED, REFUSED.get(op.kind, ""))
     require(not any(t.is_variable for t in op.inputs), "this stateful operator is not supported")
-    # Constants are left for TVM to read, since it needs some as numbers.
-    widened = {t.index for t in op.inputs if t.is_quantized and op.result.dtype == "float32"}
-    values = {t.index: scope.real(t) for t in op.inputs if t.index in widened}
-    values |= {t.index: scope[t] for t in op.inputs if t.data is None}
-    tensors, known = {t.index: t for t in op.inputs + op.outputs}, ExprTable()
-    model = _WithFolded(scope.subgraph.model, tensors)
-    tables = _NamedByIndex(scope.subgraph.table, tensors, widened)
-    converters = OperatorConverter(model, tables, known, emit.builder).convert_map
-    require(kind in converters, "the operator is not supported")
-    is_sized_late = kind == "SLICE" and op.inputs[2].data is None
+    is_sized_late = op.kind == "SLICE" and op.inputs[2].data is None
     require(not is_sized_late, "the shape of its result depends on the data")
-    values |= _corrected_input(scope, op)
-    known.exprs = _Values(scope, tensors)
-    known.exprs.update({str(index): value for index, value in values.items()})
+    widened = {t.index for t in op.inputs if t.is_quantized and op.result.dtype == "float32"}
+    tensors = {t.index: t for t in op.inputs + op.outputs}
 
-    result = emit(converters[kind](op=op.table))
-    if isinstance(result.ty, relax.TupleType):
-        return [emit(result[index]) for index in range(len(op.outputs))]
-    return [emit.reshape(result, op.result.shape) if kind == "FULLY_CONNECTED" else result]
+    def convert(*values: Expr) -> Expr:
+        known = ExprTable()
+        known.exprs = _Values({t.index: value for t, value in zip(op.inputs, values, strict=True)})
+        # Constants are left for TVM to read, since it needs some as numbers.
+        given = (str(t.index) for t in op.inputs if t.data is None or t.index in widened)
+        known.exprs.update({name: known.exprs[name] for name in given})
+        table = _converters(scope.subgraph.model, scope.subgraph.table, tensors, widened, known)
+        require(op.kind in table, "the operator is not supported")
+        return table[op.kind](op=op.table)
+
+    inputs: list[Tensor] = [scope.real(t) if t.index in widened else scope[t] for t in op.inputs]
+    return emit(scope.builder, convert, *inputs)
 
 
-def _corrected_input(scope: Scope, op: Operator) -> dict[int, Expr]:
-    """TVM 0.27 neither flattens a dense layer's input nor applies softmax's beta."""
-    if op.node.operator == "FULLY_CONNECTED" and op.inputs[0].shape[-1] != op.inputs[1].shape[-1]:
-        source, depth = op.inputs[0], op.inputs[1].shape[-1]
-        flat = scope.emit.reshape(scope[source], (math.prod(source.shape) // depth, depth))
-        return {source.index: flat}
-    if op.node.operator == "SOFTMAX" and (beta := op.options("SoftmaxOptions").Beta()) != 1:
-        source = op.inputs[0]
-        return {source.index: scope.emit(scope[source] * relax.const(beta, source.dtype))}
-    return {}
+def known_to_tvm(model: Any) -> set[str]:
+    """The names of the operators that it converts. It needs some model to say."""
+    return set(_converters(model, model.Subgraphs(0), {}, set(), ExprTable())) - set(REFUSED)
+
+
+def _converters(
+    model: Any, subgraph: Any, tensors: dict[int, FileTensor], widened: set[int], known: Any
+) -> Any:
+    tables = _WithFolded(model, tensors), _NamedByIndex(subgraph, tensors, widened)
+    return OperatorConverter(*tables, known, relax.BlockBuilder.current()).convert_map
 
 
 class _Values(dict[str, Expr]):
     """Many of TVM's converters take for granted that an input is computed, not a constant."""
 
-    def __init__(self, scope: Scope, tensors: dict[int, Tensor]) -> None:
-        self._scope, self._tensors = scope, tensors
+    def __init__(self, by_index: dict[int, Expr]) -> None:
+        self._by_index = by_index
 
     def __missing__(self, name: str) -> Expr:
-        return self._scope[self._tensors[int(name)]]
+        return self._by_index[int(name)]
 
 
 class _Proxy:
-    def __init__(self, table: Any, tensors: dict[int, Tensor]) -> None:
+    def __init__(self, table: Any, tensors: dict[int, FileTensor]) -> None:
         self._table, self._tensors = table, tensors
 
     def __getattr__(self, name: str) -> Any:
@@ -102,7 +101,7 @@ class _WithFolded(_Proxy):
 class _NamedByIndex(_Proxy):
     """TVM tells tensors apart by name, but names in a file may be empty or repeated."""
 
-    def __init__(self, table: Any, tensors: dict[int, Tensor], widened: set[int]) -> None:
+    def __init__(self, table: Any, tensors: dict[int, FileTensor], widened: set[int]) -> None:
         super().__init__(table, tensors)
         self._widened = widened
 

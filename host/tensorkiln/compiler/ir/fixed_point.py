@@ -1,10 +1,12 @@
 """TensorFlow Lite Micro's fixed-point arithmetic, for what is worked out at compile time."""
 
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorkiln.compiler.ir.graph import UNLIMITED, Limits, Tensor
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.tensors import Array, round_half_away
 
@@ -26,6 +28,32 @@ class Factor(NamedTuple):
         if multiplier == 2**31:
             multiplier, shift = 2**30, shift + 1
         return cls(0, 0) if shift < -31 else cls(multiplier, shift)
+
+
+@dataclass(frozen=True)
+class OutputRange:
+    """The codes that a layer puts out: the one for 0.0, and the activation's limits."""
+
+    zero_point: int
+    low: int
+    high: int
+    dtype: str
+
+    @classmethod
+    def of(cls, tensor: Tensor, limits: Limits = UNLIMITED) -> "OutputRange":
+        """The tensor's codes for the real values within `limits`."""
+        with np.errstate(over="ignore"):
+            steps = (np.array(limits, np.float32) / np.float32(tensor.scale)).astype(np.float64)
+        codes = round_half_away(steps.clip(-(2.0**40), 2.0**40)) + tensor.zero_point
+        low, high = codes.clip(np.iinfo(tensor.dtype).min, np.iinfo(tensor.dtype).max)
+        return cls(tensor.zero_point, int(low), int(high), tensor.dtype)
+
+
+def narrowed(multiplier: Any, shift: Any, bits: int = 15) -> tuple[Any, Any]:
+    """A factor for sums of 64 bits, as multiplier / 2**shift. TFLite keeps 15 bits of it."""
+    dropped = 31 - bits
+    rounded = np.minimum(multiplier + (1 << dropped >> 1) >> dropped, 2**bits - 1)
+    return rounded, bits - shift
 
 
 def factors(reals: Array, count: int) -> tuple[Array, Array]:

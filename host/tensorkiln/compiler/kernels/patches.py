@@ -1,11 +1,11 @@
-"""Gathers the patches of a few output pixels into the columns of a matrix product."""
+"""Gathers the patches of a few output pixels into a matrix, for its product with the filters."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.compiler.importers.graph import Expr
-from tensorkiln.compiler.importers.layers import Weighted
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.layers import Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.windows import (
@@ -31,14 +31,12 @@ class Patch:
         return self.first.plus(row * self.row_step + column * self.column_step)
 
 
-class Columns:
+class Patches:
     """Patches in their own type, one after another."""
 
     def __init__(self, layer: Weighted, pixels: int, mover: Mover) -> None:
         self.layer, self.pixels, self.length = layer, pixels, int(layer.weights[0].size)
-        # A planar image is a batch of images with one channel, which all go into one patch.
-        self._window = replace(layer.window, channels=1) if layer.is_planar else layer.window
-        self._depth = 1 if layer.is_planar else int(layer.weights.shape[-1])
+        self._window, self._depth = layer.window, int(layer.weights.shape[-1])
         self._itemsize = np.dtype(layer.dtypes[0]).itemsize
         self._mover = mover.for_multiples(self._depth * self._itemsize)
 
@@ -54,9 +52,7 @@ class Columns:
     def is_in_place(self) -> bool:
         """Whether the input is already what gathering would give."""
         window = self._window
-        tiles = window.positions * self.length == window.batch * (
-            window.rows.size * window.columns.size * window.channels
-        )
+        tiles = window.positions * self.length == window.pixels * window.channels
         abuts = all(a.outputs == 1 or a.stride == a.taps for a in (window.rows, window.columns))
         return self._run == self.length and tiles and abuts and not window.is_padded
 
@@ -65,32 +61,24 @@ class Columns:
         return 0 if self.is_in_place else self.pixels * self.length * self._itemsize
 
     def order(self) -> Array:
-        """For each element of a column, the one of a filter that it meets."""
-        elements = np.arange(self.length).reshape(self.layer.window.taps, -1)
-        return (elements.T if self.layer.is_planar else elements).ravel()
+        """For each element of a patch, the one of a filter that it meets."""
+        return np.arange(self.length)
 
     def gather(self, k: KernelBuilder, source: Place, first: Expr, group: Expr) -> Place:
-        """The columns for the output pixels from `first` on."""
+        """The patches for the output pixels from `first` on."""
         if self.is_in_place:
             return source.plus(first * self.length)
-        columns, window = self._declare(k), self._window
-        planes = self.length // (window.taps * self._depth)
+        patches = self._declare(k)
         with k.loop("pixel", self.pixels) as pixel:
-            at = position_at(k, window, first + pixel)
-            with k.loop("plane", planes) as plane:
-                if self.layer.is_planar:
-                    at = replace(at, image=group * planes + plane)
-                else:
-                    source += group * self._depth
-                to = self._column(columns, pixel) + plane * window.taps
-                self._gather_patch(k, to, source, at)
-        return columns
+            at = position_at(k, self._window, first + pixel)
+            self._gather_patch(k, self._start(patches, pixel), source + group * self._depth, at)
+        return patches
 
     def _declare(self, k: KernelBuilder) -> Place:
-        return Place(k.scratch("columns", self.layer.dtypes[0], self.pixels * self.length))
+        return Place(k.scratch("patches", self.layer.dtypes[0], self.pixels * self.length))
 
-    def _column(self, columns: Place, pixel: Expr) -> Place:
-        return columns.plus(pixel * self.length)
+    def _start(self, patches: Place, pixel: Expr) -> Place:
+        return patches.plus(pixel * self.length)
 
     def _gather_patch(self, k: KernelBuilder, to: Place, source: Place, at: Position) -> None:
         window, rows, columns = self._window, self._window.rows, self._window.columns
@@ -157,7 +145,7 @@ class Columns:
         self._mover.fill(k, to, self.layer.padding, count)
 
 
-class Widened(Columns):
+class Widened(Patches):
     """Patches of int8 as pairs of 16-bit lanes, interleaved word by word.
 
     Elements are widened in units. The whole units of every run come first, and the few elements
@@ -191,10 +179,10 @@ class Widened(Columns):
         return np.concatenate([whole.reshape(-1, size)[:, self.unit].ravel(), rest.ravel()])
 
     def _declare(self, k: KernelBuilder) -> Place:
-        return Place(k.scratch("columns", "uint32", self.pixels * self.steps))
+        return Place(k.scratch("patches", "uint32", self.pixels * self.steps))
 
-    def _column(self, columns: Place, pixel: Expr) -> Place:
-        return columns.plus(pixel)
+    def _start(self, patches: Place, pixel: Expr) -> Place:
+        return patches.plus(pixel)
 
     def _whole(self, k: KernelBuilder, to: Place, patch: Patch) -> None:
         (rows, columns), whole = self._grid, self._run - self._run % len(self.unit)
@@ -215,7 +203,7 @@ class Widened(Columns):
             return
         # Units straddle taps, so the padding is put in first.
         copy = Place(k.scratch("patch", "int8", self.length))
-        Columns(self.layer, 1, self._mover)._padded(k, copy, patch, at)
+        Patches(self.layer, 1, self._mover)._padded(k, copy, patch, at)
         self._whole(k, to, Patch(copy, self._window.columns.taps * self._depth, self._depth))
 
     def _skip(self, to: Place, runs: Expr, run: int) -> Place:

@@ -1,0 +1,230 @@
+"""ONNX operators that become operators of ours. A converter returns None to leave a form to TVM."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import onnx
+
+from tensorkiln.compiler.importers import scans
+from tensorkiln.compiler.ir import operators
+from tensorkiln.compiler.ir.builder import Builder
+from tensorkiln.compiler.ir.graph import Quantization, Tensor, require
+from tensorkiln.compiler.ir.windows import Axis, Window
+
+_CODE_TYPES = ("int8", "uint8", "int16", "uint16")
+
+
+@dataclass(frozen=True)
+class Call:
+    builder: Builder
+    inputs: list[Any]  # tensors, with None for one that is left out
+    attributes: dict[str, Any]
+    results: int
+
+    def given(self, index: int) -> Tensor | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    @property
+    def has_constant_settings(self) -> bool:
+        return all(each is None or each.data is not None for each in self.inputs[1:])
+
+
+def _quantization(call: Call) -> Quantization | None:
+    """For each tensor or along one axis, with float32 scales that are known."""
+    source, scale, zero = call.inputs[0], call.inputs[1], call.given(2)
+    is_plain = not call.attributes.get("block_size") and not call.attributes.get("precision")
+    if not (call.has_constant_settings and is_plain and scale.dtype == "float32"):
+        return None
+    if not np.all((scale.known > 0) & (scale.known < math.inf)):
+        return None
+    shape = [1] * len(source.shape) if scale.count > 1 else []
+    if shape:
+        shape[call.attributes.get("axis", 1)] = source.shape[call.attributes.get("axis", 1)]
+    zeros = zero.known if zero else 0 * scale.known
+    return Quantization.of(scale.known.reshape(shape), zeros.reshape(shape))
+
+
+def _quantize(call: Call) -> Tensor | None:
+    source, zero, quantization = call.inputs[0], call.given(2), _quantization(call)
+    asked = call.attributes.get("output_dtype") or onnx.TensorProto.UINT8
+    dtype = zero.dtype if zero else onnx.helper.tensor_dtype_to_np_dtype(asked).name
+    is_activation = source.dtype == "float32" and source.data is None and dtype in _CODE_TYPES
+    if not (is_activation and quantization and quantization.scales.size == 1):
+        return None
+    return call.builder.convert(source, Tensor(dtype, (), quantization))
+
+
+def _dequantize(call: Call) -> Tensor | None:
+    source, quantization = call.inputs[0], _quantization(call)
+    is_float32 = call.attributes.get("output_dtype", 0) in (0, onnx.TensorProto.FLOAT)
+    if not (quantization and is_float32 and "int" in source.dtype):
+        return None
+    if source.data is not None:
+        is_packed = source.dtype in ("int2", "uint2", "int4", "uint4")
+        codes = source.data.astype(np.int8) if is_packed else source.data
+        return Tensor.constant(codes, quantization).widened()
+    if source.dtype not in _CODE_TYPES or quantization.scales.size > 1:
+        return None
+    coded = call.builder.reinterpret(source, Tensor(source.dtype, source.shape, quantization))
+    return call.builder.convert(coded, Tensor("float32", ()))
+
+
+def _axes(call: Call, taps: Sequence[int]) -> list[tuple[Axis, int]]:
+    """Each spatial axis with no count of outputs yet, and the padding after it."""
+    get, count = call.attributes.get, len(taps)
+    steps = get("strides", [1] * count), get("dilations", [1] * count)
+    require(min(*taps, *steps[0], *steps[1]) > 0, "window, stride and dilation must be positive")
+    pads, sizes = get("pads", [0] * 2 * count), call.inputs[0].shape[2:]
+    settings = zip(sizes, taps, *steps, pads[:count], pads[count:], strict=True)
+    return [(Axis(size, 0, *rest), after) for size, *rest, after in settings]
+
+
+def _slid(call: Call, axis: Axis, after: int) -> Axis:
+    mode = call.attributes.get("auto_pad", b"NOTSET")
+    if mode != b"NOTSET":
+        axis = Axis.fitting(axis.size, axis.taps, axis.stride, axis.dilation, mode != b"VALID")
+        return replace(axis, padding=axis.padding_after) if mode == b"SAME_LOWER" else axis
+    room = axis.size + axis.padding + after - axis.span
+    if not call.attributes.get("ceil_mode"):
+        return replace(axis, outputs=room // axis.stride + 1)
+    last_start = min(-(-room // axis.stride), (axis.size + axis.padding - 1) // axis.stride)
+    return replace(axis, outputs=last_start + 1)
+
+
+def _on_image(
+    call: Call, axes: Sequence[Axis], make: Callable[..., operators.Operator], *others: Tensor
+) -> Tensor | None:
+    """A signal is an image of one row."""
+    builder, source = call.builder, call.inputs[0]
+    if len(axes) > 2 or not source.count or any(a.padding < 0 or a.outputs < 1 for a in axes):
+        return None
+    (batch, channels, *sizes), (rows, columns) = source.shape, [Axis(1, 1), *axes][-2:]
+    filters = others[0].shape[0] if others else channels
+    operator = make(Window(batch, rows, columns, channels), channels_first=True)
+    image = builder.reshape(source, (batch, channels, *[1, *sizes][-2:]))
+    result = Tensor(source.dtype, (batch, filters, rows.outputs, columns.outputs))
+    result = builder.on_codes(operator, [image, *others], result)
+    return builder.reshape(result, (batch, filters, *(axis.outputs for axis in axes)))
+
+
+def _filters(call: Call, weights: Tensor) -> list[Tensor]:
+    """The weights as [filter, row, column, channel], and the bias."""
+    filters, channels, *taps = weights.shape
+    flat = call.builder.reshape(weights, (filters, channels, math.prod(taps[:-1]), taps[-1]))
+    return [call.builder.transpose(flat, (0, 2, 3, 1)), *filter(None, call.inputs[2:])]
+
+
+def _conv(call: Call) -> Tensor | None:
+    source, weights = call.inputs[:2]
+    fits = source.shape[1] == weights.shape[1] * call.attributes.get("group", 1)
+    require(fits, "the weights do not match the input's channels")
+    axes = [_slid(call, *each) for each in _axes(call, weights.shape[2:])]
+    return _on_image(call, axes, operators.Convolution, *_filters(call, weights))
+
+
+def _conv_transpose(call: Call) -> Tensor | None:
+    (_, weights), builder, get = call.inputs[:2], call.builder, call.attributes.get
+    is_explicit = get("auto_pad", b"NOTSET") in (b"NOTSET", b"VALID") and not get("output_shape")
+    if get("group", 1) > 1 or not is_explicit or not call.has_constant_settings:
+        return None
+    rank, axes, strides = len(weights.shape), [], [1]
+    extras = get("output_padding", [0] * (rank - 2))
+    for (axis, after), extra in zip(_axes(call, weights.shape[2:]), extras, strict=True):
+        size = (axis.size - 1) * axis.stride + 1
+        outputs = size + axis.span - 1 - axis.padding - after + extra
+        axes.append(Axis(size, outputs, axis.taps, 1, axis.dilation, axis.span - 1 - axis.padding))
+        strides.append(axis.stride)
+        weights = builder.along(weights, 1 + len(axes), range(axis.taps)[::-1])
+    weights = builder.transpose(weights, (1, 0, *range(2, rank)))
+    convolution = partial(operators.Convolution, spread=(strides[-2], strides[-1]))
+    return _on_image(call, axes, convolution, *_filters(call, weights))
+
+
+def _pool(reduction: Literal["average", "max"], call: Call) -> Tensor | None:
+    axes = [_slid(call, *each) for each in _axes(call, call.attributes["kernel_shape"])]
+    counts_padding = bool(call.attributes.get("count_include_pad"))
+    is_plain = all(axis.dilation == 1 and axis.padding < axis.taps for axis in axes)
+    is_plain &= call.results == 1 and call.inputs[0].dtype in ("float32", "int8", "uint8")
+    if not is_plain or (counts_padding and call.attributes.get("ceil_mode")):
+        return None
+    pooling = partial(operators.Pooling, reduction=reduction, counts_padding=counts_padding)
+    return _on_image(call, axes, pooling)
+
+
+def _clip(call: Call) -> Tensor | None:
+    source = call.inputs[0]
+    if source.dtype != "float32" or not call.has_constant_settings:
+        return None
+    low, high = (
+        given.known.item() if (given := call.given(index)) else call.attributes.get(name, default)
+        for index, name, default in ((1, "min", -math.inf), (2, "max", math.inf))
+    )
+    clip = operators.Pointwise("clip", limits=(min(low, high), high))
+    return call.builder.add(clip, [source], source.like())
+
+
+def _prelu(call: Call) -> Tensor:
+    source = call.inputs[0]
+    result = Tensor(source.dtype, source.shape)
+    return call.builder.on_codes(operators.Pointwise("prelu"), call.inputs, result)
+
+
+def _pad(call: Call) -> Tensor | None:
+    source, get = call.inputs[0], call.attributes.get
+    if get("mode", b"constant") != b"constant" or not call.has_constant_settings:
+        return None
+    settings: list[Any] = [each and each.known for each in map(call.given, (1, 2, 3))]
+    pads, fill, axes = settings
+    widths = np.zeros((len(source.shape), 2), np.int64)
+    widths[slice(None) if axes is None else axes] = np.reshape(get("pads", pads), (2, -1)).T
+    if widths.min() < 0:
+        return None
+    value = fill.item() if fill is not None and fill.size else get("value", 0)
+    return call.builder.pad(source, widths.tolist(), value)
+
+
+def _transpose(call: Call) -> Tensor:
+    axes = list(range(len(call.inputs[0].shape)))
+    order = call.attributes.get("perm", axes[::-1])
+    require(sorted(order) == axes, "its perm is no order of the input's axes")
+    return call.builder.transpose(call.inputs[0], order)
+
+
+def _number(call: Call) -> int:
+    return int(call.attributes["k"] if len(call.inputs) < 2 else call.inputs[1].known.flat[0])
+
+
+def _top(call: Call) -> list[Tensor]:
+    get = call.attributes.get
+    return scans.top(
+        call.builder, call.inputs[0], _number(call), get("axis", -1), get("largest", 1)
+    )
+
+
+def _cumsum(call: Call) -> Tensor:
+    directions = (call.attributes.get(name, 0) for name in ("exclusive", "reverse"))
+    return scans.running_sum(call.builder, call.inputs[0], _number(call), *directions)
+
+
+# These come before constants are folded, which would forget how weights were stored.
+KEEPING_STORAGE: dict[str, Callable[[Call], Any]] = {
+    "DequantizeLinear": _dequantize,
+    "Identity": lambda call: call.inputs[0],
+    "Transpose": _transpose,
+}
+CONVERTERS: dict[str, Callable[[Call], Any]] = {
+    "AveragePool": partial(_pool, "average"),
+    "Clip": _clip,
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "CumSum": _cumsum,
+    "MaxPool": partial(_pool, "max"),
+    "Pad": _pad,
+    "PRelu": _prelu,
+    "QuantizeLinear": _quantize,
+    "TopK": _top,
+}

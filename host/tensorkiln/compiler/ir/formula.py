@@ -1,0 +1,100 @@
+"""Arithmetic on single values, recorded as TIR so that passes can read it and kernels loop it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from tensorkiln.compiler.ir.fixed_point import Factor, OutputRange, narrowed
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.tensors import Array
+
+
+class FormulaBuilder:
+    """What a formula has besides TIR's own operators. Kernels supply the functions it calls."""
+
+    def __init__(self) -> None:
+        self.steps: list[tuple[Expr, Expr]] = []
+        self.tables: dict[bytes, tuple[Expr, Array]] = {}
+
+    def let(self, name: str, value: Expr) -> Expr:
+        if isinstance(value, int | tirx.IntImm | tirx.Var):
+            return value
+        self.steps.append((tirx.Var(name, value.ty), value))
+        return self.steps[-1][0]
+
+    def rescale(self, value: Expr, factor: Factor) -> Expr:
+        if not isinstance(value, int) and value.ty.dtype.itemsize > 4:
+            return tirx.call_extern("int32", "rescale_wide", value, 0, *map(int, narrowed(*factor)))
+        return tirx.call_extern("int32", "rescale", value, 0, *factor)
+
+    def lookup(self, table: Array, index: Expr) -> Expr:
+        fresh = tirx.decl_buffer(table.shape, table.dtype.name, "table", layout=None)
+        return self.tables.setdefault(table.tobytes(), (fresh, table))[0][index].astype("int32")
+
+    def headroom(self, positive: Expr) -> Expr:
+        """How often it can be doubled."""
+        return tirx.call_extern("int32", "headroom", positive)
+
+    def reciprocal(self, half: Expr) -> Expr:
+        """1 / (2 * half) in Q0.31, for a half in [1/2, 1)."""
+        return tirx.call_extern("int32", "reciprocal", half)
+
+
+# Takes a FormulaBuilder and one TIR value for each operand, with narrow integers as int32.
+Recipe = Callable[..., Expr]
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    operands: tuple[Expr, ...]  # variables
+    steps: tuple[tuple[Expr, Expr], ...]  # further variables, each with its value
+    result: Expr
+    tables: tuple[tuple[Expr, Array], ...]  # the buffers that it reads, with their contents
+
+    @classmethod
+    def record(cls, recipe: Recipe, dtypes: Sequence[str]) -> Self:
+        builder, operands = FormulaBuilder(), [tirx.Var("x", _promoted(each)) for each in dtypes]
+        result = tirx.convert(recipe(builder, *operands))
+        return cls(tuple(operands), tuple(builder.steps), result, tuple(builder.tables.values()))
+
+    def operations(self) -> tuple[int, int]:
+        """How many operators it has, and how many calls of functions."""
+        nodes: list[Expr] = []
+        for value in (*(value for _, value in self.steps), self.result):
+            tvm_ffi.structural_walk(value, (tvm.ir.Expr, nodes.append))
+        leaves = tirx.Var, tirx.IntImm, tirx.FloatImm, tirx.Cast, tvm.ir.Op, tvm.ir.Call
+        calls = sum(isinstance(node, tvm.ir.Call) for node in nodes)
+        return sum(not isinstance(node, leaves) for node in nodes), calls
+
+
+def _promoted(dtype: str) -> str:
+    return "int32" if "int" in dtype and np.dtype(dtype).itemsize < 4 else dtype
+
+
+def clamp(value: Expr, low: float, high: float) -> Expr:
+    if "float" not in str(value.ty):
+        return tirx.min(tirx.max(value, low), high)
+    for limit, relation in ((low, tirx.LT), (high, tirx.GT)):
+        if np.isfinite(limit):  # NaN passes
+            end = tirx.const(limit, str(value.ty))
+            value = tirx.Select(relation(value, end), end, value)
+    return value
+
+
+def to_code(value: Expr, codes: OutputRange) -> Expr:
+    """Clamps before it adds the zero point, so that nothing overflows."""
+    zero = codes.zero_point
+    return clamp(value, max(codes.low - zero, -(2**31)), min(codes.high - zero, 2**31 - 1)) + zero
+
+
+def mean(total: Expr, count: Expr) -> Expr:
+    """For integers, with ties rounded away from zero."""
+    if "float" in str(total.ty):
+        return total / tirx.convert(count).astype(str(total.ty))
+    half = tirx.truncdiv(count, 2)
+    return tirx.truncdiv(tirx.Select(total < 0, total - half, total + half), count)

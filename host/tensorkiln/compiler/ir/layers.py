@@ -1,0 +1,465 @@
+"""What kernels compute. All quantization is resolved into integers, so a layer says exactly which
+bits come out. Images have their channels innermost.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from tensorkiln.compiler.ir.fixed_point import INT32_MAX, INT32_MIN, Factor, OutputRange
+from tensorkiln.compiler.ir.formula import Formula, Recipe, clamp, mean
+from tensorkiln.compiler.ir.graph import UNLIMITED, Graph, Limits, Operation, Tensor
+from tensorkiln.compiler.ir.rows import Reading, RowForm
+from tensorkiln.compiler.ir.windows import Axis, Window
+from tensorkiln.tensors import Array, Shape
+
+Tensors = tuple[Tensor, ...]
+
+
+class Layer(Operation):
+    @property
+    def operands(self) -> Tensors:
+        """The types and sizes of what it reads."""
+        raise NotImplementedError
+
+    @property
+    def results(self) -> Tensors:
+        """Those of what it writes."""
+        raise NotImplementedError
+
+    @property
+    def multiply_adds(self) -> int:
+        return 0
+
+    @property
+    def parameters(self) -> tuple[Array, ...]:
+        """Its constants, before a kernel packs them."""
+        return ()
+
+    def by_rows(self, rows: int | None) -> RowForm | None:
+        """How it can be cut, if at all. `rows` are its inputs', if an earlier layer made any."""
+        return None
+
+    def reading_rows_of(self, length: int) -> "Layer":
+        """For the layer of a RowForm, whose input rows lie so many elements apart."""
+        return self
+
+    def writing_between(self, length: int, pitch: int) -> "Layer | None":
+        """The layer that writes its output in runs of `length`, `pitch` apart, if there is one."""
+        return None
+
+
+def flat(dtype: str, count: int) -> Tensors:
+    return (Tensor(dtype, (count,)),)
+
+
+@dataclass(frozen=True, eq=False)
+class Windowed(Layer):
+    """A layer whose every output pixel comes from one window of the input."""
+
+    window: Window
+    # Elements from one output pixel to the next, where other layers write between them.
+    pitch: int | None = field(default=None, kw_only=True)
+
+    @property
+    def dtypes(self) -> tuple[str, str]:
+        """Of the input and of the output."""
+        raise NotImplementedError
+
+    @property
+    def padding(self) -> float | None:
+        """A value for the pixels outside the image that gives the right result, if any does."""
+        raise NotImplementedError
+
+    @property
+    def filters(self) -> int:
+        return self.window.channels
+
+    @property
+    def output_step(self) -> int:
+        return self.pitch or self.filters
+
+    def span(self, pixels: int) -> int:
+        """Elements from the first of so many output pixels to the end of the last."""
+        return (pixels - 1) * self.output_step + self.filters
+
+    @property
+    def operands(self) -> Tensors:
+        return flat(self.dtypes[0], self.window.pixels * self.window.channels)
+
+    @property
+    def results(self) -> Tensors:
+        return flat(self.dtypes[1], self.span(self.window.positions))
+
+    def upright(self) -> Self:
+        return replace(self, window=self.window.upright())
+
+    def by_rows(self, rows: int | None) -> RowForm | None:
+        layer = self.upright()
+        window, columns, channels = layer.window, layer.window.columns, layer.window.channels
+        if window.batch > 1 or (window.is_padded and self.padding is None):
+            return None
+        margins = columns.padding * channels, columns.padding_after * channels
+        fill = self.padding if window.is_padded else None
+        one_row = Window(
+            1,
+            Axis(window.rows.span, 1, window.rows.taps, dilation=window.rows.dilation),
+            replace(columns, size=columns.extent, padding=0),
+            channels,
+        )
+        reading = Reading(window.rows, self.dtypes[0], channels, *margins, fill)
+        return RowForm(replace(layer, window=one_row), reading, columns.outputs * self.output_step)
+
+    def reading_rows_of(self, length: int) -> Layer:
+        window = self.window
+        columns = replace(window.columns, size=length // window.channels)
+        return (
+            replace(self, window=replace(window, columns=columns)) if window.rows.span > 1 else self
+        )
+
+    def writing_between(self, length: int, pitch: int) -> Layer | None:
+        return replace(self, pitch=pitch) if length == self.filters else None
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted(Windowed):
+    """Convolution of any grouping. Depthwise and fully connected layers are cases of it."""
+
+    weights: Array  # [filter, row, column, channel of the filter's group]
+    bias: Array
+    # How often a kernel goes over the image, each time with its share of the filters.
+    passes: int = field(default=1, kw_only=True)
+    sum_dtype: str = field(default="float32", kw_only=True)
+    scales: Array | None = field(default=None, kw_only=True)  # [filter], of int8 under float sums
+
+    @property
+    def filters(self) -> int:
+        return len(self.weights)
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.window.positions * int(self.weights.size)
+
+    @property
+    def padding(self) -> int:
+        return 0
+
+    @property
+    def parameters(self) -> tuple[Array, ...]:
+        return self.weights, self.bias
+
+    @property
+    def groups(self) -> int:
+        return self.window.channels // int(self.weights.shape[-1])
+
+    @property
+    def parts(self) -> int:
+        """The sets of filters that are applied apart."""
+        return self.groups * self.passes
+
+    @property
+    def group_filters(self) -> int:
+        return self.filters // self.parts
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.window.channels > 1
+
+    @property
+    def is_int8(self) -> bool:
+        return self.dtypes == ("int8", "int8")
+
+    def upright(self) -> Self:
+        if (window := self.window.upright()) is self.window:
+            return self
+        return replace(self, window=window, weights=self.weights.swapaxes(1, 2))
+
+
+@dataclass(frozen=True, eq=False)
+class FloatConv(Weighted):
+    """Its weights may be 16-bit floats, or int8 with `scales`, and are widened as they are read."""
+
+    limits: Limits = UNLIMITED
+
+    @property
+    def dtypes(self) -> tuple[str, str]:
+        return "float32", "float32"
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Weighted):
+    """With int8 weights. The bias, the multipliers and the shifts are int64 [filter].
+
+    They are a `Factor` for sums in int32, and `narrowed` for those in int64, which round once.
+    """
+
+    multipliers: Array
+    shifts: Array
+    input_zero_point: int
+    output: OutputRange
+    input_dtype: str = "int8"
+    sum_dtype: str = field(default="int32", kw_only=True)
+
+    @property
+    def dtypes(self) -> tuple[str, str]:
+        return self.input_dtype, self.output.dtype
+
+    @property
+    def is_int8(self) -> bool:
+        return super().is_int8 and self.sum_dtype == "int32"
+
+    @property
+    def padding(self) -> int:
+        return self.input_zero_point
+
+    @property
+    def matrix(self) -> Array:
+        """One row of weights for each filter."""
+        return self.weights.reshape(self.filters, -1).astype(np.int64)
+
+    @property
+    def folded_bias(self) -> Array:
+        """The bias for sums over raw codes, with padding that holds the zero point."""
+        bias: Array = self.bias - self.input_zero_point * self.matrix.sum(axis=1)
+        return bias.astype(self.sum_dtype)
+
+    def accumulator_range(self) -> tuple[Array, Array]:
+        """Each filter's least and greatest sum, bias included and overflow disregarded."""
+        codes, matrix = np.iinfo(self.input_dtype), self.matrix
+        at_ends = [matrix * (code - self.input_zero_point) for code in (codes.min, codes.max)]
+        return (
+            self.bias + np.minimum(*at_ends).sum(axis=1),
+            self.bias + np.maximum(*at_ends).sum(axis=1),
+        )
+
+    def may_overflow(self) -> Array:
+        """For each filter, whether a sum in int32 can wrap before the multiplier applies."""
+        least, greatest = self.accumulator_range()
+        left = np.maximum(self.shifts, 0)
+        return np.asarray((least < INT32_MIN >> left) | (greatest > INT32_MAX >> left))
+
+
+@dataclass(frozen=True, eq=False)
+class Pool(Windowed):
+    """The maximum or the mean of a window, within limits. Padding takes no part in either."""
+
+    reduction: Literal["average", "max"]
+    dtype: str
+    limits: Limits
+    counts_padding: bool = False  # a float mean divides by the whole window all the same
+
+    @property
+    def dtypes(self) -> tuple[str, str]:
+        return self.dtype, self.dtype
+
+    @property
+    def padding(self) -> float | None:
+        if self.reduction == "average":
+            return 0 if self.counts_padding else None
+        return -math.inf if self.dtype == "float32" else int(np.iinfo(self.dtype).min)
+
+    def by_rows(self, rows: int | None) -> RowForm | None:
+        window = self.window
+        axes = window.rows, window.columns
+        is_global = all(a.outputs == 1 and a.taps == a.size and not a.padding for a in axes)
+        if not (rows and is_global and self.reduction == "average" and window.batch == 1):
+            return super().by_rows(rows)
+        sums = PixelSum(window.pixels, window.channels, self.dtype)
+        finish = Elementwise.of(
+            "mean", lambda _, x: clamp(mean(x, sums.pixels), *self.limits), sums.results, self.dtype
+        )
+        form = sums.by_rows(rows)
+        return form and replace(form, finish=finish)
+
+
+@dataclass(frozen=True, eq=False)
+class Elementwise(Layer):
+    """One formula over operands that broadcast."""
+
+    name: str
+    formula: Formula
+    inputs: Tensors
+    dtype: str
+
+    @classmethod
+    def of(cls, name: str, recipe: Recipe, inputs: Tensors, dtype: str) -> Self:
+        return cls(name, Formula.record(recipe, [each.dtype for each in inputs]), inputs, dtype)
+
+    @property
+    def operands(self) -> Tensors:
+        return self.inputs
+
+    @property
+    def results(self) -> Tensors:
+        return (Tensor(self.dtype, np.broadcast_shapes(*(each.shape for each in self.inputs))),)
+
+    @property
+    def parameters(self) -> tuple[Array, ...]:
+        return tuple(table for _, table in self.formula.tables)
+
+    def by_rows(self, rows: int | None) -> RowForm | None:
+        """Operands that are smaller than the result must be the same for each row."""
+        (result,) = self.results
+        whole = [i for i, each in enumerate(self.inputs) if each.count < result.count]
+        inner = np.broadcast_shapes(*(_squeezed(self.inputs[i].shape) for i in whole))
+        inner = result.shape[len(result.shape) - len(inner) :]
+        dtypes = {each.dtype for i, each in enumerate(self.inputs) if i not in whole}
+        if not rows or result.count % (rows * math.prod(inner)) or len(dtypes) != 1:
+            return None
+        row = (result.count // rows // math.prod(inner), *inner)
+        inputs = tuple(each if i in whole else each.like(row) for i, each in enumerate(self.inputs))
+        reading = Reading(Axis(rows, rows), dtypes.pop())
+        return RowForm(replace(self, inputs=inputs), reading, math.prod(row), None, tuple(whole))
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return _squeezed(shape[1:]) if shape[:1] == (1,) else shape
+
+
+@dataclass(frozen=True, eq=False)
+class TabledAdd(Layer):
+    """(a * slope + table[b as a byte]) >> shift, clamped, for two int8 tensors of one shape."""
+
+    count: int
+    slope: int
+    table: Array
+    shift: int
+    output: OutputRange
+
+    @property
+    def operands(self) -> Tensors:
+        return self.results * 2
+
+    @property
+    def results(self) -> Tensors:
+        return flat("int8", self.count)
+
+    @property
+    def parameters(self) -> tuple[Array, ...]:
+        return (self.table,)
+
+    def by_rows(self, rows: int | None) -> RowForm | None:
+        if not rows or self.count % rows:
+            return None
+        count = self.count // rows
+        return RowForm(replace(self, count=count), Reading(Axis(rows, rows), "int8"), count)
+
+
+@dataclass(frozen=True)
+class Softmax(Layer):
+    """Softmax along rows, giving codes that span [0, 1)."""
+
+    rows: int
+    depth: int
+    # Takes a difference of two codes to an exponent: in Q5.26 for int8, 10.0 to 65535 for int16.
+    factor: Factor
+    input_dtype: str
+    output_dtype: str
+
+    @property
+    def operands(self) -> Tensors:
+        return flat(self.input_dtype, self.rows * self.depth)
+
+    @property
+    def results(self) -> Tensors:
+        return flat(self.output_dtype, self.rows * self.depth)
+
+
+@dataclass(frozen=True)
+class PixelSum(Layer):
+    """Each channel's sum over all pixels, as int32 or float32."""
+
+    pixels: int
+    channels: int
+    dtype: str
+    accumulates: bool = False  # adds to what the output holds
+
+    @property
+    def operands(self) -> Tensors:
+        return flat(self.dtype, self.pixels * self.channels)
+
+    @property
+    def results(self) -> Tensors:
+        return flat("float32" if self.dtype == "float32" else "int32", self.channels)
+
+    def by_rows(self, rows: int | None) -> RowForm | None:
+        if not rows or self.pixels % rows:
+            return None
+        row = replace(self, pixels=self.pixels // rows, accumulates=True)
+        return RowForm(row, Reading(Axis(rows, rows), self.dtype), 0)
+
+
+@dataclass(frozen=True)
+class Pad(Layer):
+    """Puts a value around a tensor."""
+
+    dtype: str
+    shape: Shape
+    widths: tuple[tuple[int, int], ...]
+    fill: float
+
+    @property
+    def operands(self) -> Tensors:
+        return (Tensor(self.dtype, self.shape),)
+
+    @property
+    def results(self) -> Tensors:
+        sizes = zip(self.shape, self.widths, strict=True)
+        return (Tensor(self.dtype, tuple(size + sum(widths) for size, widths in sizes)),)
+
+
+@dataclass(frozen=True, eq=False)
+class Declared(Layer):
+    """A layer that is told the types of its operands and results."""
+
+    inputs: Tensors
+    outputs: Tensors
+
+    @property
+    def operands(self) -> Tensors:
+        return self.inputs
+
+    @property
+    def results(self) -> Tensors:
+        return self.outputs
+
+
+@dataclass(frozen=True, eq=False)
+class View(Declared):
+    """The same bytes under another shape. It needs no kernel."""
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(Declared):
+    """Each of `runs` runs of the output is one run of each input after another."""
+
+    runs: int
+
+
+@dataclass(frozen=True, eq=False)
+class Fused(Declared):
+    """Operators without a layer of their own, as the one TIR function that TVM made of them."""
+
+    name: str
+    function: Any
+    products: int
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.products
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Declared):
+    """Runs a graph a known number of times.
+
+    The layer takes the carried values and then the invariant ones, and so does the body, after the
+    turn's number. The body gives the next carried values and then slices. The layer gives the last
+    carried values, and then each slice stacked over all turns.
+    """
+
+    body: Graph
+    turns: int
+    carried: int

@@ -1,0 +1,158 @@
+"""Walks the graph, giving each tensor a buffer and each layer a step."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorkiln.compiler.ir.graph import DEVICE_TYPES, Graph, Model, Node, Origins, Tensor, require
+from tensorkiln.compiler.ir.layers import Concat, Fused, Layer, Loop, View
+from tensorkiln.compiler.kernels.catalog import Catalog
+from tensorkiln.compiler.kernels.compact import compact_form
+from tensorkiln.compiler.kernels.cost import loop_cycles
+from tensorkiln.compiler.kernels.general import general_kernel
+from tensorkiln.compiler.kernels.moves import Copy, counter_kernel, stack_kernel
+from tensorkiln.compiler.kernels.program import (
+    Buffer,
+    Candidate,
+    Operand,
+    Parameter,
+    Part,
+    Program,
+    Repeat,
+    Step,
+    Unit,
+)
+from tensorkiln.errors import UnsupportedError
+
+
+class Selection:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._steps: list[Unit] = []
+        self._problems: list[tuple[str, str]] = []
+
+    def program(self, model: Model) -> Program:
+        given = [_buffer(tensor) for tensor in model.graph.inputs]
+        results, states = self._inline(model.graph, given), given[len(model.inputs) :]
+        if self._problems:
+            raise UnsupportedError.listing(self._problems)
+        # Callers read outputs from the arena, and a state's old value is about to be replaced.
+        outputs = [
+            result if isinstance(result, Buffer) and result not in states else self._copy(result)
+            for result in results[: len(model.outputs)]
+        ]
+        self._assign(states, results[len(model.outputs) :], ())
+        return Program(
+            self._steps,
+            list(zip(model.inputs, given, strict=False)),
+            list(zip(model.outputs, outputs, strict=True)),
+            self._catalog.family.requirement,
+            list(zip(model.states, states, strict=True)),
+        )
+
+    def _inline(self, graph: Graph, arguments: Sequence[Operand]) -> list[Operand]:
+        values = dict(zip(graph.inputs, arguments, strict=True))
+
+        def operand(tensor: Tensor) -> Operand:
+            return values[tensor] if tensor.data is None else Parameter("constant", tensor.data)
+
+        for node in graph.nodes:
+            inputs, outputs = list(map(operand, node.inputs)), list(map(_buffer, node.outputs))
+            is_view = isinstance(node.operation, View)
+            values.update(zip(node.outputs, inputs[:1] if is_view else outputs, strict=True))
+            try:
+                if not is_view and any(buffer.nbytes for buffer in outputs):
+                    self._node(node, inputs, outputs)
+            except UnsupportedError as error:
+                self._problems += [(str(origin), str(error)) for origin in node.origins]
+        return list(map(operand, graph.outputs))
+
+    def _node(self, node: Node, inputs: Sequence[Operand], outputs: Sequence[Buffer]) -> None:
+        for tensor in node.outputs:
+            require(
+                tensor.dtype in DEVICE_TYPES, f"there is no arithmetic on {tensor.dtype} values"
+            )
+        match layer := node.operation:
+            case Loop():
+                self._loop(layer, inputs, outputs, node.origins)
+            case Concat():
+                self._concat(layer, inputs, outputs[0], node.origins)
+            case Fused():
+                self._fused(layer, inputs, outputs, node.origins)
+            case _:
+                self._layer(layer, node.origins, inputs, *outputs)
+
+    def _layer(
+        self, layer: Layer, origins: Origins, inputs: Sequence[Operand], *outputs: Buffer | Part
+    ) -> None:
+        candidate = self._catalog.candidates(layer)[0]
+        assert candidate.kernel  # built now, so that what it refuses is listed with the rest
+        self._steps.append(Step(candidate, origins, tuple(inputs), outputs, layer=layer))
+
+    def _concat(
+        self, layer: Concat, inputs: Sequence[Operand], output: Buffer, origins: Origins
+    ) -> None:
+        (result,), start = layer.results, 0
+        for source, tensor in zip(inputs, layer.operands, strict=True):
+            length = tensor.count // layer.runs
+            if length:
+                copy = Copy(result.dtype, length, layer.runs, result.count // layer.runs, start)
+                offset = start * np.dtype(result.dtype).itemsize
+                self._layer(copy, origins, [source], Part(output, offset, copy.results[0].nbytes))
+            start += length
+
+    def _fused(
+        self, layer: Fused, inputs: Sequence[Operand], outputs: Sequence[Buffer], origins: Origins
+    ) -> None:
+        forms = {i: form for i, each in enumerate(layer.operands) if (form := compact_form(each))}
+        stored = [
+            Parameter("weights", forms[i].known) if i in forms else x for i, x in enumerate(inputs)
+        ]
+        turns = layer.multiply_adds + max(each.count for each in layer.results)
+        cycles = loop_cycles(self._catalog.hardware, turns, 2, layer.results[0].dtype)
+        candidate = Candidate.built(general_kernel(layer, forms), cycles)
+        self._steps.append(Step(candidate, origins, tuple(stored), tuple(outputs)))
+
+    def _loop(
+        self, loop: Loop, inputs: Sequence[Operand], outputs: Sequence[Buffer], origins: Origins
+    ) -> None:
+        carried, stacks, turn = outputs[: loop.carried], outputs[loop.carried :], Buffer(4)
+        self._assign(carried, inputs[: loop.carried], origins)
+        # The stacks are there from the start, since each turn writes only its own slice.
+        first, following = (Candidate.built(counter_kernel(is_start)) for is_start in (True, False))
+        self._steps.append(Step(first, origins, (), (turn,), tuple(stacks)))
+        outer, self._steps = self._steps, []
+        results = self._inline(loop.body, [turn, *carried, *inputs[loop.carried :]])
+        for stack, part in zip(stacks, results[loop.carried :], strict=True):
+            kernel = stack_kernel(*_elements(part), loop.turns)
+            self._steps.append(Step(Candidate.built(kernel), origins, (part, turn), (stack,)))
+        self._assign(carried, results[: loop.carried], origins)
+        self._steps.append(Step(following, origins, (), (turn,)))
+        self._steps = [*outer, Repeat(self._steps, loop.turns)]
+
+    def _assign(
+        self, targets: Sequence[Buffer], values: Sequence[Operand], origins: Origins
+    ) -> None:
+        """All at once: a value that is itself another target is saved first."""
+        pairs = [(t, value) for t, value in zip(targets, values, strict=True) if t is not value]
+        saved = [
+            self._copy(value, origins=origins) if value in targets else value for _, value in pairs
+        ]
+        for (target, _), value in zip(pairs, saved, strict=True):
+            self._copy(value, target, origins)
+
+    def _copy(self, source: Operand, target: Buffer | None = None, origins: Origins = ()) -> Buffer:
+        target = target or Buffer(source.nbytes, alignment=8)
+        if target.nbytes:
+            self._layer(Copy(*_elements(source)), origins, [source], target)
+        return target
+
+
+def _buffer(tensor: Tensor) -> Buffer:
+    return Buffer(tensor.nbytes, max(np.dtype(tensor.dtype).itemsize, 4))
+
+
+def _elements(operand: Operand) -> tuple[str, int]:
+    if isinstance(operand, Parameter):
+        return operand.data.dtype.name, operand.data.size
+    return "uint8", operand.nbytes

@@ -1,0 +1,69 @@
+"""Quantized addition, which for int8 is one product and one entry of a table where that is exact.
+
+The reference rescales three times. But for each code of one operand, its results lie on a straight
+line in the other, and the lines are parallel. All 65,536 results are checked.
+"""
+
+import math
+
+import numpy as np
+
+from tensorkiln.compiler.ir.builder import Builder
+from tensorkiln.compiler.ir.fixed_point import Factor, rescale
+from tensorkiln.compiler.ir.formula import FormulaBuilder, to_code
+from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
+from tensorkiln.compiler.ir.layers import TabledAdd
+from tensorkiln.compiler.passes.lowering.checks import is_exact, output_of, require_types
+from tensorkiln.compiler.passes.lowering.formulas import on_common_scale
+from tensorkiln.tensors import Array
+
+_LEAST_COUNT = 256  # for fewer elements the table is not worth its kilobyte
+_CODES = np.arange(-128, 128), np.arange(256).astype(np.int8).astype(np.int64)[:, None]
+
+
+def add(builder: Builder, node: Node) -> Tensor:
+    """Or subtract."""
+    (a, b), result, output = node.inputs, node.result, output_of(node)
+    require_types("int8 int16", a, b, result)
+    sign, zeros = -1 if node.operation.function == "subtract" else 1, (a.zero_point, b.zero_point)
+    headroom, common = 15 if result.dtype == "int16" else 20, 2 * max(a.scale, b.scale)
+    factors = Factor.nearest(a.scale / common), Factor.nearest(b.scale / common)
+    last = Factor.nearest(common / (2**headroom * result.scale))
+    require(is_exact(node) or last.shift < -1, "its result is too fine for its operands")
+    if a.shape == b.shape and a.dtype == "int8" and a.count >= _LEAST_COUNT:
+        first, second = (
+            rescale((codes - zero) << headroom, *factor)
+            for codes, zero, factor in zip(_CODES, zeros, factors, strict=True)
+        )
+        if layer := _tabled(node, rescale(first + sign * second, *last) + output.zero_point):
+            return builder.layer(layer, node.inputs)
+
+    def combine(m: FormulaBuilder, x: Expr, y: Expr) -> Expr:
+        return to_code(m.rescale(x + y if sign > 0 else x - y, last), output)
+
+    recipe = on_common_scale(zeros, factors, headroom, combine)
+    return builder.elementwise(node.operation.function, recipe, node.inputs, result.dtype)
+
+
+def _tabled(node: Node, results: Array) -> TabledAdd | None:
+    """`results` are those for all pairs of codes, before they are clamped."""
+    first, second, scale = (each.scale for each in (*node.inputs, node.result))
+    a, output = _CODES[0], output_of(node)
+    shift = 30 - math.ceil(math.log2(256 * (first + second) / scale + 256))
+    if shift < 8:
+        return None
+    low, high = output.low, output.high
+    results = results.clip(low, high)
+    for nudge in (0, 1, -1, 2, -2):
+        slope = round(first / scale * 2**shift) + nudge
+        floors = (results << shift) - a * slope
+        least = np.where(results > low, floors, -(2**40)).max(axis=1)
+        most = np.where(results < high, floors + 2**shift - 1, 2**40).min(axis=1)
+        table = np.clip(0, least, most)[:, None]
+        totals = a * slope + table
+        fits = np.abs(totals).max() < 2**31 and np.abs(table).max() < 2**31
+        if fits and np.array_equal((totals >> shift).clip(low, high), results):
+            return TabledAdd(
+                node.result.count, slope, table.ravel().astype(np.int32), shift, output
+            )
+    return None

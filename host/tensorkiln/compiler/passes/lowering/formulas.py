@@ -1,0 +1,90 @@
+"""Pieces of integer arithmetic on single values, which several rules share."""
+
+from collections.abc import Callable
+
+import numpy as np
+from tvm import tirx
+
+from tensorkiln.compiler.ir.fixed_point import Factor, OutputRange
+from tensorkiln.compiler.ir.formula import FormulaBuilder, Recipe, to_code
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.tensors import Array
+
+_HALF = Factor.nearest(0.5)
+
+
+def requantize(zero_point: int, factor: Factor, output: OutputRange) -> Recipe:
+    return lambda m, x: to_code(m.rescale(x - zero_point, factor), output)
+
+
+def on_common_scale(
+    zero_points: tuple[int, int],
+    factors: tuple[Factor, Factor],
+    headroom: int,
+    combine: Callable[[FormulaBuilder, Expr, Expr], Expr],
+) -> Recipe:
+    """Brings two operands to one scale, with `headroom` more bits, and combines them."""
+
+    def formula(m: FormulaBuilder, *codes: Expr) -> Expr:
+        values = [
+            (code - zero) * 2 ** (headroom - 1)
+            if factor == _HALF and headroom  # always so for the operand with the larger scale
+            else m.rescale((code - zero) * 2**headroom, factor)
+            for code, zero, factor in zip(codes, zero_points, factors, strict=True)
+        ]
+        return combine(m, m.let("first", values[0]), m.let("second", values[1]))
+
+    return formula
+
+
+def quantize(scale: float, output: OutputRange, rounding: str) -> Recipe:
+    """`rounding` is C's round for ties away from zero, or nearbyint for ties to even."""
+    low, high = (
+        tirx.const(end - output.zero_point, "float32") for end in (output.low, output.high)
+    )
+
+    def formula(m: FormulaBuilder, x: Expr) -> Expr:
+        steps = m.let("steps", x / tirx.const(scale, "float32"))
+        limited = tirx.Select(steps > low, tirx.Select(steps < high, steps, high), low)  # NaN too
+        whole = tirx.call_pure_extern("float32", rounding, limited)
+        return whole.astype("int32") + output.zero_point
+
+    return formula
+
+
+def dequantize(scale: float, zero_point: int) -> Recipe:
+    return lambda _, x: (x - zero_point).astype("float32") * tirx.const(scale, "float32")
+
+
+def table(values: Array) -> Recipe:
+    """For an int8 operand: `values` are the results for -128 to 127."""
+    return lambda m, x: m.lookup(values, x + 128)
+
+
+def _sigmoid_table() -> Array:
+    """Q0.16 at steps of 1/24, each entry lifted by half of what a chord misses at its middle."""
+    start, middle, end = (2**16 / (1 + np.exp(-(np.arange(255) + i) / 24)) for i in (0, 0.5, 1))
+    return np.append(np.rint(start + (middle - (start + end) / 2) / 2), 2**16 - 1).astype(np.uint16)
+
+
+def _interpolated_sigmoid(m: FormulaBuilder, x: Expr, bits: int, beyond: int) -> Expr:
+    """The sigmoid of |x| / 2**bits table steps, with `bits` more bits than the table has."""
+    size = m.let("size", tirx.abs(x))
+    step, entries = m.let("step", tirx.min(size >> bits, 254)), _sigmoid_table()
+    left, right = m.let("left", m.lookup(entries, step)), m.lookup(entries, step + 1)
+    between = left * 2**bits + (size & 2**bits - 1) * (right - left)
+    return m.let("sigmoid", tirx.Select(size >> bits >= 255, beyond, between))
+
+
+def logistic16(m: FormulaBuilder, x: Expr) -> Expr:
+    """Q0.15, for x in units of 1 / (3 * 4096)."""
+    x = m.let("x", x)
+    value = _interpolated_sigmoid(m, x, 9, 0x7FFF << 10)
+    return tirx.Select(x >= 0, value + 2**9, 2**25 + 2**9 - 1 - value) >> 10
+
+
+def tanh16(m: FormulaBuilder, x: Expr) -> Expr:
+    """As logistic16, by tanh(x) = 2 * sigmoid(2 * x) - 1."""
+    x = m.let("x", x)
+    value = _interpolated_sigmoid(m, x, 8, 0xFFFF << 8) - 2**23
+    return tirx.Select(x >= 0, value + 2**7, 2**7 - 1 - value) >> 8

@@ -1,0 +1,103 @@
+"""Rules for the quantized LSTM and SVDF, with TensorFlow Lite Micro's arithmetic."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import relax
+
+from tensorkiln.compiler.ir.builder import Builder
+from tensorkiln.compiler.ir.fixed_point import Factor, OutputRange, factors
+from tensorkiln.compiler.ir.formula import FormulaBuilder, clamp, to_code
+from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
+from tensorkiln.compiler.ir.layers import Conv
+from tensorkiln.compiler.ir.recurrence import over_time, with_newest
+from tensorkiln.compiler.ir.relax_bridge import emit
+from tensorkiln.compiler.ir.windows import Window
+from tensorkiln.compiler.passes.lowering import formulas
+from tensorkiln.compiler.passes.lowering.checks import require_types
+from tensorkiln.compiler.passes.lowering.formulas import logistic16, tanh16
+from tensorkiln.compiler.passes.lowering.weighted import int8_weights
+from tensorkiln.tensors import Array
+
+_INT16 = OutputRange(0, -32768, 32767, "int16")
+_GATE_SCALE = 2.0**-12
+
+
+def lstm(builder: Builder, node: Node) -> list[Tensor]:
+    (source, hidden, cell, *weights), clip = node.inputs, node.operation.cell_limit
+    require_types("int8", source, hidden)
+    require_types("int16", cell)
+    power, (rows, units) = round(math.log2(cell.scale)), hidden.shape
+    require(-20 < power < -4, "the cell state's scale is out of range")
+    limit = int(min(clip / cell.scale, 32767))
+    bias = np.concatenate([tensor.known for tensor in weights[8:]])
+    forward = _dense(source, rows, weights[:4], bias, _GATE_SCALE, _INT16)
+    recurrent = _dense(hidden, rows, weights[4:8], 0 * bias, _GATE_SCALE, _INT16)
+
+    def product(
+        m: FormulaBuilder, a: Expr, b: Expr, scale: float, to: OutputRange = _INT16
+    ) -> Expr:
+        return to_code(m.rescale(a * b, Factor.nearest(scale)), to)
+
+    def next_cell(m: FormulaBuilder, admit: Expr, keep: Expr, news: Expr, old: Expr) -> Expr:
+        kept = m.let("kept", product(m, logistic16(m, 3 * keep), old, 2.0**-15))
+        added = product(m, logistic16(m, 3 * admit), tanh16(m, 3 * news), 2.0**-30 / cell.scale)
+        return clamp(kept + added, -limit, limit) if clip else to_code(kept + added, _INT16)
+
+    def next_hidden(m: FormulaBuilder, show: Expr, new: Expr) -> Expr:
+        left, right = max(power + 12, 0), max(-power - 12, 0)
+        squashed = tanh16(m, new * (3 << left) + (1 << right >> 1) >> right)
+        scale, output = 2.0**-30 / hidden.scale, OutputRange.of(hidden)
+        return product(m, squashed, logistic16(m, 3 * show), scale, output)
+
+    def step(inner: Builder, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+        parts = [inner.layer(forward, [x]), inner.layer(recurrent, [h])]
+        sums = inner.elementwise("add", lambda _, a, b: to_code(a + b, _INT16), parts, "int16")
+        sums = inner.reshape(sums, (rows, 4 * units))
+        *gates, show = (inner.along(sums, 1, range(i * units, (i + 1) * units)) for i in range(4))
+        c = inner.elementwise("lstm_cell", next_cell, [*gates, c], "int16")
+        return [inner.elementwise("lstm_output", next_hidden, [show, c], "int8"), c]
+
+    return over_time(builder, source, node.operation.time_axis, [hidden, cell], step)
+
+
+def _dense(
+    source: Tensor,
+    rows: int,
+    weights: Sequence[Tensor],
+    bias: Array,
+    scale: float,
+    output: OutputRange,
+) -> Conv:
+    """One layer for all the matrices, with results in steps of `scale`."""
+    matrix, scales = map(np.concatenate, zip(*map(int8_weights, weights), strict=True))
+    require(matrix.shape == (len(bias), source.shape[-1]), "the weights do not match the input")
+    rescaling = factors(source.scale * scales / scale, len(bias))
+    window, sums = Window.dense(rows, matrix.shape[1]), bias.astype(np.int64)
+    return Conv(window, matrix[:, None, None], sums, *rescaling, source.zero_point, output)
+
+
+def svdf(builder: Builder, node: Node) -> list[Tensor]:
+    source, memory, over_features, over_steps, *bias = node.inputs
+    require_types("int8", source)
+    require_types("int8 int16", memory)
+    (batch, filters, length), codes = memory.shape, np.iinfo(memory.dtype)
+    centred = OutputRange(0, codes.min, codes.max, memory.dtype)
+    layer = _dense(source, batch, [over_features], np.zeros(filters), memory.scale, centred)
+    # It adds the zero point after it has clamped, and lets the sum wrap.
+    zero = Tensor.constant(np.array(memory.zero_point, memory.dtype))
+    features = emit(builder, relax.op.add, builder.layer(layer, [source]), zero)
+    history = with_newest(builder, memory, features)
+
+    def filtered(values: Expr, weights: Expr, *bias: Expr) -> Expr:
+        terms = (relax.op.astype(values, "int32") - relax.const(memory.zero_point)) * weights
+        by_unit = relax.op.reshape(terms, (*node.result.shape, node.operation.rank * length))
+        return sum(bias, relax.op.sum(by_unit, 2))
+
+    sums = emit(
+        builder, filtered, history, Tensor.constant(over_steps.known.astype(np.int32)), *bias
+    )
+    factor = Factor.nearest(memory.scale * over_steps.scale / node.result.scale)
+    recipe = formulas.requantize(0, factor, OutputRange.of(node.result))
+    return [builder.elementwise("rescale", recipe, [sums], node.result.dtype), history]
