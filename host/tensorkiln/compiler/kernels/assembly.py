@@ -94,6 +94,11 @@ class Thumb2(Assembly):
         self(f"push {{{', '.join(registers)}}}", remark)
         self._pushed += 4 * len(registers)
 
+    def reserve(self, nbytes: int) -> None:
+        """Room on the stack, until the routine returns."""
+        self(f"sub sp, #{nbytes}")
+        self._pushed += nbytes
+
     def set(self, register: str, value: int) -> None:
         value &= 0xFFFFFFFF
         self(f"movw {register}, #{value & 0xFFFF}")
@@ -132,12 +137,27 @@ class Cursor:
 
     def __init__(self, asm: Thumb2, register: str, reach: range, position: int = 0) -> None:
         self._asm, self.register, self._reach, self.position = asm, register, reach, position
+        self.read = 0  # the bytes that `next_word` has given
 
     def at(self, offset: int) -> str:
         """The operand for this offset from where the pointer started."""
         if offset - self.position not in self._reach:
             self.move(offset - self._reach[0])
         return f"[{self.register}, #{offset - self.position}]"
+
+    def next_word(self) -> str:
+        """Loads at fixed offsets overlap in the pipeline, and those that move one pointer do not."""
+        self.read += 4
+        return self.at(self.read - 4)
+
+    def load(self, register: str, offset: int, moves: bool = False) -> None:
+        """If it `moves`, the pointer is left at that offset."""
+        is_near = moves and 0 < offset - self.position <= 255
+        self._asm(f"ldr {register}, {self.at(offset)}{'!' if is_near else ''}")
+        if is_near:
+            self.position = offset
+        elif moves:
+            self.move(offset)
 
     def move(self, position: int) -> None:
         self._asm.add(self.register, position - self.position)

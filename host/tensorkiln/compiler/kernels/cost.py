@@ -39,3 +39,8 @@ def cached_constants(hardware: Hardware) -> float:
 def data_waits(hardware: Hardware, nbytes: float, reads: float) -> float:
     """For reading so many constants from first to last, `reads` times over."""
     return hardware.flash_cycles(nbytes) * (1 if nbytes <= cached_constants(hardware) else reads)
+
+
+def bus_waits(hardware: Hardware, cycles: float) -> float:
+    """For a loop that reads both flash and RAM. Such loads do not overlap, even from a cache."""
+    return cycles * 0.06 if hardware.flash_wait_states and hardware.data_cache_bytes else 0

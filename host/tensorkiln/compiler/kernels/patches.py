@@ -38,7 +38,7 @@ class Patches:
         self.layer, self.pixels, self.length = layer, pixels, int(layer.weights[0].size)
         self._window, self._depth = layer.window, int(layer.weights.shape[-1])
         self._itemsize = np.dtype(layer.dtypes[0]).itemsize
-        self._mover = mover.for_multiples(self._depth * self._itemsize)
+        self.mover = mover.for_multiples(self._depth * self._itemsize)
 
         # Inside the image a patch is a grid of runs, each as long as the image allows.
         rows, columns = self._window.rows, self._window.columns
@@ -60,6 +60,11 @@ class Patches:
     def nbytes(self) -> int:
         return 0 if self.is_in_place else self.pixels * self.length * self._itemsize
 
+    @property
+    def code_bytes(self) -> int:
+        """Roughly, of the code that gathers."""
+        return 0 if self.is_in_place else 150
+
     def order(self) -> Array:
         """For each element of a patch, the one of a filter that it meets."""
         return np.arange(self.length)
@@ -73,6 +78,12 @@ class Patches:
             at = position_at(k, self._window, first + pixel)
             self._gather_patch(k, self._start(patches, pixel), source + group * self._depth, at)
         return patches
+
+    def gather_at(self, k: KernelBuilder, source: Place, at: Position) -> Place:
+        """The one patch for this output pixel."""
+        patch = self._declare(k)
+        self._gather_patch(k, patch, source, at)
+        return patch
 
     def _declare(self, k: KernelBuilder) -> Place:
         return Place(k.scratch("patches", self.layer.dtypes[0], self.pixels * self.length))
@@ -97,7 +108,7 @@ class Patches:
             self._padded(k, to, patch, at)
 
     def _whole(self, k: KernelBuilder, to: Place, patch: Patch) -> None:
-        self._runs(k, to, patch, self._run, self._run * self._itemsize <= self._mover.short_bytes)
+        self._runs(k, to, patch, self._run, self._run * self._itemsize <= self.mover.short_bytes)
 
     def _runs(self, k: KernelBuilder, to: Place, patch: Patch, run: int, is_short: bool) -> None:
         rows, columns = self._grid
@@ -139,10 +150,10 @@ class Patches:
         return to.plus(runs * run)
 
     def _copy(self, k: KernelBuilder, to: Place, source: Place, count: int) -> None:
-        self._mover.copy(k, to, source, count)
+        self.mover.copy(k, to, source, count)
 
     def _fill(self, k: KernelBuilder, to: Place, count: int) -> None:
-        self._mover.fill(k, to, self.layer.padding, count)
+        self.mover.fill(k, to, self.layer.padding, count)
 
 
 class Widened(Patches):
@@ -172,6 +183,13 @@ class Widened(Patches):
     @property
     def nbytes(self) -> int:
         return 4 * self.pixels * self.steps
+
+    @property
+    def code_bytes(self) -> int:
+        (rows, columns), (units, rest) = self._grid, divmod(self._run, len(self.unit))
+        unrolled = min(rows, 3) if self._run < 16 and columns == 1 else 1
+        whole = 18 * unrolled * (units if units < 8 else 4) + 8 * rows * columns * rest
+        return 60 + (2 * whole + 120 if self._window.is_padded else whole)
 
     def order(self) -> Array:
         runs, size = np.arange(self.length).reshape(-1, self._run), len(self.unit)
@@ -203,7 +221,7 @@ class Widened(Patches):
             return
         # Units straddle taps, so the padding is put in first.
         copy = Place(k.scratch("patch", "int8", self.length))
-        Patches(self.layer, 1, self._mover)._padded(k, copy, patch, at)
+        Patches(self.layer, 1, self.mover)._padded(k, copy, patch, at)
         self._whole(k, to, Patch(copy, self._window.columns.taps * self._depth, self._depth))
 
     def _skip(self, to: Place, runs: Expr, run: int) -> Place:

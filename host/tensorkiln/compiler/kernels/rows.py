@@ -1,4 +1,4 @@
-"""Depthwise convolution, one output row at a time, from input rows that hold their padding."""
+"""Depthwise convolution, a band of output rows at a time, from input rows that hold their padding."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from tvm import tirx
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.cost import CALL_CYCLES
 from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.program import Candidate, Kernel
 from tensorkiln.compiler.kernels.windows import image_tensors, is_inside, origin, pixel_offset
@@ -18,12 +19,14 @@ MAX_TAPS = 128  # they are unrolled
 
 @dataclass(frozen=True)
 class Row:
-    """How the windows of one output row lie in memory. Each filter has a channel of its own."""
+    """How the windows of an output row lie in memory. Each filter has a channel of its own."""
 
     pixels: int
     step: int  # from one window to the next
     taps: tuple[int, ...]  # from a window's first element
     width: int  # taps in a row of the window
+    band: int  # rows that are done at once
+    band_step: int  # from the windows of one to those of the next
 
 
 # Takes the row's first window and its first output.
@@ -31,32 +34,45 @@ RowEmitter = Callable[[KernelBuilder, Row, Place, Place], None]
 
 
 def by_rows(
-    layer: Weighted, mover: Mover, emit: RowEmitter, key: str, method: str, cost: float
+    layer: Weighted, lines: "Lines", emit: RowEmitter, key: str, method: str, cycles: float
 ) -> Candidate:
-    """`cost` is roughly the cycles for each multiply-add."""
-    lines = _Lines(layer, mover)
+    """`cycles` are those of one band, once its lines are there."""
+    window, band = lines.window, lines.row.band
+    bands = -(-window.rows.outputs // band)
 
     def build() -> Kernel:
-        k, window = KernelBuilder(), lines.window
+        k = KernelBuilder()
         source, result = image_tensors(k, layer)
         lines.declare(k)
-        with k.loop("image", window.batch) as image, k.loop("y", window.rows.outputs) as y:
+        with k.loop("image", window.batch) as image, k.loop("band", bands) as index:
+            y = index * band
+            if window.rows.outputs % band:  # the last band steps back, to be whole
+                y = k.let("y", tirx.min(y, window.rows.outputs - band))
             first = (image * window.rows.outputs + y) * window.columns.outputs
             emit(k, lines.row, lines.load(k, source, image, y), result + first * layer.output_step)
         return k.finish("depthwise", method, layer.multiply_adds)
 
-    copying = lines.window.batch * lines.window.rows.outputs * (40 + lines.nbytes)
-    return Candidate(key, build, cost * layer.multiply_adds + copying, lines.nbytes)
+    total = window.batch * bands * (CALL_CYCLES + lines.cycles + cycles)
+    return Candidate(key, build, total, lines.nbytes)
+
+
+def by_single_rows(
+    layer: Weighted, mover: Mover, emit: RowEmitter, key: str, method: str, cost: float
+) -> Candidate:
+    """`cost` is the cycles for each multiply-add."""
+    lines = Lines(layer, mover)
+    cycles = cost * lines.row.pixels * layer.weights.size
+    return by_rows(layer, lines, emit, key, method, cycles)
 
 
 def suits_rows(layer: Weighted) -> bool:
     return layer.is_depthwise and layer.window.taps <= MAX_TAPS
 
 
-class _Lines:
-    """The input rows under one output row: in place, or else copied into a line buffer."""
+class Lines:
+    """The input rows under a band of output rows: in place, or else copied into a line buffer."""
 
-    def __init__(self, layer: Weighted, mover: Mover) -> None:
+    def __init__(self, layer: Weighted, mover: Mover, band: int = 1) -> None:
         window = layer.window.upright()
         self.window, self._layer = window, layer
         itemsize = np.dtype(layer.dtypes[0]).itemsize
@@ -65,8 +81,13 @@ class _Lines:
         self._width = columns.extent
         self._length = self._width * layer.filters
         is_copied = window.is_padded or layer.group_filters > 1
-        self.nbytes = rows.taps * self._length * itemsize * is_copied
-        row_step = self._length if is_copied else rows.dilation * columns.size * layer.filters
+        # A single row needs none of those that its dilation skips.
+        self._spacing = rows.dilation if band == 1 and is_copied else 1
+        self._height = ((band - 1) * rows.stride + rows.span - 1) // self._spacing + 1
+        self.nbytes = self._height * self._length * itemsize if is_copied else 0
+        self.cycles = self.nbytes + 12 * self._height * is_copied
+        pitch = self._length if is_copied else columns.size * layer.filters
+        row_step = pitch * rows.dilation // self._spacing
         self.row = Row(
             columns.outputs,
             columns.stride * layer.filters,
@@ -75,11 +96,13 @@ class _Lines:
                 for ky, kx in np.ndindex(rows.taps, columns.taps)
             ),
             columns.taps,
+            band,
+            pitch * rows.stride,
         )
 
     def declare(self, k: KernelBuilder) -> None:
         if self.nbytes:
-            count = self.window.rows.taps * self._length
+            count = self._height * self._length
             self._lines = Place(k.scratch("lines", self._layer.dtypes[0], count))
             if self.window.columns.is_padded:
                 self._mover.fill(k, self._lines, self._layer.padding, count)
@@ -90,10 +113,12 @@ class _Lines:
             return source.plus(pixel_offset(window, image, origin(rows, y), 0))
         margin = min(window.columns.padding, self._width)
         pixels = min(window.columns.size, self._width - margin)
-        kept = rows.taps - rows.stride if rows.dilation == 1 and rows.outputs > 1 else 0
+        advance = self.row.band * rows.stride
+        is_steady = rows.outputs % self.row.band == 0 and rows.outputs > self.row.band
+        kept = self._height - advance if self._spacing == 1 and is_steady else 0
 
         def from_input() -> None:
-            row = k.let("row", origin(rows, y) + ky * rows.dilation)
+            row = k.let("row", origin(rows, y) + ky * self._spacing)
             k.either(
                 is_inside(rows, row),
                 lambda: self._copy(k, line, source + pixel_offset(window, image, row, 0), pixels),
@@ -101,9 +126,9 @@ class _Lines:
             )
 
         def from_below() -> None:
-            self._mover.copy(k, line, line + rows.stride * self._length, pixels * filters)
+            self._mover.copy(k, line, line + advance * self._length, pixels * filters)
 
-        with k.loop("ky", rows.taps) as ky:
+        with k.loop("ky", self._height) as ky:
             line = self._lines + ky * self._length + margin * filters
             if kept > 0:  # rows that were read once are not read again, so the output may take them
                 k.either([y > 0, tirx.convert(ky) < kept], from_below, from_input)

@@ -4,8 +4,8 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from tvm import tirx
@@ -16,8 +16,9 @@ from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.cost import (
     CALL_CYCLES,
     TURN_CYCLES,
-    cached_constants,
+    bus_waits,
     code_waits,
+    copy_cycles,
     data_waits,
 )
 from tensorkiln.compiler.kernels.family import Generator
@@ -29,6 +30,8 @@ from tensorkiln.hardware import Hardware
 from tensorkiln.tensors import Array
 
 _SMALL_FLASH = 2**16
+_PASSES = (2, 3, 4, 6, 8, 16)
+_CONSTANT_BYTES = 12  # for each filter, beside its weights
 
 L = TypeVar("L", bound=Weighted)
 
@@ -38,19 +41,51 @@ class Tile(ABC):
 
     key: str  # of its method
     method: str  # the same for people
+    shares: tuple[float, ...] = (1, 0.5, 0.25, 2)  # of the usual unrolling, which may be tried
 
     def __init__(self, patches: Patches, block: int, unroll: int) -> None:
         """`unroll` bounds the instructions in the innermost loop."""
         self.patches, self.pixels, self.block, self.unroll = patches, patches.pixels, block, unroll
-        self.blocks = -(-patches.layer.group_filters // block)
+
+    @property
+    def layer(self) -> Any:
+        return self.patches.layer
+
+    @property
+    def blocks(self) -> int:
+        return int(-(-self.layer.group_filters // self.block))
+
+    def blocks_in(self, filters: int) -> float:
+        """How many whole blocks so many filters cost."""
+        return -(-filters // self.block)
+
+    def in_passes(self, passes: int) -> Self:
+        """A copy, for which each pass is a group of filters."""
+        tile, patches = copy.copy(self), copy.copy(self.patches)
+        tile.patches, patches.layer = patches, replace(self.layer, passes=passes)
+        return tile
+
+    def turn_cycles(self, hardware: Hardware, unroll: int) -> float:
+        """What the innermost loop adds to a block."""
+        return self.block_cycles(hardware) * TURN_CYCLES / unroll
+
+    def loop_bytes(self, unroll: int) -> int:
+        """Of the code that runs for each block: a loop, and what leads into it."""
+        return 8 * unroll
 
     @abstractmethod
     def block_cycles(self, hardware: Hardware) -> float:
         """Roughly, for one block on one tile."""
 
     @abstractmethod
-    def emit(self, k: KernelBuilder, patches: Place, output: Place, group: Expr) -> None:
-        """`output` is the group's first element in the tile's first pixel."""
+    def packed(self) -> Array:
+        """The weights as the kernel reads them, in parts of one size, one after another."""
+
+    @abstractmethod
+    def emit(
+        self, k: KernelBuilder, patches: Place, weights: Place, output: Place, group: Expr
+    ) -> None:
+        """`weights` are the group's, and `output` its first element in the tile's first pixel."""
 
     @property
     def scratch_bytes(self) -> int:
@@ -58,14 +93,14 @@ class Tile(ABC):
 
     def blocked(self, values: Array) -> Array:
         """[filter, ...] as [block of any group, filter in it, ...], filled up with zeros."""
-        layer, rest = self.patches.layer, values.shape[1:]
+        layer, rest = self.layer, values.shape[1:]
         padded = np.zeros((layer.parts, self.blocks * self.block, *rest), values.dtype)
         padded[:, : layer.group_filters] = values.reshape(layer.parts, layer.group_filters, *rest)
         return padded.reshape(layer.parts * self.blocks, self.block, *rest)
 
     def weights(self) -> Array:
         """[block, filter, element of a patch]"""
-        layer = self.patches.layer
+        layer = self.layer
         return self.blocked(layer.weights.reshape(layer.filters, -1)[:, self.patches.order()])
 
 
@@ -73,79 +108,132 @@ def tiled(tiles: Callable[[L, Hardware], Iterator[Tile]]) -> Generator:
     """A generator of kernels, from one of tiles. It adds the choices that all tiles share."""
 
     def generate(layer: L, hardware: Hardware) -> Iterator[Candidate]:
-        for form in _forms(layer, hardware):
+        for form in _forms(layer):
             for tile in tiles(form, hardware):
-                fits = tile.scratch_bytes <= (hardware.ram_bytes or math.inf) or tile.pixels == 1
-                if fits and tile.pixels <= layer.window.positions:
-                    for share in (1, 0.5, 0.25, 2) if tile.unroll else (1,):
-                        yield _candidate(tile, share, layer, hardware)
+                if tile.pixels > layer.window.positions:
+                    continue
+                for nest in _nests(form, tile, hardware):
+                    candidate = nest.candidate(layer, hardware)
+                    is_least = tile.pixels == 1 and not nest.is_staged
+                    if is_least or candidate.scratch_bytes <= (hardware.ram_bytes or math.inf):
+                        yield candidate
 
     return generate
 
 
-def _forms(layer: L, hardware: Hardware) -> Iterator[L]:
+def _forms(layer: L) -> Iterator[L]:
     # Depthwise layers have better kernels, unless their channels are too few to fill them.
     if not suits_rows(layer):
         yield layer
     if isinstance(layer, Conv) and 1 < layer.groups <= 4:
         yield _ungrouped(layer)
-    # With the filters in the outer loop, each share of them is read from flash only once.
-    if layer.groups == 1 < layer.window.positions and hardware.flash_wait_states:
-        for passes in (2, 4, 8, 16):
-            is_cached = layer.weights.nbytes / passes <= cached_constants(hardware)
-            if layer.filters % (4 * passes) == 0 and is_cached:
-                yield replace(layer, passes=passes)
-                return
 
 
-def _candidate(tile: Tile, share: float, given: Weighted, hardware: Hardware) -> Candidate:
-    """`share` scales the tile's unrolling. The tile's layer is some form of the `given` one."""
-    layer, patches = tile.patches.layer, tile.patches
-    tile, usual = copy.copy(tile), tile.unroll
-    tile.unroll = int(usual * share)
-    sums = tile.blocks * tile.block_cycles(hardware)
-    if usual:
-        is_tight = (hardware.flash_bytes or math.inf) <= _SMALL_FLASH
-        worth = 0.5 if is_tight else 1  # the most unrolling that pays for its flash
-        sums *= 1 + TURN_CYCLES / (usual * min(share, worth)) + 0.001 * (share > worth)
-        sums += code_waits(hardware, 8 * tile.unroll, sums)  # a loop and what leads into it
-    gathering = 0 if patches.is_in_place else tile.pixels * (20 + patches.length)
-    tiles = -(-layer.window.positions // tile.pixels)
-    waiting = data_waits(hardware, layer.weights.nbytes / layer.parts, tiles)
-    is_ungrouped = given.groups > layer.groups
-    method = f"{tile.key}-ungrouped" if is_ungrouped else tile.key
-    choices = {"passes": layer.passes, "unroll": share}
-    words = {
-        f"{tile.method}, {tile.pixels} pixel(s) by {tile.block} filter(s)": True,
-        "ungrouped": is_ungrouped,
-        f"in {layer.passes} passes": layer.passes > 1,
-        f"{share:g} times the unrolling": share != 1,
-    }
-    # In several passes, the output cannot grow over the input.
-    forgone = layer.window.positions * min(layer.window.channels, layer.filters)
-    return Candidate(
-        schedule_key(method, pixels=tile.pixels, filters=tile.block, **choices),
-        lambda: _kernel(tile, ", ".join(filter(words.get, words)), given.multiply_adds),
-        layer.parts * (tiles * (CALL_CYCLES + gathering + sums) + waiting),
-        tile.scratch_bytes + (forgone if layer.passes > 1 else 0),
-        layer.parts * waiting,
-    )
+def _nests(layer: Weighted, tile: Tile, hardware: Hardware) -> Iterator["_Nest"]:
+    """With a share of the filters in the outer loop, each is read from flash only once."""
+    ways = [(1, False)]
+    if hardware.flash_wait_states and layer.window.positions > tile.pixels:
+        divisors = [n for n in _PASSES if layer.groups == 1 and layer.filters % (2 * n) == 0]
+        ways += [(n, False) for n in divisors if layer.weights.nbytes / n <= hardware.cache_bytes]
+        ways += [(n, True) for n in (1, *divisors) if n == 1 or layer.filters >= 8 * n]
+    for passes, is_staged in ways:
+        for share in tile.shares if tile.unroll else (1,):
+            yield _Nest(tile, share, passes, is_staged)
 
 
-def _kernel(tile: Tile, method: str, multiply_adds: int) -> Kernel:
-    k, layer, pixels = KernelBuilder(), tile.patches.layer, tile.pixels
-    source, result = image_tensors(k, layer)
-    positions = layer.window.positions
-    with k.loop("pass", layer.passes) as turn, k.loop("tile", -(-positions // pixels)) as index:
-        first = index * pixels
-        if positions % pixels:  # the last tile steps back, to be whole
-            first = tirx.min(first, positions - pixels)
-        first = k.let("first", first)
-        with k.loop("group", layer.groups) as group:
-            part = turn + group
-            output = result + first * layer.output_step + part * layer.group_filters
-            tile.emit(k, tile.patches.gather(k, source, first, group), output, part)
-    return k.finish("conv", method, multiply_adds)
+@dataclass(frozen=True)
+class _Nest:
+    """The loops around a tile."""
+
+    tile: Tile
+    share: float  # of the tile's usual unrolling
+    passes: int
+    is_staged: bool  # each pass first copies its weights to RAM
+
+    def candidate(self, given: Weighted, hardware: Hardware) -> Candidate:
+        """The tile's layer is some form of the `given` one."""
+        tile, layer = self.tile, self.tile.layer
+        is_ungrouped = given.groups > layer.groups
+        method = f"{tile.key}-ungrouped" if is_ungrouped else tile.key
+        key = schedule_key(
+            f"{method}-staged" if self.is_staged else method,
+            pixels=tile.pixels,
+            filters=tile.block,
+            passes=self.passes,
+            unroll=self.share,
+        )
+        words = {
+            f"{tile.method}, {tile.pixels} pixel(s) by {tile.block} filter(s)": True,
+            "ungrouped": is_ungrouped,
+            f"in {self.passes} passes": self.passes > 1,
+            f"{self.share:g} times the unrolling": self.share != 1,
+            "weights in RAM": self.is_staged,
+        }
+        # In several passes, the output cannot grow over the input.
+        forgone = layer.window.positions * min(layer.window.channels, layer.filters)
+        stage = self._weight_bytes // self.passes if self.is_staged else 0
+        work, waits = self._cycles(hardware)
+        return Candidate(
+            key,
+            lambda: self._kernel(", ".join(filter(words.get, words)), given.multiply_adds),
+            work + waits,
+            tile.scratch_bytes + stage + (forgone if self.passes > 1 else 0),
+            waits,
+        )
+
+    @property
+    def _weight_bytes(self) -> int:
+        layer = self.tile.layer
+        return layer.weights.nbytes + _CONSTANT_BYTES * layer.filters
+
+    def _cycles(self, hardware: Hardware) -> tuple[float, float]:
+        """Of work, and of waiting for weights."""
+        tile, patches, layer = self.tile, self.tile.patches, self.tile.layer
+        parts, tiles = layer.groups * self.passes, -(-layer.window.positions // tile.pixels)
+        block, code = tile.block_cycles(hardware), 0
+        if tile.unroll:
+            is_tight = (hardware.flash_bytes or math.inf) <= _SMALL_FLASH
+            worth = 0.5 if is_tight else 1  # the most unrolling that pays for its flash
+            block += tile.turn_cycles(hardware, int(tile.unroll * min(self.share, worth)))
+            block *= 1 + 0.001 * (self.share > worth)
+            code = tile.loop_bytes(int(tile.unroll * self.share))
+            block += code_waits(hardware, code, block)
+        sums = tile.blocks_in(layer.filters // parts) * block
+        gathering = 0 if patches.is_in_place else tile.pixels * (20 + patches.length)
+        code += patches.code_bytes  # each tile fetches it all again, if it is too much to cache
+        fetching = code_waits(hardware, code, code / 6)
+        work = hardware.flash_cycles(code) + parts * tiles * (
+            CALL_CYCLES + gathering + fetching + sums
+        )
+        if self.is_staged:
+            nbytes = self._weight_bytes
+            return work + copy_cycles(hardware, nbytes), hardware.flash_cycles(nbytes)
+        waits = self.passes * data_waits(hardware, self._weight_bytes / self.passes, tiles)
+        return work, waits + bus_waits(hardware, parts * tiles * sums)
+
+    def _kernel(self, method: str, multiply_adds: int) -> Kernel:
+        k, tile = KernelBuilder(), self.tile.in_passes(self.passes)
+        tile.unroll = int(tile.unroll * self.share)
+        layer, pixels, packed = tile.layer, tile.pixels, tile.packed()
+        (source, result), positions = image_tensors(k, layer), layer.window.positions
+        weights, size = Place(k.constant("weights", packed)), packed.size // layer.parts
+        with k.loop("pass", layer.passes) as turn:
+            weights += turn * size
+            if self.is_staged:
+                stage = Place(k.scratch("stage", str(weights.buffer.dtype), layer.groups * size))
+                mover = tile.patches.mover.for_multiples(size * stage.itemsize)
+                mover.copy(k, stage, weights, layer.groups * size)
+                weights = stage
+            with k.loop("tile", -(-positions // pixels)) as index:
+                first = index * pixels
+                if positions % pixels:  # the last tile steps back, to be whole
+                    first = tirx.min(first, positions - pixels)
+                first = k.let("first", first)
+                with k.loop("group", layer.groups) as group:
+                    part, patches = turn + group, tile.patches.gather(k, source, first, group)
+                    output = result + first * layer.output_step + part * layer.group_filters
+                    tile.emit(k, patches, weights + group * size, output, part)
+        return k.finish("conv", method, multiply_adds)
 
 
 def split_loop(steps: int, most: int) -> tuple[int, int, int]:

@@ -24,8 +24,8 @@ from tensorkiln.errors import ArenaError
 from tensorkiln.options import Options
 from tensorkiln.support.arithmetic import round_up
 
-_RAM_WEIGHT = 0.05  # by default, halving the arena is worth 3.5% more time
-_RAM_FLOOR = 256  # bytes that any firmware needs besides
+_RAM_WEIGHT = 0.25  # by default, halving all the RAM in use is worth 19% more time
+_RAM_FLOOR = 8192  # bytes that any firmware needs besides
 _ATTEMPTS = 6
 
 

@@ -107,15 +107,17 @@ class Tradeoffs:
         outputs = [b for b in buffers_written(main) if b in born and self._last.get(b, 0) >= stop]
         sources = [b for b in buffers_read(main) if b not in written and self._last[b] < stop]
         saved = saving(leads(main, outputs, sources))
-        tensors = self._live[start] + sum(b.nbytes for b in born) - saved
+        tensors = self._live[start] + sum(b.nbytes for b in born)
         scratch = scratch_bytes(main)
         while True:
-            yield Choice(start, tensors + scratch, _cycles(units), units)
+            yield Choice(start, tensors - saved + scratch, _cycles(units), units)
             if isinstance(main, Repeat) and not main.is_stream:
                 return
             units = [self._lighter(unit, scratch * 7 // 8) for unit in units]
             if scratch == (scratch := max(map(scratch_bytes, units))):
                 return
+            if isinstance(main, Step):  # how far its output must trail depends on its kernel
+                saved = saving(leads(units[0], outputs, sources))
 
     def _lighter(self, unit: Unit, most: int) -> Unit:
         """With the fastest kernels that take no more scratch, or else the lightest."""

@@ -8,11 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorkiln.compiler.ir.fixed_point import Factor, rescale
+from tensorkiln.compiler.ir.fixed_point import rescale
 from tensorkiln.compiler.ir.graph import Graph
 from tensorkiln.compiler.ir.layers import Conv
-
-_QUARTER = Factor.nearest(0.25)
 
 
 def simplify_constant_filters(graph: Graph) -> Graph:
@@ -39,10 +37,12 @@ def _simplified(conv: Conv) -> Conv:
     shared_factor = np.ptp(conv.multipliers) == np.ptp(conv.shifts) == 0
     if shared_factor and conv.multipliers[0]:
         return conv  # kernels keep a shared factor out of the weights
+    # Kernels are fastest where the filters' shifts are close together.
+    right = int(np.clip(-conv.shifts[~constant].max(initial=-12), 1, 12))
     return replace(
         conv,
         weights=np.where(constant[:, None, None, None], np.int8(0), conv.weights),
-        bias=np.where(constant, 4 * least, conv.bias),
-        multipliers=np.where(constant, _QUARTER.multiplier, conv.multipliers),
-        shifts=np.where(constant, _QUARTER.shift, conv.shifts),
+        bias=np.where(constant, least << right + 1, conv.bias),
+        multipliers=np.where(constant, 2**30, conv.multipliers),
+        shifts=np.where(constant, -right, conv.shifts),
     )

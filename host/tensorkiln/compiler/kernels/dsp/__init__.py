@@ -2,8 +2,10 @@
 
 from tensorkiln.compiler.ir.layers import Conv, FloatConv, Pool
 from tensorkiln.compiler.kernels.dsp import floats, tile
+from tensorkiln.compiler.kernels.dsp.channelwise import channelwise
 from tensorkiln.compiler.kernels.dsp.depthwise import depthwise
 from tensorkiln.compiler.kernels.dsp.pool import LARGEST
+from tensorkiln.compiler.kernels.dsp.winograd import winograd
 from tensorkiln.compiler.kernels.family import Family
 from tensorkiln.compiler.kernels.portable.pool import lane_pool
 from tensorkiln.compiler.kernels.scalar import THUMB2
@@ -11,7 +13,7 @@ from tensorkiln.compiler.kernels.tiling import tiled
 
 DSP = Family(
     {
-        Conv: [depthwise, tiled(tile.tiles)],
+        Conv: [depthwise, channelwise, winograd, tiled(tile.tiles)],
         FloatConv: [tiled(floats.tiles)],
         Pool: [lane_pool(4, LARGEST)],
     },

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tensorkiln.compiler.ir.layers import Conv
-from tensorkiln.compiler.kernels.assembly import Thumb2
+from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.cost import data_waits
 from tensorkiln.compiler.kernels.dsp.requantize import Requantizer
 from tensorkiln.compiler.kernels.movers import BlockMover
 from tensorkiln.compiler.kernels.packing import pack_halves, word_stream
 from tensorkiln.compiler.kernels.program import Candidate, Helper
-from tensorkiln.compiler.kernels.rows import Row, by_rows, suits_rows
+from tensorkiln.compiler.kernels.rows import Row, by_single_rows, suits_rows
 from tensorkiln.hardware import Hardware
 from tensorkiln.tensors import Array
 
@@ -19,15 +20,21 @@ _INPUT, _STREAM, _OUTPUT = Thumb2.REGISTERS[:3]
 _SPARE, _SUMS, _COUNTER = Thumb2.REGISTERS[3:8], Thumb2.REGISTERS[8:12], Thumb2.REGISTERS[12]
 
 
-def depthwise(layer: Conv, _: Hardware) -> Iterator[Candidate]:
+def depthwise(layer: Conv, hardware: Hardware) -> Iterator[Candidate]:
     if suits_rows(layer) and layer.filters >= 4 and Requantizer.can_handle(layer):
-        yield by_rows(
+        pixels, stream = layer.window.positions, 2 * layer.weights.size + 12 * layer.filters
+        cost = (
+            2.3
+            + (11 + data_waits(hardware, stream, pixels) / pixels / layer.filters)
+            / layer.window.taps
+        )
+        yield by_single_rows(
             layer,
             BlockMover(),
             _Routine(layer).emit,
             "smlad-rows",
             "SMLAD, 4 channels by 2 taps",
-            3.3,
+            cost,
         )
 
 
@@ -110,6 +117,8 @@ class _Routine:
                 asm(f"sxtb16 {b}, {a}{', ror #8' * lane}")
                 asm(f"smlabb {_SUMS[lane]}, {b}, {weights[lane]}, {_SUMS[lane]}")
                 asm(f"smlatt {_SUMS[lane + 2]}, {b}, {weights[lane]}, {_SUMS[lane + 2]}")
+        stream = Cursor(asm, _STREAM, range(Thumb2.MAX_OFFSET))
         for index, total in enumerate(_SUMS[-lanes:]):
-            self._requantizer.load(asm, _STREAM, _SPARE, is_first=index == 0)
+            self._requantizer.load(asm, stream, _SPARE, is_first=index == 0)
             self._requantizer.store(asm, total, _SPARE, f"[{_OUTPUT}, #{index}]")
+        stream.move(stream.read)

@@ -52,7 +52,13 @@ class FloatTile(SummingTile):
         return self.patches.length * (self.step_length + 1) + 12 * self.pixels * self.block + 10
 
     def emit_sums(
-        self, k: KernelBuilder, patches: Place, sums: Place, first: Expr, blocks: Expr
+        self,
+        k: KernelBuilder,
+        patches: Place,
+        weights: Place,
+        sums: Place,
+        first: Expr,
+        blocks: Expr,
     ) -> None:
         length, asm = self.patches.length, Thumb2(float_registers=True)
         pointers = ["r4", "r5", "r6", "r7", "r8"][: self.pixels]
@@ -77,9 +83,7 @@ class FloatTile(SummingTile):
             ["const float *patches", "const float *weights", "float *sums", "int32_t blocks"],
             CFallback(self.condition, self._in_c()),
         )
-        weights = Place(k.constant("weights", self.weights().swapaxes(1, 2)))
-        start = weights + first * (self.block * length)
-        k.call(routine, patches.pointer(), start.pointer(), sums.pointer(), blocks)
+        k.call(routine, patches.pointer(), weights.pointer(), sums.pointer(), blocks)
 
     def _in_c(self) -> str:
         length, block, pixels = self.patches.length, self.block, self.pixels

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorkiln.compiler.ir.fixed_point import rescale
 from tensorkiln.compiler.ir.layers import Conv
-from tensorkiln.compiler.kernels.assembly import Thumb2
+from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.tensors import Array
 
 
@@ -18,15 +18,14 @@ class Requantizer:
     """
 
     def __init__(self, layer: Conv) -> None:
-        self._codes = layer.output
-        shifts = layer.shifts
+        self._codes, shifts = layer.output, layer.shifts
         columns = [2 * layer.multipliers - 2**32, np.maximum(-shifts - 1, 0)]
         # A factor of 0.5 or more has no second rounding: doubling first makes it exact.
         self._amplifies = bool(np.any(shifts >= 0))
         if self._amplifies:
             columns += [np.maximum(shifts, 0), shifts >= 0]
-        self._constants = np.stack(columns, axis=1).astype(np.int64)
-        self._shared = bool(np.all(self._constants == self._constants[0]))
+        self.constants = np.stack(columns, axis=1).astype(np.int64)
+        self.gain_bits = np.zeros_like(shifts)
 
     @staticmethod
     def can_handle(layer: Conv) -> bool:
@@ -40,37 +39,57 @@ class Requantizer:
         return bool(np.abs(rescale(np.array(ends), layer.multipliers, layer.shifts)).max() < 2**29)
 
     @property
+    def is_shared(self) -> bool:
+        return bool(np.all(self.constants == self.constants[0]))
+
+    @property
     def words(self) -> Array:
         """[filter, word]: what the stream holds."""
-        return self._constants[:, :0] if self._shared else self._constants
+        return self.constants[:, :0] if self.is_shared else self.constants
 
-    def load(self, asm: Thumb2, stream: str, spare: Sequence[str], is_first: bool) -> None:
+    @property
+    def cycles(self) -> int:
+        """For one value."""
+        asm = Thumb2()
+        self.store(asm, "value", Thumb2.REGISTERS, "place")
+        return len(asm.lines) - 1
+
+    def load(self, asm: Thumb2, stream: Cursor, spare: Sequence[str], is_first: bool) -> None:
         """Bring the next filter's constants into `spare`, which has four registers."""
-        registers = spare[: self._constants.shape[1]]
-        if not self._shared:
+        registers = spare[: self.constants.shape[1]]
+        if not self.is_shared:
             for register in registers:
-                asm(f"ldr {register}, [{stream}], #4")
+                asm(f"ldr {register}, {stream.next_word()}")
         elif is_first:
-            for register, value in zip(registers, self._constants[0].tolist(), strict=True):
+            for register, value in zip(registers, self.constants[0].tolist(), strict=True):
                 asm.set(register, value)
 
-    def store(self, asm: Thumb2, value: str, spare: Sequence[str], place: str) -> None:
-        multiplier, right, left, doubling = spare[:4]
-        zero, low, high = self._codes.zero_point, self._codes.low, self._codes.high
-        if self._amplifies:
-            asm(f"lsl {value}, {value}, {left}")
+    def store(
+        self, asm: Thumb2, value: str, spare: Sequence[str], place: str, is_scaled: bool = False
+    ) -> None:
+        """If it `is_scaled`, the value is 256 times the sum."""
+        if is_scaled:
+            asm(f"asr {value}, {value}, #8")
+        multiplier, right, *amplifiers = spare[: self.constants.shape[1]]
+        zero, low = self._codes.zero_point, self._codes.low
+        if amplifiers:
+            asm(f"lsl {value}, {value}, {amplifiers[0]}")
         asm(f"smmlar {value}, {value}, {multiplier}, {value}")
-        if self._amplifies:
-            asm(f"lsl {value}, {value}, {doubling}")
+        if amplifiers:
+            asm(f"lsl {value}, {value}, {amplifiers[1]}")
         if low < zero:  # ties round away from zero; under ReLU no negative value survives
             asm(f"add {value}, {value}, {value}, asr #31")
         elif low == zero > -128:
             asm(f"bic {value}, {value}, {value}, asr #31")
         asm(f"asr {value}, {value}, {right}")
         asm(f"{'add' if zero >= 0 else 'sub'} {value}, {value}, #{abs(2 * zero + 1)}")
-        asm(f"ssat {value}, #8, {value}, asr #1")
+        self._saturate(asm, value, 1, place, has_floor=low == zero)
+
+    def _saturate(self, asm: Thumb2, value: str, shift: int, place: str, has_floor: bool) -> None:
+        low, high = self._codes.low, self._codes.high
+        asm(f"ssat {value}, #8, {value}, asr #{shift}")
         for limit, beyond, needed in (
-            (low, "lt", low not in (-128, zero)),
+            (low, "lt", low > -128 and not has_floor),
             (high, "gt", high < 127),
         ):
             if needed:
@@ -78,3 +97,51 @@ class Requantizer:
                 asm(f"it {beyond}")
                 asm(f"mov{beyond} {value}, #{limit}")
         asm(f"strb {value}, {place}")
+
+
+class OneShift(Requantizer):
+    """Under a ReLU, both roundings and the zero point are one sum before one shift.
+
+    That shift is the same for all filters, as SSAT needs, if each filter's sum first gets its own
+    gain: a power of two up to 256. `scaled` tells the filters whose sums come 256 times too large.
+    With None, a kernel has put the gains into the weights.
+    """
+
+    def __init__(self, layer: Conv, scaled: Array | bool | None) -> None:
+        self._codes, right = layer.output, np.maximum(-layer.shifts, 0)
+        self._shift = 7 - int(layer.shifts.max())
+        self.gain_bits = layer.shifts + self._shift + 1
+        finer = self._shift - right  # the bits that are kept below the first rounding
+        self.is_exact = bool(
+            self._codes.low >= self._codes.zero_point
+            and self._shift <= 22
+            and finer.min() >= 1
+            and has_24_bit_sums(layer)
+        )
+        if self.is_exact:
+            halves = (1 << finer - 1) + (right > 0) * (1 << self._shift - 1)
+            columns = [layer.multipliers, halves + (self._codes.zero_point << self._shift)]
+            if scaled is not None and self.gain_bits.min() < 8:
+                columns.append(np.where(scaled, 8 - self.gain_bits, self.gain_bits))
+            self.constants = np.stack(columns, axis=1)
+
+    def store(
+        self, asm: Thumb2, value: str, spare: Sequence[str], place: str, is_scaled: bool = False
+    ) -> None:
+        multiplier, rounding, *gain = spare[: self.constants.shape[1]]
+        if gain:
+            asm(f"{'asr' if is_scaled else 'lsl'} {value}, {value}, {gain[0]}")
+        elif not is_scaled:
+            asm(f"lsl {value}, {value}, #8")
+        asm(f"smmla {value}, {value}, {multiplier}, {rounding}")
+        self._saturate(asm, value, self._shift, place, has_floor=False)
+
+
+def has_24_bit_sums(layer: Conv) -> bool:
+    return bool(np.abs(layer.accumulator_range()).max() < 2**23)
+
+
+def requantizer_for(layer: Conv, scaled: Array | bool | None = False) -> Requantizer:
+    """The faster, where it is exact."""
+    short = OneShift(layer, scaled)
+    return short if short.is_exact else Requantizer(layer)

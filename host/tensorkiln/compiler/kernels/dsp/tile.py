@@ -1,14 +1,16 @@
 """The inner routine of a convolution: every filter applied to a few patches of 16-bit lanes."""
 
+import contextlib
 from collections.abc import Iterator
 
 import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import Conv
-from tensorkiln.compiler.kernels.assembly import Thumb2
+from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.dsp.requantize import Requantizer
+from tensorkiln.compiler.kernels.cost import TURN_CYCLES
+from tensorkiln.compiler.kernels.dsp.requantize import Requantizer, has_24_bit_sums, requantizer_for
 from tensorkiln.compiler.kernels.movers import BlockMover
 from tensorkiln.compiler.kernels.packing import pack_halves, word_stream
 from tensorkiln.compiler.kernels.patches import Patches, Widened
@@ -18,7 +20,8 @@ from tensorkiln.hardware import Hardware
 from tensorkiln.tensors import Array
 
 _PATCHES, _STREAM, *_FREE = Thumb2.REGISTERS
-_UNROLL = 176  # near 700 bytes, which small caches still hold
+_UNROLL = 176
+_REACH = range(0, Thumb2.MAX_OFFSET + 1)
 
 _WIDEN = Helper(
     "widen",
@@ -54,18 +57,20 @@ class _Halves(Widened):
 def tiles(layer: Conv, hardware: Hardware) -> Iterator[Tile]:
     if not Requantizer.can_handle(layer):
         return
-    magnitudes = np.abs(layer.matrix)
-    stacked = bool(np.all(magnitudes < 128) and np.all(magnitudes.sum(axis=1) * 128 < 2**23))
+    stacked = bool(layer.weights.min() > -128) and has_24_bit_sums(layer)
     forms: list[Patches] = [_Halves(layer, pixels, BlockMover()) for pixels in (1, 2, 3)]
     if layer.weights[0].size >= 4:
         forms.append(Patches(layer, 1, BlockMover()))
+    requantizer = requantizer_for(
+        layer, np.arange(layer.filters) % layer.group_filters % 2 * stacked
+    )
     for patches in forms:
         for pairs in range(1, min((layer.group_filters + 1) // 2, 3) + 1):
             spare = max(patches.pixels + pairs + (not stacked) + 1, 5)
             in_reach = (patches.pixels - 1) * layer.output_step + 2 * pairs <= Thumb2.MAX_OFFSET
             free = min(len(_FREE), hardware.registers - 2)
             if 2 * patches.pixels * pairs + spare <= free and in_reach:
-                yield _SmladTile(layer, patches, pairs, stacked)
+                yield _SmladTile(patches, pairs, stacked, requantizer)
 
 
 class _SmladTile(Tile):
@@ -78,27 +83,55 @@ class _SmladTile(Tile):
     Patches that are not widened yet are widened in the loop, which costs time and saves RAM.
     """
 
-    def __init__(self, layer: Conv, patches: Patches, pairs: int, stacked: bool) -> None:
+    shares = (1, 0.75, 0.5, 0.25, 2)
+
+    def __init__(
+        self, patches: Patches, pairs: int, stacked: bool, requantizer: Requantizer
+    ) -> None:
         super().__init__(patches, 2 * pairs, _UNROLL)
-        self._layer, self._stacked, self._widens = layer, stacked, type(patches) is Patches
+        self._requantizer, self._stacked = requantizer, stacked
+        self._widens, self._result_cycles = type(patches) is Patches, requantizer.cycles
+        # A lone patch is loaded for two steps at once.
+        self._unit = 2 if patches.pixels == 1 else 1
         self.key = "smlad-bytes" if self._widens else "smlad"
         self.method = "SMLAD on bytes" if self._widens else "SMLAD"
         self._steps = 2 * -(-patches.length // 4) if self._widens else -(-patches.length // 2)
 
     def block_cycles(self, hardware: Hardware) -> float:
-        return (self._steps * (1 + self._step_length(self.block // 2))) + self.block * (
-            3 + 6 * self.pixels
-        )
+        starts = 1.5 if self._unit == 2 and not self._widens else 1  # of runs of loads
+        constants = 1 if self._requantizer.is_shared else 1 + self._requantizer.words.shape[1]
+        results = self.block * (constants + (self._result_cycles + 0.5) * self.pixels) + 14
+        return self._steps * (starts + self._step_length(self.block // 2)) + results
 
-    def emit(self, k: KernelBuilder, patches: Place, output: Place, group: Expr) -> None:
-        layer, requantizer = self._layer, Requantizer(self._layer)
-        stream = self._stream(requantizer)
-        k.call(
-            self._routine(requantizer),
-            patches.pointer(),
-            Place(k.constant("weights", stream), group * stream.shape[1]).pointer(),
-            output.pointer((self.pixels - 1) * layer.output_step + layer.group_filters),
-        )
+    def blocks_in(self, filters: int) -> float:
+        whole, rest = divmod(filters, self.block)
+        return whole + (min((rest + 1) // 2 * 2 / self.block + 0.15, 1) if rest else 0)
+
+    def turn_cycles(self, hardware: Hardware, unroll: int) -> float:
+        turns = self._split(self.block // 2, unroll)[1]
+        return turns * (TURN_CYCLES if self._has_counter(self.block // 2) else TURN_CYCLES + 2)
+
+    def _has_counter(self, pairs: int) -> bool:
+        operands = self.pixels * self._unit + pairs + (not self._stacked)
+        return 2 * self.pixels * pairs + operands < len(_FREE)
+
+    def loop_bytes(self, unroll: int) -> int:
+        head, _, body = self._split(self.block // 2, unroll)
+        steps = (head + body) * self._unit
+        results = self.block * (3 + (1 + self._result_cycles) * self.pixels)
+        return int(3.7 * (steps * self._step_length(self.block // 2) + results))
+
+    def emit(
+        self, k: KernelBuilder, patches: Place, weights: Place, output: Place, group: Expr
+    ) -> None:
+        span = (self.pixels - 1) * self.layer.output_step + self.layer.group_filters
+        k.call(self._routine(), patches.pointer(), weights.pointer(), output.pointer(span))
+
+    def _split(self, pairs: int, unroll: int) -> tuple[int, int, int]:
+        """In units of the steps that one load of the patches serves."""
+        looped = self.patches.length // 4 if self._widens else self._steps // self._unit
+        most = unroll // self._unit // self._step_length(pairs)
+        return split_loop(looped, min(most, _REACH.stop // (4 * max(self.pixels, 2 * pairs)) // 3))
 
     def _step_length(self, pairs: int) -> int:
         loads, unpacking = self.pixels + pairs, self._widens + pairs * (2 - self._stacked)
@@ -115,72 +148,79 @@ class _SmladTile(Tile):
         words = weights.reshape(*weights.shape[:2], -1, 2, 2)
         return words.swapaxes(3, 4).reshape(*weights.shape[:2], -1, 2)
 
-    def _stream(self, requantizer: Requantizer) -> Array:
+    def packed(self) -> Array:
         """[group, word]: biases, weights and multipliers in the order of use."""
-        lanes, bias = self._lanes(), self.blocked(self._layer.folded_bias)
-        constants = self.blocked(requantizer.words)
+        lanes, bias = self._lanes(), self.blocked(self.layer.folded_bias)
+        constants = self.blocked(self._requantizer.words)
         first, second = lanes[:, 0::2], lanes[:, 1::2]
         halves = 256 * second + (first if self._stacked else first & 0xFF)
         words = pack_halves(halves[..., 0], halves[..., 1]).swapaxes(1, 2)
 
-        def part(blocks: Array, filters: int) -> Array:
-            pairs, results = (filters + 1) // 2, []
-            for index in range(filters):
-                results += [bias[blocks, index]] * (index % 2) + [constants[blocks, index]]
-            stream = word_stream(bias[blocks, 0:filters:2], words[blocks, :, :pairs], *results)
-            return stream.reshape(self._layer.parts, -1)
+        if self._stacked:
+            bias = bias.astype(np.int64)
+            bias[:, 1::2] = bias[:, 0::2] + 256 * bias[:, 1::2]
 
-        whole, rest = divmod(self._layer.group_filters, self.block)
+        def part(blocks: Array, filters: int) -> Array:
+            pairs = (filters + 1) // 2
+            parts = bias[blocks, : 2 * pairs], words[blocks, :, :pairs], constants[blocks, :filters]
+            return word_stream(*parts).reshape(self.layer.parts, -1)
+
+        whole, rest = divmod(self.layer.group_filters, self.block)
         numbers = np.arange(len(lanes)).reshape(-1, self.blocks)
         parts = [(numbers[:, :whole].ravel(), self.block), (numbers[:, whole:].ravel(), rest)]
         return np.concatenate([part(*pair) for pair in parts if pair[0].size], axis=1)
 
-    def _routine(self, requantizer: Requantizer) -> Helper:
-        asm, filters = Thumb2(), self._layer.group_filters
+    def _routine(self) -> Helper:
+        asm, filters = Thumb2(), self.layer.group_filters
         blocks, rest = divmod(filters, self.block)
         asm.add("r3", blocks * self.block, "r2")
-        asm.push(["r0", "r2", "r3"], "patches, output, where whole blocks end")
+        asm.push(["r0", "r2", "r3", "r4"], "patches, output, where whole blocks end, a spare")
         if blocks:
-            top = asm.label()
-            output, end = self._emit_block(asm, requantizer, self.block)
-            asm(f"ldr {end}, [sp, #8]")
-            asm(f"add {output}, #{self.block}")
-            asm(f"str {output}, [sp, #4]")
-            asm(f"cmp {output}, {end}")
-            asm(f"bne {top}")
+            self._emit_blocks(asm, self.block, is_repeated=blocks > 1 or rest > 0)
         if rest:
-            self._emit_block(asm, requantizer, rest)
+            self._emit_blocks(asm, rest, is_repeated=False)
         return asm.routine(
             "tile",
             f"{filters} filters over {self.pixels} patch(es) of {self.patches.length} elements.",
             ["const void *patches", "const uint32_t *weights", "int8_t *output"],
         )
 
-    def _emit_block(self, asm: Thumb2, requantizer: Requantizer, filters: int) -> tuple[str, str]:
-        """Returns the register that holds the output pointer, and a spare one."""
-        pixels, pairs = self.pixels, (filters + 1) // 2
+    def _emit_blocks(self, asm: Thumb2, filters: int, is_repeated: bool) -> None:
+        pixels, pairs, unit = self.pixels, (filters + 1) // 2, self._unit
         spare = _FREE[: len(_FREE) - 2 * pixels * pairs]
         sums = np.reshape(_FREE[len(spare) :], (2 * pairs, pixels)).tolist()
+        head, turns, unroll = self._split(pairs, self.unroll)
+        top, stream = asm.label(), Cursor(asm, _STREAM, _REACH)
         asm(f"ldr {_PATCHES}, [sp]", f"{filters} filter(s)")
-        for pair in range(pairs):
-            asm(f"ldr {sums[2 * pair][-1]}, [{_STREAM}], #4", "bias")
+        for totals in sums:
+            asm(f"ldr {totals[-1]}, {stream.next_word()}", "a bias waits in its filter's last sum")
+        patches = Cursor(asm, _PATCHES, _REACH)
 
-        unit = 1 + self._widens  # a word of bytes lasts for two steps
-        looped = self.patches.length // 4 if self._widens else self._steps
-        head, turns, unroll = split_loop(looped, self.unroll // unit // self._step_length(pairs))
+        def emit_steps(start: int, stop: int, moves: bool = False) -> None:
+            for step in range(start, stop):
+                self._emit_step(
+                    asm, sums, spare, step, patches, stream, moves and step >= stop - unit
+                )
 
-        def emit_steps(steps: range, skipped: int = 0) -> None:
-            for step in steps:
-                self._emit_step(asm, sums, spare, step, skipped)
-
-        emit_steps(range(head * unit))
+        emit_steps(0, head * unit, moves=turns > 0)
         if turns:
-            with asm.repeat(spare[-1], turns):
-                emit_steps(range(head * unit, (head + unroll) * unit))
-                asm.add(_PATCHES, 4 * pixels * unroll)
-        emit_steps(range(looped * unit, self._steps), 4 * turns * unroll)
-        self._emit_results(asm, requantizer, sums[:filters], spare)
-        return spare[4], spare[0]
+            end = patches.position + 4 * pixels * unroll * turns * (unit // (1 + self._widens))
+            with (
+                asm.repeat(spare[-1], turns)
+                if self._has_counter(pairs)
+                else _until(asm, end - patches.position, spare[0])
+            ):
+                emit_steps(head * unit, (head + unroll) * unit, moves=True)
+            patches.position = end
+        emit_steps((head + turns * unroll) * unit, self._steps)
+        output, end = spare[4], _PATCHES
+        self._emit_results(asm, sums, filters, spare, stream)
+        if is_repeated:
+            stream.move(stream.read)
+            asm(f"adds {output}, #{self.block}")
+            asm(f"str {output}, [sp, #4]")
+            asm(f"cmp {output}, {end}")
+            asm(f"bne {top}")
 
     def _emit_step(
         self,
@@ -188,52 +228,61 @@ class _SmladTile(Tile):
         sums: list[list[str]],
         spare: list[str],
         step: int,
-        skipped: int,
+        patches: Cursor,
+        stream: Cursor,
+        moves: bool,
     ) -> None:
-        """`skipped` is how many bytes the pointer to the patches has moved on."""
+        """If it `moves`, its last loads leave both pointers where they read."""
         pixels, pairs = self.pixels, len(sums) // 2
-        codes, words = spare[:pixels], spare[pixels : pixels + pairs]
+        held, words = spare[: pixels * self._unit], spare[pixels * self._unit :][:pairs]
+        codes, last = held[step % self._unit * pixels :][:pixels], step + self._unit > self._steps
+        offsets = [4 * (step * pixels + index) for index in range(pixels if last else len(held))]
+        if self._widens:
+            offsets = [min(2 * step, self.patches.length - 4)]
         # Loads stay together, because all but the first of a run take a single cycle.
         for word in words:
-            asm(f"ldr {word}, [{_STREAM}], #4")
-        if self._widens:
-            offset = min(step // 2 * 4, self.patches.length - 4) - skipped
-            asm(f"ldr {codes[0]}, [{_PATCHES}, #{offset}]")
-            asm(f"sxtb16 {codes[0]}, {codes[0]}{', ror #8' * (step % 2)}")
-        else:
-            for pixel, code in enumerate(codes):
-                asm(f"ldr {code}, [{_PATCHES}, #{4 * (step * pixels + pixel)}]")
+            stream.load(word, stream.read, moves and word == words[-1])
+            stream.read += 4
+        if step % self._unit == 0:
+            for code, offset in zip(held, offsets, strict=False):
+                patches.load(code, offset, moves and offset == offsets[-1])
+            if self._widens:
+                asm(f"sxtb16 {held[1]}, {held[0]}, ror #8")
+                asm(f"sxtb16 {held[0]}, {held[0]}")
         for pair, word in enumerate(words):
             first, second = sums[2 * pair : 2 * pair + 2]
-            upper = word if self._stacked else spare[pixels + pairs]
+            upper = word if self._stacked else spare[len(held) + pairs]
             if not self._stacked:
                 asm(f"sxtb16 {upper}, {word}, ror #8")
-            # Both start from the first filter's bias, which waits in its last sum.
-            bias = first[-1] if step == 0 else None
-            for total, code in zip(second, codes, strict=True):
-                if bias and not self._stacked:
-                    asm(f"smuad {total}, {code}, {upper}")
-                else:
-                    asm(f"smlad {total}, {code}, {upper}, {bias or total}")
-            asm(f"sxtb16 {word}, {word}")
-            for total, code in zip(first, codes, strict=True):
-                asm(f"smlad {total}, {code}, {word}, {bias or total}")
+            for totals, weights in ((second, upper), (first, word)):
+                if totals is first:
+                    asm(f"sxtb16 {word}, {word}")
+                for total, code in zip(totals, codes, strict=True):
+                    asm(f"smlad {total}, {code}, {weights}, {total if step else totals[-1]}")
 
     def _emit_results(
-        self, asm: Thumb2, requantizer: Requantizer, sums: list[list[str]], spare: list[str]
+        self, asm: Thumb2, sums: list[list[str]], filters: int, spare: list[str], stream: Cursor
     ) -> None:
-        output, bias = spare[4], _PATCHES
-        if self._stacked:
-            for first, second in zip(sums[0::2], sums[1::2], strict=False):
-                for part, whole in zip(first, second, strict=True):
-                    asm(f"sub {whole}, {whole}, {part}")
+        output = spare[4]
+        for index in range(1, filters, 2) if self._stacked else ():
+            for part, whole in zip(sums[index - 1], sums[index], strict=True):
+                asm(f"sub {whole}, {whole}, {part}")
         asm(f"ldr {output}, [sp, #4]", "requantize")
-        for index, totals in enumerate(sums):
-            if index % 2:
-                asm(f"ldr {bias}, [{_STREAM}], #4")
-            requantizer.load(asm, _STREAM, spare, is_first=index == 0)
+        asm(f"ldr {_PATCHES}, [sp, #8]")
+        for index, totals in enumerate(sums[:filters]):
+            self._requantizer.load(asm, stream, spare, is_first=index == 0)
             for pixel, total in enumerate(totals):
-                if index % 2:
-                    asm(f"add {total}, {bias}, {total}{', asr #8' * self._stacked}")
-                place = f"[{output}, #{pixel * self._layer.output_step + index}]"
-                requantizer.store(asm, total, spare, place)
+                place = f"[{output}, #{pixel * self.layer.output_step + index}]"
+                self._requantizer.store(asm, total, spare, place, self._stacked and index % 2 == 1)
+
+
+@contextlib.contextmanager
+def _until(asm: Thumb2, distance: int, spare: str) -> Iterator[None]:
+    """A loop with no counter, which ends when the pointer to the patches has moved so far."""
+    asm.add(spare, distance, _PATCHES)
+    asm(f"str {spare}, [sp, #12]")
+    top = asm.label()
+    yield
+    asm(f"ldr {spare}, [sp, #12]")
+    asm(f"cmp {spare}, {_PATCHES}")
+    asm(f"bne {top}")

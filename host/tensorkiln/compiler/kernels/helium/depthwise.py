@@ -18,7 +18,7 @@ from tensorkiln.compiler.kernels.helium.assembly import (
 from tensorkiln.compiler.kernels.helium.requantize import CODE, Requantizer
 from tensorkiln.compiler.kernels.packing import bytes_as_words, word_stream
 from tensorkiln.compiler.kernels.program import Candidate, Helper
-from tensorkiln.compiler.kernels.rows import Row, by_rows, suits_rows
+from tensorkiln.compiler.kernels.rows import Row, by_single_rows, suits_rows
 from tensorkiln.hardware import Hardware
 from tensorkiln.tensors import Array
 
@@ -27,7 +27,9 @@ _INPUT, _OUTPUT, _PIXELS, _SCALAR = "r0", "r2", "r3", "r4"
 
 def depthwise(layer: Conv, _: Hardware) -> Iterator[Candidate]:
     if suits_rows(layer) and layer.is_int8 and layer.window.taps <= 100:  # a loop's reach
-        yield by_rows(layer, VECTORS, _Routine(layer).emit, "vmull-rows", "VMULL, 8 channels", 1)
+        yield by_single_rows(
+            layer, VECTORS, _Routine(layer).emit, "vmull-rows", "VMULL, 8 channels", 1
+        )
 
 
 class _Routine:

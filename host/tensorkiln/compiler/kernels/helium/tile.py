@@ -43,7 +43,7 @@ class _VectorTile(Tile):
 
     def __init__(self, layer: Conv, patches: Patches) -> None:
         super().__init__(patches, 4, _UNROLL)
-        self._layer, self._requantizer = layer, Requantizer(layer)
+        self._requantizer = Requantizer(layer)
         self._passes = [(0, 2, 1, 3)] if self.pixels == 1 else [(0, 2), (1, 3)]
         self._vectors, self._tail = divmod(patches.length, 16)
         width = len(self._passes[0])
@@ -53,17 +53,14 @@ class _VectorTile(Tile):
         steps = len(self._passes) * -(-self.patches.length // 16)
         return steps * self._step_length + 9 * self.pixels + 8
 
-    def emit(self, k: KernelBuilder, patches: Place, output: Place, group: Expr) -> None:
-        layer, stream = self._layer, self._stream().reshape(self._layer.parts, -1)
-        k.call(
-            self._routine(),
-            patches.pointer(),
-            Place(k.constant("weights", stream), group * stream.shape[1]).pointer(),
-            output.pointer((self.pixels - 1) * layer.output_step + layer.group_filters),
-        )
+    def emit(
+        self, k: KernelBuilder, patches: Place, weights: Place, output: Place, group: Expr
+    ) -> None:
+        span = (self.pixels - 1) * self.layer.output_step + self.layer.group_filters
+        k.call(self._routine(), patches.pointer(), weights.pointer(), output.pointer(span))
 
-    def _stream(self) -> Array:
-        layer, weights, parts = self._layer, self.weights(), []
+    def packed(self) -> Array:
+        layer, weights, parts = self.layer, self.weights(), []
         for members in self._passes:
             whole, tail = np.split(weights[:, members], [16 * self._vectors], axis=2)
             vectors = whole.reshape(len(weights), len(members), -1, 16).swapaxes(1, 2)
@@ -75,7 +72,7 @@ class _VectorTile(Tile):
         )
 
     def _routine(self) -> Helper:
-        asm, layer, length = Thumb2(float_registers=True), self._layer, self.patches.length
+        asm, layer, length = Thumb2(float_registers=True), self.layer, self.patches.length
         results, is_ragged = [f"q{pixel}" for pixel in range(self.pixels)], layer.group_filters % 4
         for pixel, patch in enumerate(_PATCHES[: self.pixels]):
             asm.add(patch, pixel * length, "r0")
@@ -151,7 +148,7 @@ class _VectorTile(Tile):
                 asm(f"vmladav{'' if is_first else 'a'}.s8 {total}, q3, {weights}")
 
     def _in_c(self) -> str:
-        layer, length, width = self._layer, self.patches.length, len(self._passes[0])
+        layer, length, width = self.layer, self.patches.length, len(self._passes[0])
         whole, words = 16 * self._vectors, length + 4 + self._requantizer.words
         return f"""\
 for (int32_t filter = 0; filter < {layer.group_filters}; filter++) {{

@@ -25,17 +25,29 @@ _SUMS = 96  # held at a time
 class SummingTile(Tile):
     """Takes the filters in chunks of a few blocks."""
 
-    def __init__(self, patches: Patches, block: int, unroll: int) -> None:
-        super().__init__(patches, block, unroll)
-        self.layer = patches.layer
-        self.chunk_blocks = min(self.blocks, max(_SUMS // (self.pixels * block), 1))
-        self.chunk = self.chunk_blocks * block
+    @property
+    def chunk_blocks(self) -> int:
+        return min(self.blocks, max(_SUMS // (self.pixels * self.block), 1))
+
+    @property
+    def chunk(self) -> int:
+        return self.chunk_blocks * self.block
+
+    def packed(self) -> Array:
+        """[block, ...]"""
+        return self.weights().swapaxes(1, 2)
 
     @abstractmethod
     def emit_sums(
-        self, k: KernelBuilder, patches: Place, sums: Place, first: Expr, blocks: Expr
+        self,
+        k: KernelBuilder,
+        patches: Place,
+        weights: Place,
+        sums: Place,
+        first: Expr,
+        blocks: Expr,
     ) -> None:
-        """For `blocks` blocks from the `first` of all groups' on."""
+        """For `blocks` blocks from the `first` of all groups' on, whose weights are given."""
 
     def sum_index(self, member: Expr, pixel: Expr) -> Expr:
         return member * self.pixels + pixel
@@ -48,10 +60,13 @@ class SummingTile(Tile):
         itemsize = np.dtype(self.layer.sum_dtype).itemsize
         return self.patches.nbytes + self.pixels * self.chunk * itemsize
 
-    def emit(self, k: KernelBuilder, patches: Place, output: Place, group: Expr) -> None:
+    def emit(
+        self, k: KernelBuilder, patches: Place, weights: Place, output: Place, group: Expr
+    ) -> None:
         layer, filters = self.layer, self.layer.group_filters
         sums = Place(k.scratch("sums", layer.sum_dtype, self.pixels * self.chunk))
         for_filter = finisher(k, layer, self.surplus())
+        chunk_size = self.chunk_blocks * self.packed()[0].size
         with k.loop("chunk", -(-filters // self.chunk)) as chunk:
             start = chunk * self.chunk
             count = self.chunk
@@ -59,7 +74,7 @@ class SummingTile(Tile):
                 count = k.let("count", tirx.min(filters - start, self.chunk))
             first = group * self.blocks + chunk * self.chunk_blocks
             blocks = tirx.truncdiv(count + self.block - 1, self.block)
-            self.emit_sums(k, patches, sums, first, blocks)
+            self.emit_sums(k, patches, weights + chunk * chunk_size, sums, first, blocks)
             with k.loop("member", count) as member:
                 finish = for_filter(group * filters + start + member)
                 for pixel in range(self.pixels):
@@ -70,9 +85,9 @@ class SummingTile(Tile):
 class WeightReader:
     """Reads weights as the type of the sums."""
 
-    def __init__(self, k: KernelBuilder, weights: Array, scales: Array | None):
-        self._k, self._stored = k, weights.dtype.name
-        self._weights = k.constant("weights", weights)
+    def __init__(self, k: KernelBuilder, layer: Weighted, weights: Place, scales: Array | None):
+        self._k, self._stored = k, layer.weights.dtype.name
+        self._weights = weights
         self._scales = None if scales is None else FilterTable(k, "float32", scale=scales.ravel())
 
     def __call__(self, index: Expr, filter_index: Expr) -> Expr:
@@ -98,11 +113,17 @@ class _PlainTile(SummingTile):
         return self.patches.length * (arithmetic + loads + 2) + 12 * products
 
     def emit_sums(
-        self, k: KernelBuilder, patches: Place, sums: Place, first: Expr, blocks: Expr
+        self,
+        k: KernelBuilder,
+        patches: Place,
+        weights: Place,
+        sums: Place,
+        first: Expr,
+        blocks: Expr,
     ) -> None:
         layer, length, members = self.layer, self.patches.length, range(self.block)
         scales = None if layer.scales is None else self.blocked(layer.scales)
-        read = WeightReader(k, self.weights().swapaxes(1, 2), scales)
+        read = WeightReader(k, layer, weights, scales)
         with k.loop("block", blocks) as block:
             number = k.let("number", first + block)
             totals = {
@@ -112,7 +133,7 @@ class _PlainTile(SummingTile):
             with k.loop("i", length) as i:
                 xs = [k.let("x", operand(patches[p * length + i])) for p in range(self.pixels)]
                 for member in members:
-                    index = (number * length + i) * self.block + member
+                    index = (block * length + i) * self.block + member
                     weight = k.let("w", read(index, number * self.block + member))
                     for pixel, x in enumerate(xs):
                         total = totals[member, pixel]

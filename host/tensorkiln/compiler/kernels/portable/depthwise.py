@@ -12,7 +12,7 @@ from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.portable.conv import WeightReader, operand
 from tensorkiln.compiler.kernels.portable.results import finisher
 from tensorkiln.compiler.kernels.program import Candidate, schedule_key
-from tensorkiln.compiler.kernels.rows import Row, by_rows, suits_rows
+from tensorkiln.compiler.kernels.rows import Row, by_single_rows, suits_rows
 from tensorkiln.hardware import Hardware
 
 _UNROLLED_TAPS, _MOST_PIXELS = 12, 5
@@ -26,9 +26,14 @@ def depthwise(mover: Mover, pixels: int) -> Generator:
         arithmetic = operation_cycles(hardware, layer.sum_dtype)
         best = width if width <= _MOST_PIXELS else pixels  # a whole short row needs no loop
         for count in range(1, min(width, _MOST_PIXELS) + 1) if suits_rows(layer) else ():
-            emit, cost = partial(_emit, layer, count), 2 + 2 * arithmetic + abs(count - best) / 10
+            emit, cost = (
+                partial(_emit, layer, count),
+                2.5 + 2 * arithmetic + 14 / layer.window.taps + abs(count - best) / 10,
+            )
             key = schedule_key("portable-rows", pixels=count)
-            yield by_rows(layer, mover, emit, key, f"portable, {count} pixel(s) of a channel", cost)
+            yield by_single_rows(
+                layer, mover, emit, key, f"portable, {count} pixel(s) of a channel", cost
+            )
 
     return generate
 
@@ -36,7 +41,7 @@ def depthwise(mover: Mover, pixels: int) -> Generator:
 def _emit(
     layer: Weighted, pixels: int, k: KernelBuilder, row: Row, windows: Place, output: Place
 ) -> None:
-    read = WeightReader(k, layer.weights, layer.scales)
+    read = WeightReader(k, layer, Place(k.constant("weights", layer.weights)), layer.scales)
     for_filter, taps = finisher(k, layer), len(row.taps)
     # A large window is a loop over its rows.
     width = taps if taps <= _UNROLLED_TAPS else row.width

@@ -87,15 +87,22 @@ class _PairTile(SummingTile):
         surplus = (_OFFSET * (w0 + cut) - (w1 < 0)).sum(axis=2).reshape(self.layer.parts, -1)
         return np.asarray(surplus[:, : self.layer.group_filters].ravel())
 
-    def emit_sums(
-        self, k: KernelBuilder, patches: Place, sums: Place, first: Expr, blocks: Expr
-    ) -> None:
-        w0, w1, cut = self._halves
+    def packed(self) -> Array:
+        w0, w1, _ = self._halves
         lanes = np.stack([w1, w0], axis=2).reshape(-1, self._pairs, 2, 2, self._steps)
-        words = bytes_as_words(lanes.transpose(0, 4, 1, 3, 2) + 128)
-        weights = Place(k.constant("weights", words), first * words.shape[1])
+        return bytes_as_words(lanes.transpose(0, 4, 1, 3, 2) + 128)
+
+    def emit_sums(
+        self,
+        k: KernelBuilder,
+        patches: Place,
+        weights: Place,
+        sums: Place,
+        first: Expr,
+        blocks: Expr,
+    ) -> None:
         k.call(self._routine(), patches.pointer(), weights.pointer(), sums.pointer(), blocks)
-        if cut.any():
+        if self._halves[2].any():
             self._emit_cuts(k, patches, sums, first, blocks)
 
     @functools.cached_property
