@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -75,7 +76,7 @@ def test_it_recovers_from_the_poorest_schedules(model, tmp_path):
     file = ModelFile.read(model)
     records = Records(cpu="cortex-m4", board="qemu-m4", model="net", model_id=file.id)
     for task in trials.find_tasks(file, Options.resolve(file, "cortex-m4")):
-        poorest = max(task.candidates.values(), key=lambda each: each.cycles).schedule
+        poorest = max(task.candidates.values(), key=lambda each: each.cycles).key
         records.tasks[task.name] = TaskRecord(start=poorest, best=poorest)
     records.save(poor := tmp_path / "poor.json")
     result = tk.tune(model, "qemu-m4", tmp_path / "t.json", trials=16, callbacks=[], tuning=poor)
@@ -89,8 +90,8 @@ def test_a_wrong_kernel_is_thrown_out(model, tmp_path, monkeypatch):
         tasks = trials.find_tasks(*arguments)
         for task in tasks:
             layer = replace(task.step.layer, bias=task.step.layer.bias + 500)
-            space = catalog_for(arguments[1]).search_space(layer)
-            task.candidates |= {c.schedule: c for c in space if c.schedule != task.default}
+            space = catalog_for(arguments[1]).candidates(layer)
+            task.candidates |= {c.key: c for c in space if c.key != task.default}
         return tasks
 
     monkeypatch.setattr(search, "find_tasks", with_wrong_kernels)
@@ -139,8 +140,27 @@ def test_every_candidate_gives_the_same_output(tmp_path, cpu):
     file = ModelFile.read(n.model.save(tmp_path / "m.tflite"))
     options = Options.resolve(file, cpu, hardware={"flash_wait_states": 3, "cache_bytes": 4096})
     for task in trials.find_tasks(file, options):
-        schedules = [s for s in task.candidates if "0.5 times" not in s and "2 times" not in s]
+        schedules = [s for s in task.candidates if not re.search(r"unroll=(?!0.25)|passes=[^2]", s)]
         write_folder(tmp_path / "b", trials.trial_files([(task, s) for s in schedules], options))
         sums = measure(tk.Bundle.open(tmp_path / "b")).outputs[0][0, :, 0]
         assert len(sums) > 2
         assert {s for s, total in zip(schedules, sums, strict=True) if total != sums[0]} == set()
+
+
+def test_schedules_of_the_first_format_get_their_keys(tmp_path):
+    keys = {
+        "SMLAD on bytes, 1 pixel(s) by 6 filter(s)": "smlad-bytes filters=6",
+        "VMLADAV, 3 pixel(s) by 4 filter(s), ungrouped": "vmladav-ungrouped pixels=3 filters=4",
+        "SMLAD, 3 pixel(s) by 2 filter(s), in 4 passes, 0.5 times the unrolling": (
+            "smlad pixels=3 filters=2 passes=4 unroll=0.5"
+        ),
+        "portable, 4 pixel(s) of a channel": "portable-rows pixels=4",
+        "SMLAD, 4 channels by 2 taps": "smlad-rows",
+    }
+    first, *_, last = keys
+    task = {"start": first, "best": last, "trials": dict.fromkeys(keys, 7)}
+    fields = {"format": 1, "cpu": "cortex-m4", "board": "b", "model": "m", "model_id": "0"}
+    (path := tmp_path / "t.json").write_text(json.dumps(fields | {"tasks": {"a planar": task}}))
+    trials = dict.fromkeys(keys.values(), 7)
+    expected = TaskRecord(start=keys[first], best=keys[last], trials=trials)
+    assert Records.read(path).tasks == {"a": expected}

@@ -1,5 +1,6 @@
 """Networks quantized by ONNX Runtime's own tool, against ONNX Runtime."""
 
+import itertools
 import re
 
 import numpy as np
@@ -34,7 +35,12 @@ NETWORKS = {
     "concat": (IMAGE, "t = Conv(x, w) u = Conv(x, w2, b) y = Concat<axis=1>(t, u)"),
     "softmax": ("float[3,150] x", "t = MatMul(x, tall) y = Softmax(t)"),
 }
+ONLY_QDQ = {
+    "pad": (IMAGE, "t = Conv(x, w) p = Constant<value_ints=[0,0,1,0,0,0,0,2]>() y = Pad(t, p)"),
+    "transposed": (IMAGE, "y = ConvTranspose<strides=[2,2]>(x, up)"),
+}
 SHAPES = {
+    "up": (4, 5, 3, 2),
     "w": (6, 4, 3, 2),
     "w2": (6, 4, 3, 2),
     "b": (6,),
@@ -43,8 +49,10 @@ SHAPES = {
     "wide": (6, 150),
     "tall": (150, 6),
     "half": (),
+    "ones": (6, 1, 1, 1),
 }
 FORMS = {
+    "int16": (ort.QuantFormat.QDQ, ort.QuantType.QInt16, True),
     "qdq": (ort.QuantFormat.QDQ, ort.QuantType.QInt8, True),
     "qoperator": (ort.QuantFormat.QOperator, ort.QuantType.QUInt8, False),
 }
@@ -58,10 +66,8 @@ class Samples(ort.CalibrationDataReader):
         return next(self._samples, None)
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("name", NETWORKS)
-def test_it_is_within_a_step_an_operator_and_has_no_float_inside(tmp_path, name, form):
-    random, (source, body) = np.random.default_rng(0), NETWORKS[name]
+def quantized(tmp_path, network, form):
+    random, (source, body) = np.random.default_rng(0), network
     used = body.replace(",", " ").replace(")", " ").split()
     weights = {
         key: np.asarray(random.normal(0, 0.1, s), "f4") for key, s in SHAPES.items() if key in used
@@ -76,6 +82,19 @@ def test_it_is_within_a_step_an_operator_and_has_no_float_inside(tmp_path, name,
         plain, path, Samples(x), layout, per_channel=per_channel, activation_type=activations
     )
 
+    return path, x
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        *itertools.product(NETWORKS, ("qdq", "qoperator")),
+        *((name, "qdq") for name in ONLY_QDQ),
+        *((name, "int16") for name in ("conv", "depthwise", "flatten", "residual", "pad")),
+    ],
+)
+def test_it_is_within_a_step_an_operator_and_has_no_float_inside(tmp_path, name, form):
+    path, x = quantized(tmp_path, (NETWORKS | ONLY_QDQ)[name], form)
     f, (expected,) = tk.load(path), reference(path, [x])
     step = np.diff(np.unique(expected)).min()
     assert np.abs(f(x) - expected).max() <= 2.01 * step
@@ -94,3 +113,18 @@ def test_a_real_network_runs_in_tflites_layout(name):
     inputs = [seeded_inputs(f.inputs, 20)[0] * 0.01]
     (expected,) = reference(path, inputs)
     assert np.abs(f(*inputs) - expected).max() <= 16 / 255
+
+
+def test_layers_are_named_for_what_they_compute(tmp_path):
+    layers = tk.compile(quantized(tmp_path, NETWORKS["max_pool"], "qdq")[0]).manifest["layers"]
+    computing = [each for each in layers if each["arithmetic"] == "int8"]
+    assert [each["name"].split()[1] for each in computing if each["kernel"] != "TOPI"] == [
+        "Conv",
+        "MaxPool",
+    ]
+
+
+def test_an_operator_that_runs_in_float_is_named_with_the_reason(tmp_path):
+    network = IMAGE, "t = Conv(x, w) u = LRN<size=3>(t) y = Conv<group=6>(u, ones)"
+    with pytest.warns(UserWarning, match="(?s)(?=.*LRN)(?=.*no integer kernel)"):
+        tk.compile(quantized(tmp_path, network, "qdq")[0])

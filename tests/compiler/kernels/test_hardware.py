@@ -13,8 +13,8 @@ from tests.support.tflite_models import reference
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    n = Network(1, 6, 6, 64)
-    n.conv(n.input, 64, 3)
+    n = Network(1, 6, 6, 144)
+    n.conv(n.input, 64, 2)
     return n.model.save(tmp_path_factory.mktemp("hardware") / "m.tflite")
 
 
@@ -31,9 +31,10 @@ def kernel(bundle):
         ("cortex-m4", {"simd_bytes": 0}, "two products a multiply"),
         ("cortex-m55", {"simd_bytes": 4}, "SMLAD"),
         ("cortex-m4", {"flash_bytes": 60000}, "0.5 times the unrolling"),
-        ("cortex-m4", {"flash_wait_states": 5, "cache_bytes": 512}, "0.25 times the unrolling"),
-        ("cortex-m4", {"flash_wait_states": 30, "data_cache_bytes": 8192}, "in 8 passes"),
-        ("cortex-m4", {"ram_bytes": 4000}, "1 pixel(s)"),
+        ("cortex-m4", {"flash_wait_states": 5, "cache_bytes": 400}, "0.25 times the unrolling"),
+        ("cortex-m4", {"flash_wait_states": 30}, "weights in RAM"),
+        ("cortex-m0plus", {}, "passes"),
+        ("cortex-m4", {"ram_bytes": 7000}, "1 pixel(s)"),
     ],
 )
 def test_the_default_schedule(model, cpu, hardware, phrase):
