@@ -15,6 +15,9 @@ from tests.support.networks import NETWORKS  # noqa: E402
 
 MLPERF_TINY = ("kws_int8", "resnet_int8", "vww_int8", "ad01_int8")
 CORES = ("cortex-m4", "cortex-m55", "cortex-m3", "cortex-m0plus", "rv32imc")
+CHIP = "stm32l4r5"  # a Cortex-M4 with its flash, which is what `--cpu cortex-m4` assumes
+# The best closed engines on that chip's silicon, in MLPerf Tiny v1.1 and v1.2.
+RECORD = dict(zip(MLPERF_TINY, (5.18e6, 19.8e6, 10.7e6, 0.486e6), strict=True))
 FLOAT_ONNX = ("mnist-8", "micro_kws_m_fp32", "cnn_float", "tcn_float")
 
 
@@ -26,6 +29,10 @@ class Case:
 
     def __str__(self) -> str:
         return f"{self.cpu} {self.model} {self.options}".strip()
+
+    @property
+    def core(self) -> str:
+        return "cortex-m4" if self.cpu == CHIP else self.cpu
 
     @property
     def is_available(self) -> bool:
@@ -65,13 +72,16 @@ def _peer() -> dict[tuple[str, str], dict[str, int]]:
 RIVAL, LEAST_RAM = "emx-onnx-cgen", "--optimize ram"
 # Each group gets a geometric mean.
 GROUPS = {
+    f"MLPerf Tiny on {CHIP}": [Case(model, CHIP) for model in MLPERF_TINY],
+    f"Other real CNNs on {CHIP}": [Case(m, CHIP) for m in ("person_detect", "micro_kws_m_int8")],
     **{f"MLPerf Tiny on {cpu}": [Case(model, cpu) for model in MLPERF_TINY] for cpu in CORES},
-    "MLPerf Tiny for RAM": [Case(model, "cortex-m4", LEAST_RAM) for model in MLPERF_TINY],
+    "MLPerf Tiny for RAM": [Case(model, CHIP, LEAST_RAM) for model in MLPERF_TINY],
     "Float on cortex-m4": [Case(model, "cortex-m4") for model in ("resnet_fp32", "ad01_fp32")],
     **{f"Other shapes on {cpu}": [Case(model, cpu) for model in NETWORKS] for cpu in CORES[:2]},
     "Other shapes for RAM": [Case(model, "cortex-m4", LEAST_RAM) for model in NETWORKS],
 }
 SINGLES = [
-    *(Case("vww_int8", cpu, "--keep-dead-channels") for cpu in CORES),
+    *(Case(model, CHIP) for model in NETWORKS),
+    *(Case("vww_int8", cpu, "--keep-dead-channels") for cpu in (CHIP, *CORES[1:])),
     *(Case(model, "cortex-m4", compiler) for model in FLOAT_ONNX for compiler in ("", RIVAL)),
 ]

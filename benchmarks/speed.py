@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from cases import GROUPS, HERE, LEAST_RAM, RIVAL, SHARED, SINGLES, Case
+from cases import CHIP, GROUPS, HERE, LEAST_RAM, RIVAL, SHARED, SINGLES, Case
 from rival import rival_bundle
 
 import tensorkiln as tk
@@ -66,7 +66,8 @@ def measure_all(cases: list[Case], by_yardstick: bool = False) -> dict[Case, Fig
 def measure(by_yardstick: bool, case: Case) -> Figures:
     path = case.path()
     keywords = KEYWORDS.get(case.options, {})
-    bundle = tk.compile(path, case.cpu, hardware={"flash_wait_states": 0}, **keywords)
+    hardware = {} if case.cpu == CHIP else {"flash_wait_states": 0}
+    bundle = tk.compile(path, case.core, hardware=hardware, **keywords)
     work = sum(layer["multiply_adds"] for layer in bundle.manifest["layers"])
     with tempfile.TemporaryDirectory() as scratch:
         if case.options == RIVAL:
@@ -78,7 +79,7 @@ def measure(by_yardstick: bool, case: Case) -> Figures:
 
             result = yardstick.measure(bundle.path, case.cpu)
         else:
-            result = meter.measure(bundle, case.cpu)
+            result = meter.measure(bundle, case.core)
             if case.options == RIVAL:
                 np.testing.assert_allclose(result.outputs, ours.outputs, rtol=1e-3, atol=1e-3)
     return {"cycles": result.cycles, "ram": result.ram, "flash": result.flash, "work": work}
@@ -117,7 +118,7 @@ def compiler_version(cpu: str) -> str:
 
 def check(cases: list[Case]) -> int:
     committed = json.loads(COMMITTED.read_text())
-    comparable = [c for c in cases if compiler_version(c.cpu) == committed["compilers"][c.cpu]]
+    comparable = [c for c in cases if compiler_version(c.core) == committed["compilers"][c.core]]
     if skipped := len(cases) - len(comparable):
         print(f"Skipping {skipped} cases: their figures are from another version of the compiler.")
     regressions = [
@@ -137,13 +138,13 @@ def update(results: dict[Case, Figures], text: str) -> None:
         f"  {json.dumps(str(case))}: {json.dumps({k: ours[k] for k in ('cycles', 'ram', 'flash')})}"
         for case, ours in results.items()
     ]
-    compilers = json.dumps({case.cpu: compiler_version(case.cpu) for case in results}, indent=1)
+    compilers = json.dumps({c.core: compiler_version(c.core) for c in results}, indent=1)
     figures = ",\n".join(rows)
     COMMITTED.write_text(f'{{"compilers": {compilers},\n"figures": {{\n{figures}\n}}}}\n')
     docs = HERE.parent / "docs"
     head = "# Figures\n\nWritten by `benchmarks/speed.py --update`. [The method](performance.md)."
     (docs / "figures.md").write_text(f"{head}\n\n{text}\n")
-    draw({c: ratios(c, ours)[0] for c, ours in results.items() if c.peer}, docs / "speed.svg")
+    draw({case: ours["cycles"] for case, ours in results.items()}, docs / "speed.svg")
 
 
 if __name__ == "__main__":

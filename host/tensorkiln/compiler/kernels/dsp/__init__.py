@@ -4,7 +4,7 @@ from tensorkiln.compiler.ir.layers import Conv, FloatConv, Pool
 from tensorkiln.compiler.kernels.dsp import floats, tile
 from tensorkiln.compiler.kernels.dsp.channelwise import channelwise
 from tensorkiln.compiler.kernels.dsp.depthwise import depthwise
-from tensorkiln.compiler.kernels.dsp.pool import LARGEST
+from tensorkiln.compiler.kernels.dsp.pool import LARGEST, SUMS
 from tensorkiln.compiler.kernels.dsp.winograd import winograd
 from tensorkiln.compiler.kernels.family import Family
 from tensorkiln.compiler.kernels.portable.pool import lane_pool
@@ -15,7 +15,7 @@ DSP = Family(
     {
         Conv: [depthwise, channelwise, winograd, tiled(tile.tiles)],
         FloatConv: [tiled(floats.tiles)],
-        Pool: [lane_pool(4, LARGEST)],
+        Pool: [lane_pool("max", 4, LARGEST), lane_pool("average", 4, SUMS)],
     },
     fallback=THUMB2,
     simd_bytes=4,

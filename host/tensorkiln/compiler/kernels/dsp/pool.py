@@ -1,4 +1,4 @@
-"""Max pooling on the four bytes of a word."""
+"""Pooling on the four bytes of a word."""
 
 from tensorkiln.compiler.kernels.program import Helper
 
@@ -16,5 +16,23 @@ $inline void $self(const int8_t *from, int8_t *to, int32_t height, int32_t width
         }
     }
     __builtin_memcpy(to, &largest, 4);
+}""",
+)
+
+SUMS = Helper(
+    "sums4",
+    """\
+$inline void $self(const int8_t *from, int16_t *to, int32_t height, int32_t width,
+                   int32_t row_step, int32_t column_step) {
+    uint32_t even = 0, odd = 0, word;
+    for (int32_t y = 0; y < height; y++) {
+        for (int32_t x = 0; x < width; x++) {
+            __builtin_memcpy(&word, from + y * row_step + x * column_step, 4);
+            __asm__("sxtab16 %0, %0, %1" : "+r"(even) : "r"(word));
+            __asm__("sxtab16 %0, %0, %1, ror #8" : "+r"(odd) : "r"(word));
+        }
+    }
+    to[0] = (int16_t)even, to[2] = (int16_t)(even >> 16);
+    to[1] = (int16_t)odd, to[3] = (int16_t)(odd >> 16);
 }""",
 )

@@ -21,7 +21,7 @@ from tensorkiln.tensors import Array
 
 _PATCHES, _STREAM, *_FREE = Thumb2.REGISTERS
 _UNROLL = 176
-_REACH = range(0, Thumb2.MAX_OFFSET + 1)
+_REACH = range(Thumb2.MAX_OFFSET + 1)
 
 _WIDEN = Helper(
     "widen",

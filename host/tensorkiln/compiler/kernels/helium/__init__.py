@@ -7,7 +7,7 @@ from tensorkiln.compiler.kernels.helium import floats, tile
 from tensorkiln.compiler.kernels.helium.add import add
 from tensorkiln.compiler.kernels.helium.assembly import VECTORS
 from tensorkiln.compiler.kernels.helium.depthwise import depthwise
-from tensorkiln.compiler.kernels.helium.pool import LARGEST
+from tensorkiln.compiler.kernels.helium.pool import LARGEST, SUMS
 from tensorkiln.compiler.kernels.portable.pool import lane_pool
 from tensorkiln.compiler.kernels.tiling import tiled
 
@@ -15,7 +15,7 @@ HELIUM = Family(
     {
         Conv: [depthwise, tiled(tile.tiles)],
         FloatConv: [tiled(floats.tiles)],
-        Pool: [lane_pool(16, LARGEST)],
+        Pool: [lane_pool("max", 16, LARGEST), lane_pool("average", 8, SUMS)],
         TabledAdd: [only("vmla", add, lambda layer, _: 3 * layer.count)],
     },
     fallback=DSP,

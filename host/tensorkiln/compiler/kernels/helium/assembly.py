@@ -28,4 +28,4 @@ def low_overhead_loop(asm: Thumb2, times: int) -> Iterator[None]:
 def predicated(asm: Thumb2, is_partial: object, mnemonic: str, rest: str) -> None:
     if is_partial:
         asm("vpst")
-    asm(f"{mnemonic}{'t' * bool(is_partial)}{rest}")
+    asm(f"{mnemonic}t{rest}" if is_partial else f"{mnemonic}{rest}")

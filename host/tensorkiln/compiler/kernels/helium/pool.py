@@ -1,6 +1,7 @@
-"""Max pooling on the 16 bytes of a vector."""
+"""Pooling on the lanes of a vector."""
 
 from tensorkiln.compiler.kernels.dsp.pool import LARGEST as LARGEST_WORD
+from tensorkiln.compiler.kernels.dsp.pool import SUMS as SUMS_WORD
 from tensorkiln.compiler.kernels.helium.assembly import HAS_HELIUM
 from tensorkiln.compiler.kernels.program import Helper
 
@@ -27,4 +28,29 @@ $inline void $self(const int8_t *from, int8_t *to, int32_t height, int32_t width
 #endif
 }}""",
     (LARGEST_WORD,),
+)
+
+SUMS = Helper(
+    "sums8",
+    f"""\
+$inline void $self(const int8_t *from, int16_t *to, int32_t height, int32_t width,
+                   int32_t row_step, int32_t column_step) {{
+#if {HAS_HELIUM}
+    typedef int16_t __attribute__((vector_size(16))) vector;
+    typedef vector __attribute__((aligned(2), may_alias)) stored;
+    vector sums = {{0}}, next;
+    for (int32_t y = 0; y < height; y++) {{
+        for (int32_t x = 0; x < width; x++) {{
+            const int8_t *pixel = from + y * row_step + x * column_step;
+            __asm__("vldrb.s16 %q0, [%1]" : "=w"(next) : "l"(pixel) : "memory");
+            __asm__("vadd.i16 %q0, %q0, %q1" : "+w"(sums) : "w"(next));
+        }}
+    }}
+    *(stored *)to = sums;
+#else
+    $sums4(from, to, height, width, row_step, column_step);
+    $sums4(from + 4, to + 4, height, width, row_step, column_step);
+#endif
+}}""",
+    (SUMS_WORD,),
 )

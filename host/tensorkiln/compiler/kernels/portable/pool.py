@@ -8,7 +8,7 @@ from tensorkiln.compiler.ir.formula import clamp, mean
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import PixelSum, Pool
 from tensorkiln.compiler.ir.windows import Axis
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.cost import loop_cycles
 from tensorkiln.compiler.kernels.family import Generator
 from tensorkiln.compiler.kernels.program import Candidate, Helper, Kernel, schedule_key
@@ -16,7 +16,7 @@ from tensorkiln.compiler.kernels.windows import each_position, image_tensors, or
 from tensorkiln.hardware import Hardware
 
 # Takes a window's first pixel, its output, and the height and the width of what it covers.
-WindowEmitter = Callable[[KernelBuilder, Place, Place, Expr, Expr], None]
+WindowEmitter = Callable[[KernelBuilder, Place, wide, Place, Expr, Expr], None]
 
 
 def pool(layer: Pool) -> Kernel:
@@ -74,28 +74,37 @@ def _by_fours(k: KernelBuilder, channels: int, emit: Callable[[Expr, int], None]
         emit(4 * blocks, rest)
 
 
-def lane_pool(lanes: int, largest: Helper) -> Generator:
-    """Max pooling by a helper that takes a window of so many channels."""
+def lane_pool(reduction: str, lanes: int, reduce: Helper) -> Generator:
+    """By a helper that takes a window of so many channels. It gives maxima, or sums in int16."""
 
     def generate(layer: Pool, hardware: Hardware) -> Iterator[Candidate]:
         window, method = layer.window, f"{lanes} channels at a time"
-        row_step = window.columns.size * window.channels
+        steps = window.columns.size * window.channels, window.channels
 
         def emit(k: KernelBuilder, source: Place, output: Place, height: Expr, width: Expr) -> None:
             with k.loop("block", -(-window.channels // lanes)) as block:
                 first = block * lanes
                 if window.channels % lanes:  # the last block steps back, to be whole
                     first = k.let("first", tirx.min(first, window.channels - lanes))
-                pointers = (source + first).pointer(), (output + first).pointer(lanes)
-                k.call(largest, *pointers, height, width, row_step, window.channels)
+                is_max = reduction == "max"
+                to = output + first if is_max else Place(k.scratch("sums", "int16", lanes))
+                k.call(reduce, (source + first).pointer(), to.pointer(lanes), height, width, *steps)
+                for lane in () if is_max else k.unrolled("lane", lanes, by=4):
+                    pooled = k.let("mean", mean(wide(to[lane]), height * width))
+                    k.put(output + first + lane, clamp(pooled, *layer.limits))
 
-        is_plain = (*layer.limits, layer.dtype) == (-128, 127, "int8")
-        if layer.reduction == "max" and is_plain and window.channels >= lanes:
+        is_fit = layer.limits == (-128, 127) if reduction == "max" else window.taps <= 256
+        if (
+            is_fit
+            and (layer.reduction, layer.dtype) == (reduction, "int8")
+            and window.channels >= lanes
+        ):
             key, cycles = (
                 schedule_key("lanes", channels=lanes),
                 pool_cycles(layer, hardware) / lanes,
             )
-            yield Candidate(key, lambda: _by_windows(layer, emit, method), cycles)
+            scratch = 0 if reduction == "max" else 2 * lanes
+            yield Candidate(key, lambda: _by_windows(layer, emit, method), cycles, scratch)
 
     return generate
 
