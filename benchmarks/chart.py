@@ -1,6 +1,6 @@
 """Draws the README's chart."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -12,10 +12,9 @@ def draw(cycles: Mapping[Case, int], path: Path) -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "kiln", "font.size": 9})
     figure, axes = plt.subplots(figsize=(8, 2.8), layout="constrained")
     cases = [Case(model, CHIP) for model in MLPERF_TINY]
-    engines = {
-        "TensorFlow Lite Micro with CMSIS-NN (modelled)": [
-            c.peer["cycles"] for c in cases if c.peer
-        ],
+    peer = [case.peer["cycles"] for case in cases if case.peer]
+    engines: dict[str, Sequence[float]] = {
+        "TensorFlow Lite Micro with CMSIS-NN (modelled)": peer,
         "The record (silicon)": list(RECORD.values()),
         "Tensorkiln (modelled)": [cycles[case] for case in cases],
     }

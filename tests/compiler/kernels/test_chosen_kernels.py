@@ -71,13 +71,14 @@ def test_depthwise_on_a_signal(path, random):
 
 
 @given(random=seeds)
-def test_weights_in_ram(path, random):
+def test_weights_or_padding_in_ram(path, random):
     model, (least, geometry), groups = TfliteModel(), window(random), pick(random, 1, 1, 1, 2)
     source = image(model, random, groups * pick(random, 1, 3, 8, 19), least)
     filters = groups * pick(random, 3, 16, 18, 48)
     layers.conv(model, random, source, filters, groups=groups, **geometry, **constants(random))
     cpu = pick(random, "cortex-m0plus", "cortex-m4", "cortex-m4", "cortex-m55")
-    assert_exact_with("staged", "weights in RAM", model.save(path), random, cpu)
+    way = pick(random, ("staged", "weights in RAM"), ("padded", "padded first"))
+    assert_exact_with(*way, model.save(path), random, cpu)
 
 
 def test_a_network_gets_them_by_default_and_they_work_in_place(path):

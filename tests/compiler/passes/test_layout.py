@@ -14,7 +14,7 @@ BETWEEN = {
     "pad": "v = Pad(t, pads, half)",
     "concat": "u = Tanh(t) v = Concat<axis=3>(t, u)",
     "reduction": "u = ReduceMax(t, one) v = Sub(t, u)",
-    "there and back": "u = Transpose<perm=[0,3,1,2]>(t) s = Abs(u) v = Transpose<perm=[0,2,3,1]>(s)",
+    "and back": "u = Transpose<perm=[0,3,1,2]>(t) s = Abs(u) v = Transpose<perm=[0,2,3,1]>(s)",
 }
 CONSTANTS = {
     "gains": noise(4, 1, 1),

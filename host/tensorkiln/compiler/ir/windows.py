@@ -1,6 +1,6 @@
 """The geometry of convolutions and pools."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,14 @@ class Window:
         rows = self.rows
         is_flat = rows.size == rows.outputs == rows.taps == 1 and not rows.padding
         return Window(self.batch, self.columns, Axis(1, 1), self.channels) if is_flat else self
+
+    def with_padding_inside(self) -> "Window":
+        """Over an image that has been padded."""
+        rows, columns = (
+            replace(axis, size=axis.padding + axis.size + axis.padding_after, padding=0)
+            for axis in (self.rows, self.columns)
+        )
+        return replace(self, rows=rows, columns=columns)
 
     def result_shape(self, filters: int) -> tuple[int, int, int, int]:
         return self.batch, self.rows.outputs, self.columns.outputs, filters

@@ -146,7 +146,7 @@ class Cursor:
         return f"[{self.register}, #{offset - self.position}]"
 
     def next_word(self) -> str:
-        """Loads at fixed offsets overlap in the pipeline, and those that move one pointer do not."""
+        """At a fixed offset: loads that move the same pointer do not overlap in the pipeline."""
         self.read += 4
         return self.at(self.read - 4)
 

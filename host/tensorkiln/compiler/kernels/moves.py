@@ -107,8 +107,17 @@ def _slide(layer: Slide, mover: Mover) -> Kernel:
 
 
 def _pad(layer: Pad, mover: Mover) -> Kernel:
+    k = KernelBuilder()
+    source = Place(k.tensor("input", layer.dtype, layer.operands[0].count))
+    emit_pad(
+        k, layer, mover, source, Place(k.tensor("output", layer.dtype, layer.results[0].count))
+    )
+    return k.finish("pad", "fills and copies")
+
+
+def emit_pad(k: KernelBuilder, layer: Pad, mover: Mover, source: Place, result: Place) -> None:
     """Writes in order, so that the output can grow over the input."""
-    k, shape = KernelBuilder(), layer.shape
+    shape = layer.shape
     padded = [size + sum(widths) for size, widths in zip(shape, layer.widths, strict=True)]
     last = max(axis for axis, widths in enumerate(layer.widths) if any(widths))
     inner = math.prod(shape[last + 1 :])
@@ -127,9 +136,7 @@ def _pad(layer: Pad, mover: Mover) -> Kernel:
         if after:
             mover.fill(k, to + (before + size) * pitch, layer.fill, after * pitch)
 
-    source = Place(k.tensor("input", layer.dtype, math.prod(shape)))
-    emit(0, source, Place(k.tensor("output", layer.dtype, math.prod(padded))))
-    return k.finish("pad", "fills and copies")
+    emit(0, source, result)
 
 
 MOVES: dict[type[Layer], Callable[[Any, Mover], Kernel]] = {

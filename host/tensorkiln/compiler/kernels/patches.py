@@ -61,6 +61,14 @@ class Patches:
         return 0 if self.is_in_place else self.pixels * self.length * self._itemsize
 
     @property
+    def cycles(self) -> float:
+        """To gather one patch. At the image's edges, each tap is tested."""
+        rows, columns = self._window.rows, self._window.columns
+        inner = len(rows.interior) * len(columns.interior) / (rows.outputs * columns.outputs)
+        edges = 6 + (1 - inner) * 8 * self._window.taps if inner < 1 else 0
+        return 0 if self.is_in_place else 20 + self.length + edges
+
+    @property
     def code_bytes(self) -> int:
         """Roughly, of the code that gathers."""
         return 0 if self.is_in_place else 150

@@ -1,4 +1,4 @@
-"""Depthwise convolution, a band of output rows at a time, from input rows that hold their padding."""
+"""Depthwise convolution, a band of output rows at a time, from input rows with their padding."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

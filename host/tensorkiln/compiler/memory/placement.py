@@ -16,7 +16,7 @@ Offsets = dict[Buffer, int]
 _Layouts = dict[tuple[int, ...], Any]
 
 _EFFORT = 2048  # the layouts that are kept, times the buffers that are live in each
-_LEAST_GAIN = 0.02  # that lifting must bring
+_LEAST_GAIN = 0.01  # that relocating must bring
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,9 @@ class _Placer:
         for buffer in order:
             rivals = {b for time in self._lives[buffer] for b in self._live[time] if b in offsets}
             placed = [(rival, offsets[rival]) for rival in rivals]
-            offsets[buffer] = next(self._places(buffer, placed, 2**62))
+            offsets[buffer] = next(
+                self._places(buffer, placed, end_of(offsets) + buffer.nbytes + ARENA_ALIGNMENT)
+            )
         return Placement(offsets)
 
     def smallest(self, best: Placement, movable: Container[Buffer]) -> Placement:
@@ -96,15 +98,15 @@ class _Placer:
             layouts = self._added(before, live, born, size)
             for source in [] if layouts else live:
                 if source in movable and any((buffer, source) in self._leads for buffer in born):
-                    before = self._lifted(before, live, source, size)
+                    before = self._relocated(before, live, source, size)
                     layouts = layouts or self._added(before, live, born, size)
             if not layouts:
                 return None
             live += born
         found, past = Placement(dict(self._fixed)), next(iter(layouts.values()))
         while past:
-            is_lift, buffer, offset, past = past
-            (found.relocations if is_lift else found.offsets)[buffer] = offset
+            is_relocation, buffer, offset, past = past
+            (found.relocations if is_relocation else found.offsets)[buffer] = offset
         return found
 
     def _added(
@@ -122,7 +124,9 @@ class _Placer:
             }
         return layouts
 
-    def _lifted(self, layouts: _Layouts, live: list[Buffer], source: Buffer, size: int) -> _Layouts:
+    def _relocated(
+        self, layouts: _Layouts, live: list[Buffer], source: Buffer, size: int
+    ) -> _Layouts:
         index, relocated = live.index(source), dict(layouts)
         for at, past in layouts.items():
             others = [(b, x) for b, x in zip(live, at, strict=True) if b is not source]

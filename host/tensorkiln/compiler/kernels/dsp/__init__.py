@@ -7,9 +7,9 @@ from tensorkiln.compiler.kernels.dsp.depthwise import depthwise
 from tensorkiln.compiler.kernels.dsp.pool import LARGEST, SUMS
 from tensorkiln.compiler.kernels.dsp.winograd import winograd
 from tensorkiln.compiler.kernels.family import Family
+from tensorkiln.compiler.kernels.nests import tiled
 from tensorkiln.compiler.kernels.portable.pool import lane_pool
 from tensorkiln.compiler.kernels.scalar import THUMB2
-from tensorkiln.compiler.kernels.tiling import tiled
 
 DSP = Family(
     {

@@ -190,7 +190,7 @@ class _Routine:
     def _emit_sums(self, asm: Thumb2, sums: list[str], spare: list[str], inputs: Cursor) -> None:
         kinds = [self._kinds.index(tuple(each)) for each in self._is_read[: len(sums)].tolist()]
         # A bias waits in the last sum that starts from it.
-        holders = {kind: total for kind, total in zip(kinds, sums, strict=True)}
+        holders = dict(zip(kinds, sums, strict=True))
         for kind, total in holders.items():
             asm(f"ldr {total}, [sp, #{4 * kind}]")
         starts = {total: holders[kind] for kind, total in zip(kinds, sums, strict=True)}
@@ -206,7 +206,7 @@ class _Routine:
             for start in range(0, len(operands), size):
                 batch, free = operands[start : start + size], iter(temporaries)
                 held = [[next(free) for _ in operand] for operand in batch]
-                for offset, register in zip(sum(batch, ()), sum(held, []), strict=True):
+                for offset, register in zip(itertools.chain(*batch), temporaries, strict=False):
                     asm(f"ldrsb {register}, {inputs.at(offset)}")
                 for operand, (value, *upper) in zip(batch, held, strict=True):
                     if upper:
@@ -219,7 +219,9 @@ class _Routine:
     def _groups(self, most: int) -> Iterator[Sequence[tuple[int, ...]]]:
         """The words of weights that are in registers together."""
         width = self._row.width
-        rows = [self._pairs[start : start + width] for start in range(0, len(self._pairs), width)]
+        rows: list[Sequence[tuple[int, ...]]] = [
+            self._pairs[start : start + width] for start in range(0, len(self._pairs), width)
+        ]
         for words in filter(None, [*rows, self._singles]):
             size = -(-len(words) // -(-len(words) // most))
             yield from (words[start : start + size] for start in range(0, len(words), size))

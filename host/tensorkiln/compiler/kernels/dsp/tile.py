@@ -83,12 +83,12 @@ class _SmladTile(Tile):
     Patches that are not widened yet are widened in the loop, which costs time and saves RAM.
     """
 
-    shares = (1, 0.75, 0.5, 0.25, 2)
+    shares = (1, 0.75, 0.5, 0.375, 0.25, 2)
 
     def __init__(
         self, patches: Patches, pairs: int, stacked: bool, requantizer: Requantizer
     ) -> None:
-        super().__init__(patches, 2 * pairs, _UNROLL)
+        super().__init__(patches, 2 * pairs, _UNROLL * (2 if patches.pixels == 1 else 1))
         self._requantizer, self._stacked = requantizer, stacked
         self._widens, self._result_cycles = type(patches) is Patches, requantizer.cycles
         # A lone patch is loaded for two steps at once.
@@ -213,13 +213,13 @@ class _SmladTile(Tile):
                 emit_steps(head * unit, (head + unroll) * unit, moves=True)
             patches.position = end
         emit_steps((head + turns * unroll) * unit, self._steps)
-        output, end = spare[4], _PATCHES
+        output = spare[4]
         self._emit_results(asm, sums, filters, spare, stream)
         if is_repeated:
             stream.move(stream.read)
             asm(f"adds {output}, #{self.block}")
             asm(f"str {output}, [sp, #4]")
-            asm(f"cmp {output}, {end}")
+            asm(f"cmp {output}, {_PATCHES}")
             asm(f"bne {top}")
 
     def _emit_step(

@@ -2,8 +2,8 @@
 
 Six pixels and three taps are each transformed into six values, whose six products give four
 outputs. The fractions of the method are left to the end, where they divide exactly, so every bit
-is that of the plain sum. Transformed weights are four times the size: each filter's are made in RAM,
-and serve a band of tiles. A tile is four rows of four outputs.
+is that of the plain sum. Transformed weights are four times the size: each filter's are made in
+RAM, and serve a band of tiles. A tile is four rows of four outputs.
 """
 
 from collections.abc import Iterator

@@ -8,8 +8,8 @@ from tensorkiln.compiler.kernels.helium.add import add
 from tensorkiln.compiler.kernels.helium.assembly import VECTORS
 from tensorkiln.compiler.kernels.helium.depthwise import depthwise
 from tensorkiln.compiler.kernels.helium.pool import LARGEST, SUMS
+from tensorkiln.compiler.kernels.nests import tiled
 from tensorkiln.compiler.kernels.portable.pool import lane_pool
-from tensorkiln.compiler.kernels.tiling import tiled
 
 HELIUM = Family(
     {

@@ -15,6 +15,7 @@ from tensorkiln.compiler.ir.layers import (
 from tensorkiln.compiler.kernels.cost import loop_cycles
 from tensorkiln.compiler.kernels.family import Family, only
 from tensorkiln.compiler.kernels.movers import Mover
+from tensorkiln.compiler.kernels.nests import tiled
 from tensorkiln.compiler.kernels.portable.add import add
 from tensorkiln.compiler.kernels.portable.conv import plain_tiles
 from tensorkiln.compiler.kernels.portable.depthwise import depthwise
@@ -23,7 +24,6 @@ from tensorkiln.compiler.kernels.portable.pool import pixel_sum, pool, pool_cycl
 from tensorkiln.compiler.kernels.portable.softmax import softmax
 from tensorkiln.compiler.kernels.portable.softmax16 import softmax16
 from tensorkiln.compiler.kernels.program import Kernel
-from tensorkiln.compiler.kernels.tiling import tiled
 from tensorkiln.hardware import Hardware
 
 _CONVOLUTIONS = [depthwise(Mover(), pixels=2), tiled(plain_tiles(Mover(), taken=3))]

@@ -1,5 +1,8 @@
 """The sum of two int8 tensors, by one product and one entry of a table."""
 
+from collections.abc import Sequence
+
+from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import TabledAdd
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.results import limited
@@ -15,7 +18,17 @@ def add_tensors(k: KernelBuilder, layer: TabledAdd) -> list[Place]:
 def add(layer: TabledAdd) -> Kernel:
     k = KernelBuilder()
     a, b, result, table = add_tensors(k, layer)
-    for i in k.unrolled("i", layer.count, by=4):
-        total = wide(a[i]) * layer.slope + table[wide(b[i].astype("uint8"))]
-        k.put(result + i, limited(k, total >> layer.shift, layer.output))
+
+    def emit(indices: Sequence[Expr]) -> None:
+        """Loads come together, to overlap in the pipeline."""
+        pairs = [(k.let("a", wide(a[i])), k.let("b", wide(b[i].astype("uint8")))) for i in indices]
+        terms = [(x, k.let("term", table[y])) for x, y in pairs]
+        for i, (x, term) in zip(indices, terms, strict=True):
+            k.put(result + i, limited(k, x * layer.slope + term >> layer.shift, layer.output))
+
+    turns, rest = divmod(layer.count, 4)
+    if turns:
+        with k.loop("i", turns) as turn:
+            emit([4 * turn + lane for lane in range(4)])
+    emit(range(layer.count - rest, layer.count))
     return k.finish("add", "a product and a table")

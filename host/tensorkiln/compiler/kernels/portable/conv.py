@@ -27,11 +27,11 @@ class SummingTile(Tile):
 
     @property
     def chunk_blocks(self) -> int:
-        return min(self.blocks, max(_SUMS // (self.pixels * self.block), 1))
+        return int(min(self.blocks, max(_SUMS // (self.pixels * self.block), 1)))
 
     @property
     def chunk(self) -> int:
-        return self.chunk_blocks * self.block
+        return int(self.chunk_blocks * self.block)
 
     def packed(self) -> Array:
         """[block, ...]"""
@@ -58,7 +58,7 @@ class SummingTile(Tile):
     @property
     def scratch_bytes(self) -> int:
         itemsize = np.dtype(self.layer.sum_dtype).itemsize
-        return self.patches.nbytes + self.pixels * self.chunk * itemsize
+        return int(self.patches.nbytes + self.pixels * self.chunk * itemsize)
 
     def emit(
         self, k: KernelBuilder, patches: Place, weights: Place, output: Place, group: Expr

@@ -16,7 +16,7 @@ from tensorkiln.compiler.kernels.windows import each_position, image_tensors, or
 from tensorkiln.hardware import Hardware
 
 # Takes a window's first pixel, its output, and the height and the width of what it covers.
-WindowEmitter = Callable[[KernelBuilder, Place, wide, Place, Expr, Expr], None]
+WindowEmitter = Callable[[KernelBuilder, Place, Place, Expr, Expr], None]
 
 
 def pool(layer: Pool) -> Kernel:

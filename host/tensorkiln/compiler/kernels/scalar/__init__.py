@@ -3,12 +3,12 @@
 from tensorkiln.compiler.ir.layers import Conv, FloatConv
 from tensorkiln.compiler.kernels.family import Family
 from tensorkiln.compiler.kernels.movers import BlockMover, Mover
+from tensorkiln.compiler.kernels.nests import tiled
 from tensorkiln.compiler.kernels.portable import PORTABLE
 from tensorkiln.compiler.kernels.portable.conv import plain_tiles
 from tensorkiln.compiler.kernels.portable.depthwise import depthwise
 from tensorkiln.compiler.kernels.scalar.machines import CortexM0, CortexM3, Machine, Rv32
 from tensorkiln.compiler.kernels.scalar.tile import tiles
-from tensorkiln.compiler.kernels.tiling import tiled
 
 
 def _family(machine: type[Machine], mover: Mover, taken: int, pixels: int) -> Family:

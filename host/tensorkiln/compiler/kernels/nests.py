@@ -1,0 +1,194 @@
+"""The loops around a tile, and the choices in them that all tiles share."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+from tvm import tirx
+
+from tensorkiln.compiler.ir.layers import Conv, Pad, Weighted
+from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.cost import (
+    CALL_CYCLES,
+    bus_waits,
+    code_waits,
+    copy_cycles,
+    data_waits,
+)
+from tensorkiln.compiler.kernels.family import Generator
+from tensorkiln.compiler.kernels.moves import emit_pad
+from tensorkiln.compiler.kernels.program import Candidate, Kernel, schedule_key
+from tensorkiln.compiler.kernels.rows import suits_rows
+from tensorkiln.compiler.kernels.tiling import Tile
+from tensorkiln.compiler.kernels.windows import image_tensors
+from tensorkiln.hardware import Hardware
+
+_SMALL_FLASH = 2**16
+_PASSES = (2, 3, 4, 6, 8, 16)
+_CONSTANT_BYTES = 16  # for each filter, beside its weights
+
+L = TypeVar("L", bound=Weighted)
+
+
+def tiled(tiles: Callable[[L, Hardware], Iterator[Tile]]) -> Generator:
+    """A generator of kernels, from one of tiles. It adds the choices that all tiles share."""
+
+    def generate(layer: L, hardware: Hardware) -> Iterator[Candidate]:
+        for form in _forms(layer):
+            for tile in tiles(form, hardware):
+                if tile.pixels > layer.window.positions:
+                    continue
+                for nest in _nests(form, tile, hardware):
+                    candidate = nest.candidate(layer, hardware)
+                    is_least = tile.pixels == 1 and not nest.is_staged
+                    if is_least or candidate.scratch_bytes <= (hardware.ram_bytes or math.inf):
+                        yield candidate
+
+    return generate
+
+
+def _forms(layer: L) -> Iterator[L]:
+    # Depthwise layers have better kernels, unless their channels are too few to fill them.
+    if not suits_rows(layer):
+        yield layer
+        if layer.window.is_padded:
+            yield replace(layer, window=layer.window.with_padding_inside())
+    if isinstance(layer, Conv) and 1 < layer.groups <= 4:
+        yield _ungrouped(layer)
+
+
+def _nests(layer: Weighted, tile: Tile, hardware: Hardware) -> Iterator["_Nest"]:
+    """With a share of the filters in the outer loop, each is read from flash only once."""
+    ways = [(1, False)]
+    if hardware.flash_wait_states and layer.window.positions > tile.pixels:
+        divisors = [n for n in _PASSES if layer.groups == 1 and layer.filters % (2 * n) == 0]
+        ways += [(n, False) for n in divisors if layer.weights.nbytes / n <= hardware.cache_bytes]
+        ways += [(n, True) for n in (1, *divisors) if n == 1 or layer.filters >= 8 * n]
+    for passes, is_staged in ways:
+        for share in tile.shares if tile.unroll else (1,):
+            yield _Nest(tile, share, passes, is_staged)
+
+
+@dataclass(frozen=True)
+class _Nest:
+    """The loops around a tile."""
+
+    tile: Tile
+    share: float  # of the tile's usual unrolling
+    passes: int
+    is_staged: bool  # each pass first copies its weights to RAM
+
+    def candidate(self, given: Weighted, hardware: Hardware) -> Candidate:
+        """The tile's layer is some form of the `given` one."""
+        tile, layer = self.tile, self.tile.layer
+        is_ungrouped, pad = given.groups > layer.groups, _padding(given, layer)
+        traits = {"ungrouped": is_ungrouped, "padded": pad, "staged": self.is_staged}
+        key = schedule_key(
+            "-".join([tile.key, *filter(traits.get, traits)]),
+            pixels=tile.pixels,
+            filters=tile.block,
+            passes=self.passes,
+            unroll=self.share,
+        )
+        words = {
+            f"{tile.method}, {tile.pixels} pixel(s) by {tile.block} filter(s)": True,
+            "ungrouped": is_ungrouped,
+            f"in {self.passes} passes": self.passes > 1,
+            f"{self.share:g} times the unrolling": self.share != 1,
+            "padded first": pad,
+            "weights in RAM": self.is_staged,
+        }
+        # In several passes, the output cannot grow over the input.
+        forgone = layer.window.positions * min(layer.window.channels, layer.filters)
+        stage = self._weight_bytes // self.passes if self.is_staged else 0
+        work, waits = self._cycles(hardware)
+        if pad:
+            forgone, image = 0, pad.results[0]
+            stage += image.nbytes
+            work += 20 * math.prod(image.shape[:2]) + 2 * copy_cycles(hardware, image.nbytes)
+        return Candidate(
+            key,
+            lambda: self._kernel(", ".join(filter(words.get, words)), given, pad),
+            work + waits,
+            tile.scratch_bytes + stage + (forgone if self.passes > 1 else 0),
+            waits,
+        )
+
+    @property
+    def _weight_bytes(self) -> int:
+        layer = self.tile.layer
+        return int(layer.weights.nbytes + _CONSTANT_BYTES * layer.filters)
+
+    def _cycles(self, hardware: Hardware) -> tuple[float, float]:
+        """Of work, and of waiting for weights."""
+        tile, patches, layer = self.tile, self.tile.patches, self.tile.layer
+        parts, tiles = layer.groups * self.passes, -(-layer.window.positions // tile.pixels)
+        block, code = tile.block_cycles(hardware), 0
+        if tile.unroll:
+            is_tight = (hardware.flash_bytes or math.inf) <= _SMALL_FLASH
+            worth = 0.5 if is_tight else 1  # the most unrolling that pays for its flash
+            block += tile.turn_cycles(hardware, int(tile.unroll * min(self.share, worth)))
+            block *= 1 + 0.001 * (self.share > worth)
+            code = tile.loop_bytes(int(tile.unroll * self.share))
+            block += code_waits(hardware, code, block)
+        sums = tile.blocks_in(layer.filters // parts) * block
+        gathering = tile.pixels * patches.cycles
+        code += patches.code_bytes  # each tile fetches it all again, if it is too much to cache
+        fetching = code_waits(hardware, code, code / 6)
+        work = hardware.flash_cycles(code) + parts * tiles * (
+            CALL_CYCLES + gathering + fetching + sums
+        )
+        if self.is_staged:
+            nbytes = self._weight_bytes
+            return work + copy_cycles(hardware, nbytes), hardware.flash_cycles(nbytes)
+        waits = self.passes * data_waits(hardware, self._weight_bytes / self.passes, tiles)
+        return work, waits + bus_waits(hardware, parts * tiles * sums)
+
+    def _kernel(self, method: str, given: Weighted, pad: Pad | None) -> Kernel:
+        k, tile = KernelBuilder(), self.tile.in_passes(self.passes)
+        tile.unroll = int(tile.unroll * self.share)
+        layer, pixels, packed = tile.layer, tile.pixels, tile.packed()
+        (source, result), positions = image_tensors(k, given), layer.window.positions
+        if pad:
+            image = Place(k.scratch("padded", pad.dtype, pad.results[0].count))
+            emit_pad(k, pad, tile.patches.mover, source, image)
+            source = image
+        weights, size = Place(k.constant("weights", packed)), packed.size // layer.parts
+        with k.loop("pass", layer.passes) as turn:
+            weights += turn * size
+            if self.is_staged:
+                stage = Place(k.scratch("stage", str(weights.buffer.dtype), layer.groups * size))
+                mover = tile.patches.mover.for_multiples(size * stage.itemsize)
+                mover.copy(k, stage, weights, layer.groups * size)
+                weights = stage
+            with k.loop("tile", -(-positions // pixels)) as index:
+                first = index * pixels
+                if positions % pixels:  # the last tile steps back, to be whole
+                    first = tirx.min(first, positions - pixels)
+                first = k.let("first", first)
+                with k.loop("group", layer.groups) as group:
+                    part, patches = turn + group, tile.patches.gather(k, source, first, group)
+                    output = result + first * layer.output_step + part * layer.group_filters
+                    tile.emit(k, patches, weights + group * size, output, part)
+        return k.finish("conv", method, given.multiply_adds)
+
+
+def _padding(given: Weighted, form: Weighted) -> Pad | None:
+    """What makes the form's input from the given one, if they differ."""
+    window = given.window
+    if window == form.window:
+        return None
+    axes = window.rows, window.columns
+    shape = window.batch, *(axis.size for axis in axes), window.channels
+    widths = (0, 0), *((axis.padding, axis.padding_after) for axis in axes), (0, 0)
+    return Pad(given.dtypes[0], shape, widths, given.padding)
+
+
+def _ungrouped(layer: L) -> L:
+    """With few groups, multiplying by zeros can be faster than skipping them."""
+    group_of_filter = np.arange(layer.filters) // layer.group_filters
+    group_of_channel = np.arange(layer.window.channels) // layer.weights.shape[-1]
+    connected = group_of_filter[:, None, None, None] == group_of_channel
+    return replace(layer, weights=np.tile(layer.weights, layer.groups) * connected)
