@@ -1,7 +1,8 @@
 """The kernels that there are for a layer on some hardware, and which of them is used."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 from tensorkiln.compiler.ir.layers import Layer, Weighted
 from tensorkiln.compiler.ir.windows import Axis
@@ -20,8 +21,12 @@ class Catalog:
     hardware: Hardware
     tuned: Mapping[str, str]  # keys of candidates, by task
 
-    def candidates(self, layer: Layer) -> list[Candidate]:
+    @cached_property
+    def candidates(self) -> Callable[[Layer], list[Candidate]]:
         """Those of every family that the hardware can run, with the one to use first."""
+        return cache(self._ranked)
+
+    def _ranked(self, layer: Layer) -> list[Candidate]:
         if move := MOVES.get(type(layer)):
             cycles = copy_cycles(self.hardware, layer.results[0].nbytes)
             return [Candidate("moves", lambda: move(layer, self.family.mover), cycles)]

@@ -1,5 +1,6 @@
 """The loops around a tile, and the choices in them that all tiles share."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.cost import (
     CALL_CYCLES,
     bus_waits,
+    cached_constants,
     code_waits,
     copy_cycles,
     data_waits,
@@ -26,6 +28,7 @@ from tensorkiln.compiler.kernels.windows import image_tensors
 from tensorkiln.hardware import Hardware
 
 _SMALL_FLASH = 2**16
+_PROMISING_TILES = 2  # of one generator, which get every choice
 _PASSES = (2, 3, 4, 6, 8, 16)
 _CONSTANT_BYTES = 16  # for each filter, beside its weights
 
@@ -37,12 +40,16 @@ def tiled(tiles: Callable[[L, Hardware], Iterator[Tile]]) -> Generator:
 
     def generate(layer: L, hardware: Hardware) -> Iterator[Candidate]:
         for form in _forms(layer):
-            for tile in tiles(form, hardware):
-                if tile.pixels > layer.window.positions:
-                    continue
-                for nest in _nests(form, tile, hardware):
-                    candidate = nest.candidate(layer, hardware)
-                    is_least = tile.pixels == 1 and not nest.is_staged
+            usable = [t for t in tiles(form, hardware) if t.pixels <= layer.window.positions]
+            usable.sort(key=lambda tile: _Nest(tile).cycles(hardware.without_wait_states())[0])
+            for rank, tile in enumerate(usable):
+                is_promising = rank < _PROMISING_TILES
+                if not is_promising and form.window != layer.window:
+                    break
+                ways = [(1, False), *(_ways_past_flash(tile, hardware) if is_promising else ())]
+                for way, share in itertools.product(ways, tile.shares if tile.unroll else (1,)):
+                    candidate = _Nest(tile, share, *way).candidate(layer, hardware)
+                    is_least = tile.pixels == 1 and form is layer and way == (1, False)
                     if is_least or candidate.scratch_bytes <= (hardware.ram_bytes or math.inf):
                         yield candidate
 
@@ -59,16 +66,14 @@ def _forms(layer: L) -> Iterator[L]:
         yield _ungrouped(layer)
 
 
-def _nests(layer: Weighted, tile: Tile, hardware: Hardware) -> Iterator["_Nest"]:
-    """With a share of the filters in the outer loop, each is read from flash only once."""
-    ways = [(1, False)]
+def _ways_past_flash(tile: Tile, hardware: Hardware) -> Iterator[tuple[int, bool]]:
+    """Passes, and whether each is staged. Either way, a weight is read from flash only once."""
+    layer = tile.layer
     if hardware.flash_wait_states and layer.window.positions > tile.pixels:
         divisors = [n for n in _PASSES if layer.groups == 1 and layer.filters % (2 * n) == 0]
-        ways += [(n, False) for n in divisors if layer.weights.nbytes / n <= hardware.cache_bytes]
-        ways += [(n, True) for n in (1, *divisors) if n == 1 or layer.filters >= 8 * n]
-    for passes, is_staged in ways:
-        for share in tile.shares if tile.unroll else (1,):
-            yield _Nest(tile, share, passes, is_staged)
+        cached = [n for n in divisors if layer.weights.nbytes / n <= cached_constants(hardware)]
+        yield from ((n, False) for n in cached[:2])
+        yield from ((n, True) for n in (1, *divisors) if n == 1 or layer.filters >= 8 * n)
 
 
 @dataclass(frozen=True)
@@ -76,9 +81,9 @@ class _Nest:
     """The loops around a tile."""
 
     tile: Tile
-    share: float  # of the tile's usual unrolling
-    passes: int
-    is_staged: bool  # each pass first copies its weights to RAM
+    share: float = 1  # of the tile's usual unrolling
+    passes: int = 1
+    is_staged: bool = False  # each pass first copies its weights to RAM
 
     def candidate(self, given: Weighted, hardware: Hardware) -> Candidate:
         """The tile's layer is some form of the `given` one."""
@@ -103,7 +108,7 @@ class _Nest:
         # In several passes, the output cannot grow over the input.
         forgone = layer.window.positions * min(layer.window.channels, layer.filters)
         stage = self._weight_bytes // self.passes if self.is_staged else 0
-        work, waits = self._cycles(hardware)
+        work, waits = self.cycles(hardware)
         if pad:
             forgone, image = 0, pad.results[0]
             stage += image.nbytes
@@ -121,7 +126,7 @@ class _Nest:
         layer = self.tile.layer
         return int(layer.weights.nbytes + _CONSTANT_BYTES * layer.filters)
 
-    def _cycles(self, hardware: Hardware) -> tuple[float, float]:
+    def cycles(self, hardware: Hardware) -> tuple[float, float]:
         """Of work, and of waiting for weights."""
         tile, patches, layer = self.tile, self.tile.patches, self.tile.layer
         parts, tiles = layer.groups * self.passes, -(-layer.window.positions // tile.pixels)

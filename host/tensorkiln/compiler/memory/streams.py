@@ -103,7 +103,7 @@ class Streamer:
     def __init__(self, catalog: Catalog) -> None:
         self._form = functools.cache(lambda step, rows: step.layer.by_rows(rows))
         self._row = functools.cache(lambda layer, length: layer.reading_rows_of(length))
-        self.candidates: Callable[[Layer], list[Candidate]] = functools.cache(catalog.candidates)
+        self._catalog = catalog
 
     def stream(self, steps: Sequence[Step], is_needed: Callable[[Buffer], bool]) -> Stream | None:
         """`is_needed` tells the buffers that something after these steps uses."""
@@ -122,7 +122,7 @@ class Streamer:
         }
         if any(len(each.fills) > 1 for each in lines.values()):
             return None
-        writer = _Writer(self.candidates, tensors, lines)
+        writer = _Writer(self._catalog.candidates, tensors, lines)
         for step, form, turns in timed:
             writer.add(step, form, turns, self._row)
         return writer.finish()

@@ -52,6 +52,7 @@ class Tradeoffs:
             changes[first + 1] += buffer.nbytes
             changes[self._last[buffer] + 1] -= buffer.nbytes
         self._live = list(itertools.accumulate(changes))  # on entering each unit
+        self._floor = 0 if may_stream else max(self._live)  # below which no peak matters
         # By the last unit that they cover.
         self._choices = [list(self._ways(index, index + 1, [u])) for index, u in enumerate(units)]
         if may_stream:
@@ -111,7 +112,8 @@ class Tradeoffs:
         scratch = scratch_bytes(main)
         while True:
             yield Choice(start, tensors - saved + scratch, _cycles(units), units)
-            if isinstance(main, Repeat) and not main.is_stream:
+            is_loop = isinstance(main, Repeat) and not main.is_stream
+            if is_loop or tensors - saved + scratch <= self._floor:
                 return
             units = [self._lighter(unit, scratch * 7 // 8) for unit in units]
             if scratch == (scratch := max(map(scratch_bytes, units))):
@@ -125,7 +127,7 @@ class Tradeoffs:
             return replace(unit, body=[self._lighter(each, most) for each in unit.body])
         if not unit.layer or unit.candidate.scratch_bytes <= most:
             return unit
-        every = self._streamer.candidates(unit.layer)
+        every = self.catalog.candidates(unit.layer)
         usable = [each for each in every if each.cycles - each.waits <= _SLOWEST * every[0].cycles]
         return replace(unit, candidate=min(usable, key=lambda c: max(c.scratch_bytes, most)))
 
