@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import tflite
+from flatbuffers import number_types
 
 from tensorkiln.compiler.ir.graph import Origin, Quantization, Tensor, require
 from tensorkiln.errors import ModelError
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 # What flatbuffers raises when an offset leads nowhere.
 _DAMAGE = (struct.error, IndexError, TypeError, ValueError, AttributeError)
+_BUILTIN_CODE_SLOT = 10
 _OPAQUE_TYPES = {"string", "variant", "int4", "bfloat16", "complex64", "complex128", "unknown"}
 
 
@@ -186,7 +188,9 @@ def _tensor(file: ModelFile, model: Any, graph: Any, index: int) -> FileTensor:
 def _operator(model: Any, graph: Any, index: int, tensors: list[FileTensor]) -> FileOperator:
     table = graph.Operators(index)
     code = model.OperatorCodes(_within(table.OpcodeIndex(), model.OperatorCodesLength()))
-    number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
+    # The package's accessor passes over the newer field, where some writers leave the only code.
+    newer = code._tab.GetSlot(_BUILTIN_CODE_SLOT, 0, number_types.Int32Flags)
+    number = max(newer, code.DeprecatedBuiltinCode())
     is_custom = number == tflite.BuiltinOperator.CUSTOM
     kind = _text(code.CustomCode()) if is_custom else _OPERATORS.get(number, f"BUILTIN_{number}")
     operands = [
