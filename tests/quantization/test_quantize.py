@@ -34,9 +34,10 @@ def digits(path, outlier=0):
     )
     w1[-1], b1 = outlier / 20, np.pad(b1, (0, 1))
     if path.suffix == ".onnx":
-        graph = """(float[N,8,8,1] x) => (float[N,10] y) { f = Flatten(x)
+        graph = """(float[N,8,8,1] x) => (float[N,10] y) { r = Flatten(x)
+            f = ai.onnx.ml.Scaler<offset=[0.0], scale=[1.0]>(r)
             g = Gemm<transB=1>(f, w1, b1) h = Relu(g) y = Gemm<transB=1>(h, w2, b2) }"""
-        return onnx_model(path, graph, opset=11, w1=w1, b1=b1, w2=w2, b2=b2)
+        return onnx_model(path, graph, opset=11, w1=w1, b1=b1, w2=w2, b2=b2[None])
     m = TfliteModel()
     value = m.input((1, 8, 8, 1), "float32")
     for w, b, activation in ((w1, b1, 1), (w2, b2, 0)):
@@ -114,7 +115,7 @@ def test_onnx_batch_norms_leave_no_trace_and_change_no_value(tmp_path):
         onnx_model(tmp_path / "m.onnx", graph, **weights),
         random.normal(size=(3, 2, 4, 5)).astype("f4"),
     )
-    model = onnx_preparation.prepared(onnx.load(path), [(1, 4, 5)])
+    model = onnx_preparation.prepared(onnx.load(path), [x[0, :1]])
     assert [
         node.op_type for node in model.graph.node
     ] == "Conv Relu Conv Flatten Gemm Relu Mul Add".split()
@@ -155,10 +156,11 @@ def test_tflite_as_keras_writes_it_ends_up_wholly_in_integers(tmp_path):
     np.testing.assert_allclose(actual, reference(path, data)[0], atol=0.08)
 
 
-def test_what_stays_in_float_is_named(tmp_path):
-    graph = "(float[1,8,8,1] x) => (float[1,8,8,1] y) { t = Add(x, x) y = Sin(t) }"
+def test_what_stays_in_float_is_named_and_integers_are_left_alone(tmp_path):
+    graph = """(float[1,8,8,1] x) => (float[1,8,8,1] y, int64[1,8] best) {
+        t = Add(x, x) y = Sin(t) i = ArgMax<axis=1>(t) best = Flatten(i) }"""
     model = onnx_model(tmp_path / "m.onnx", graph)
-    with pytest.warns(UserWarning, match="left in float:\n  Sin 'Sin_y'"):
+    with pytest.warns(UserWarning, match="left in float:\n  Sin 'Sin_y'$"):
         tk.quantize(model, IMAGES, tmp_path / "q.onnx", cpu="generic")
 
 

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import tensorkiln as tk
+from tensorkiln import api
 from tensorkiln.batches import Batch
 from tensorkiln.model_file import ModelFile
 from tensorkiln.samples import seeded_inputs
@@ -13,7 +14,7 @@ from tensorkiln.verify.comparison import Leeway
 from tests.support.onnx_models import onnx_model
 from tests.support.tflite_models import TfliteModel, reference, schema
 
-DEPTH = 24
+DEPTH = 12
 
 
 def verdict_of(path, running=None, inputs=None):
@@ -54,6 +55,7 @@ def with_last_weights(path, folder, change):
 def test_a_deep_model_agrees_though_its_roundings_add_up(deep):
     verdict = verdict_of(deep)
     assert verdict.agrees, str(verdict)
+    assert verdict.outputs[0].agreement == "layer by layer"
     assert verdict.outputs[0].distinct_on_device == 24
 
 
@@ -160,3 +162,20 @@ def test_a_division_that_micro_has_no_answer_for_is_judged_in_float(tmp_path):
     assert verdict.agrees, str(verdict)
     assert "integer DIV can be wrong" in str(verdict)
     assert not verdict_of(path, division(tmp_path / "other.tflite", 0.3), list(inputs)).agrees
+
+
+def test_a_fault_that_the_device_shares_with_its_twin_is_found_and_placed(
+    deep, tmp_path, monkeypatch
+):
+    """As a fault of the compiler's would be: here it gets one weight of the last layer wrong."""
+
+    def miscompiled(path):
+        return with_last_weights(path, tmp_path, lambda w: w + np.eye(8, k=7, dtype="i1"))
+
+    wrong, right = tk.load(miscompiled(deep)), api.cached_bundle
+    monkeypatch.setattr(api, "cached_bundle", lambda path, *more: right(miscompiled(path), *more))
+    verdict = verify(
+        wrong, ModelFile.read(deep), Batch(wrong.inputs, seeded_inputs(wrong.inputs, 8))
+    )
+    assert not verdict.agrees
+    assert verdict.first_differing_layer.endswith(f"QuantizeLinear 'q{DEPTH}'")

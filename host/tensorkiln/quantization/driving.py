@@ -12,6 +12,8 @@ from pathlib import Path
 from tensorkiln.errors import KilnError, ModelError, summary
 from tensorkiln.model_file import ModelFile
 
+_MEANINGS = {"scale issue": "one of its inner tensors holds NaN or infinity on these samples"}
+
 
 @contextlib.contextmanager
 def driving(model: ModelFile) -> Iterator[None]:
@@ -23,7 +25,8 @@ def driving(model: ModelFile) -> Iterator[None]:
     except KilnError:
         raise
     except Exception as error:
-        raise ModelError(f"{tool} cannot handle {model.path}: {summary(error)}") from error
+        reason = _MEANINGS.get(summary(error), summary(error))
+        raise ModelError(f"{tool} cannot handle {model.path}: {reason}") from error
 
 
 @contextlib.contextmanager

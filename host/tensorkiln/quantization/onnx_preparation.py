@@ -1,5 +1,6 @@
 """Brings a float ONNX file into the form that quantizes best. No value changes."""
 
+import copy
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -13,15 +14,18 @@ from onnx.helper import get_attribute_value, make_node
 from onnx.numpy_helper import from_array, to_array
 
 from tensorkiln.edits.onnx_editor import all_nodes, real_inputs
+from tensorkiln.quantization.recipe import Sample
 from tensorkiln.tensors import Array, Shape
 
 _PER_CHANNEL_OPSET = 13
 
 
-def prepared(model: onnx.ModelProto, shapes: Sequence[Shape]) -> onnx.ModelProto:
-    _fix_inputs(model.graph, shapes)
-    model = _simplified(with_opset(model, _PER_CHANNEL_OPSET))
+def prepared(model: onnx.ModelProto, sample: Sample) -> onnx.ModelProto:
+    _fix_inputs(model.graph, [array.shape for array in sample])
+    model = _typed(_simplified(_typed(with_opset(model, _PER_CHANNEL_OPSET), sample)), sample)
     _replace_batch_norms(model.graph)
+    _flatten_biases(model.graph)
+    _drop_unused_constants(model.graph)
     taken = set()  # the quantizer knows nodes by name
     for node in model.graph.node:
         node.name = (
@@ -63,6 +67,28 @@ def _fix_inputs(graph: onnx.GraphProto, shapes: Sequence[Shape]) -> None:
     del graph.value_info[:]
 
 
+def _typed(model: onnx.ModelProto, sample: Sample) -> onnx.ModelProto:
+    """The quantizer passes over tensors of unknown type, as all are after scikit-learn's Scaler."""
+    model = onnx.shape_inference.infer_shapes(model)
+    graph = model.graph
+    known = {v.name for v in (*graph.value_info, *graph.output) if v.type.tensor_type.elem_type}
+    if unknown := [
+        name for node in graph.node for name in node.output if name and name not in known
+    ]:
+        exposed = copy.deepcopy(model)
+        exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in unknown)
+        session = onnxruntime.InferenceSession(exposed.SerializeToString())
+        results = session.run(
+            unknown, {v.name: a for v, a in zip(graph.input, sample, strict=True)}
+        )
+        graph.value_info.extend(
+            onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None] * array.ndim)
+            for name, array in zip(unknown, results, strict=True)
+            if getattr(array, "dtype", None) == np.float32
+        )
+    return model
+
+
 def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
     """The basic level keeps to standard operators. It folds constants, and steps after a Conv."""
     with tempfile.TemporaryDirectory() as folder:
@@ -73,7 +99,7 @@ def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
         onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
         simplified = onnx.load(options.optimized_model_filepath)
     drop_unused_opsets(simplified)
-    return onnx.shape_inference.infer_shapes(simplified)
+    return simplified
 
 
 def _replace_batch_norms(graph: onnx.GraphProto) -> None:
@@ -123,11 +149,30 @@ def _replace_batch_norms(graph: onnx.GraphProto) -> None:
             norm.CopyFrom(
                 make_node("Add", [scaled.output[0], add(names[1], bias)], [result], norm.name)
             )
-    used = {name for node in all_nodes(graph) for name in node.input} | {
-        v.name for v in graph.output
-    }
-    for name in constants.keys() - used:
-        graph.initializer.remove(constants[name])
+
+
+def _flatten_biases(graph: onnx.GraphProto) -> None:
+    """A Gemm's may be any shape that broadcasts, but a scale for each channel needs a vector."""
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if (
+            node.op_type == "Gemm"
+            and len(node.input) > 2
+            and constants.keys() >= set(node.input[1:])
+        ):
+            weights, bias = (constants[name] for name in node.input[1:])
+            filters = weights.dims[0 if _attribute(node, "transB", 0) else 1]
+            if list(bias.dims) != [filters] and list(bias.dims[:-1]) in ([], [1]):
+                node.input[2] = f"{node.output[0]}_row"
+                row = np.broadcast_to(to_array(bias).ravel(), filters)
+                graph.initializer.append(from_array(row, node.input[2]))
+
+
+def _drop_unused_constants(graph: onnx.GraphProto) -> None:
+    used = {name for node in all_nodes(graph) for name in node.input}
+    used |= {value.name for value in graph.output}
+    for tensor in [tensor for tensor in graph.initializer if tensor.name not in used]:
+        graph.initializer.remove(tensor)
 
 
 def _attribute(node: onnx.NodeProto, name: str, default: float) -> float:

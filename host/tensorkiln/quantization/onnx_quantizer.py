@@ -45,7 +45,7 @@ class _Reader(ort.CalibrationDataReader):  # type: ignore[misc]
 
 class OnnxQuantizer:
     def __init__(self, file: ModelFile, samples: Sequence[Sample]) -> None:
-        self._model = prepared(file.load_onnx(), [array.shape for array in samples[0]])
+        self._model = prepared(file.load_onnx(), samples[0])
         self.prepared, self._samples = saved(file, self._model), samples
         self._nodes = _nodes_by_layer(self._model.graph)
         self.layers = list(self._nodes)
@@ -55,6 +55,11 @@ class OnnxQuantizer:
         chosen = {
             node.name: recipe[layer] for layer, nodes in self._nodes.items() for node in nodes
         }
+        # It would wait for ever for the scale of a tensor that it does not know to be float.
+        floats = _float_tensors(self._model.graph)
+        for node in self._model.graph.node:
+            if floats.isdisjoint(node.input[:1]) and node.op_type != "Where":
+                chosen[node.name] = FLOAT
         is_wide = not set(recipe.values()) <= {Precision(8, 8), FLOAT}
         model = with_opset(copy.deepcopy(self._model), _WIDE_TYPES_OPSET if is_wide else 13)
         bits = min(each.activation_bits for each in recipe.values())
@@ -70,7 +75,9 @@ class OnnxQuantizer:
                 op_types_to_quantize=_QUANTIZED,
                 per_channel=True,
                 activation_type=_ACTIVATIONS[bits],
-                nodes_to_exclude=[name for name in chosen if chosen[name] == FLOAT],
+                nodes_to_exclude=[
+                    n.name for n in model.graph.node if chosen.get(n.name, FLOAT) == FLOAT
+                ],
                 calibration_cache_path=ranges,
                 extra_options={
                     "ActivationSymmetric": bits == 16,  # as int16 kernels have no zero point

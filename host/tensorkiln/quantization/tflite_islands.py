@@ -13,35 +13,38 @@ _SELECTING = ("DEPTH_TO_SPACE", "EXPAND_DIMS", "REDUCE_MAX", "RELU6", "SQUEEZE",
 
 
 def remove_float_islands(model: Any, kept: Collection[str]) -> None:
-    """An island is one operator between a DEQUANTIZE and a QUANTIZE that serve it alone.
+    """An island is one operator with its own DEQUANTIZE before it, and only QUANTIZE after.
 
     Those whose results have a `kept` name stay.
     """
     graph = model.subgraphs[0]
     readers = Counter([*graph.outputs, *(i for each in graph.operators for i in each.inputs)])
     entries = {o.outputs[0]: o for o in graph.operators if tfl.kind(model, o) == "DEQUANTIZE"}
-    exits = {o.inputs[0]: o for o in graph.operators if tfl.kind(model, o) == "QUANTIZE"}
+    exits = [each for each in graph.operators if tfl.kind(model, each) == "QUANTIZE"]
     for operator in list(graph.operators):
         kind = tfl.kind(model, operator)
         if kind not in (*_RESCALING, *_SELECTING):
             continue
         source, result = operator.inputs[0], operator.outputs[0]
-        if not (source in entries and result in exits and readers[source] == readers[result] == 1):
+        afters = [each for each in exits if each.inputs[0] == result]
+        is_island = (
+            source in entries and readers[source] == 1 and readers[result] == len(afters) > 0
+        )
+        if not is_island or graph.tensors[result].name.decode() in kept:
             continue
-        if graph.tensors[result].name.decode() in kept:
+        before = entries[source]
+        codes = graph.tensors[before.inputs[0]]
+        finest = min((graph.tensors[each.outputs[0]] for each in afters), key=_scale)
+        if codes.type != finest.type or codes.type not in _RESCALING.get(kind, (tfl.Type.INT8,)):
             continue
-        before, after = entries[source], exits[result]
-        codes, wanted = graph.tensors[before.inputs[0]], graph.tensors[after.outputs[0]]
-        if codes.type != wanted.type or codes.type not in _RESCALING.get(kind, (tfl.Type.INT8,)):
-            continue
-        operator.inputs[0] = before.inputs[0]
         graph.operators.remove(before)
-        if kind in _RESCALING or _scale(codes) == _scale(wanted):
-            operator.outputs = after.outputs
-            graph.operators.remove(after)
-        else:  # the QUANTIZE now goes from one scale to another
+        operator.inputs[0], like = before.inputs[0], finest if kind in _RESCALING else codes
+        if len(afters) == 1 and _scale(like) == _scale(finest):
+            operator.outputs = afters[0].outputs
+            graph.operators.remove(afters[0])
+        else:  # each QUANTIZE now goes from one scale to another
             graph.tensors[result].type = codes.type
-            graph.tensors[result].quantization = copy.copy(codes.quantization)
+            graph.tensors[result].quantization = copy.copy(like.quantization)
 
 
 def _scale(tensor: Any) -> tuple[float, int]:
