@@ -21,6 +21,7 @@ TUNING = ROOT / "tests/released/stored/tuning-qemu-m4.json"
 SAMPLES = {
     "name": "other",
     "shapes": {"image": (1, 8, 8, 1)},
+    "constants": {"image": 0},
     "optimize": "ram",
     "ram_limit": 2048,
     "tuning": TUNING,

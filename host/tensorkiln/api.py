@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorkiln.bundle import Bundle, manifest_path
 from tensorkiln.cpus import can_run
+from tensorkiln.edits.constants import with_constants
 from tensorkiln.errors import BoardError, InputError
 from tensorkiln.manifest import describe_fallbacks
 from tensorkiln.model_file import ModelFile, PathLike
@@ -231,7 +232,7 @@ def cached_bundle(model: PathLike, cpu: str, keywords: Mapping[str, Any]) -> Bun
     def make(folder: Path) -> None:
         from tensorkiln.compiler.pipeline import compile_model
 
-        write_folder(folder, compile_model(file, options))
+        write_folder(folder, compile_model(with_constants(file, options.constants), options))
 
     title = f"Compiling {options.name} for {cpu}"
     return Bundle.open(cached("bundles", options.cache_key(file), make, title))

@@ -29,6 +29,10 @@ class UnsupportedError(ModelError):
         lines = ["the model has operators that cannot be compiled:"]
         for reason, nodes in nodes_by_reason.items():
             lines += [f"  {reason}", *(f"    {node}" for node in nodes)]
+        if any("at compile time" in reason for reason in nodes_by_reason):
+            lines.append(
+                "If that depends on an input that never changes, give --constant NAME=VALUE."
+            )
         lines.append(
             "Export the model without these nodes and do their work in your own code, or replace "
             "them with operators from docs/operators.md."

@@ -16,7 +16,7 @@ from tensorkiln.model_file import ModelFile
 from tensorkiln.support import arguments
 from tensorkiln.support.cache import digest, product_digest
 from tensorkiln.support.keywords import checked, keyword_types, option
-from tensorkiln.tensors import Shape
+from tensorkiln.tensors import Shape, as_array
 
 GOALS = ("speed", "ram")
 WEIGHT_TYPES = ("bfloat16", "float16")
@@ -38,6 +38,11 @@ def _name(name: str) -> str:
 
 def _shapes(shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
     return {name: tuple(map(int, shape)) for name, shape in sorted(dict(shapes).items())}
+
+
+def _constants(constants: Mapping[str, Any]) -> dict[str, Any]:
+    """As lists, whose repr leaves nothing out."""
+    return {name: as_array(value).tolist() for name, value in sorted(dict(constants).items())}
 
 
 def _ram_limit(limit: Any) -> int:
@@ -66,6 +71,17 @@ class Options:
         action="append",
         type=arguments.named_shape,
         metavar="INPUT=1,3,32,32",
+    )
+    constants: Mapping[str, Any] = option(
+        "Fixes an input at compile time, to a number or to several with commas between. It is then "
+        "no longer an input. Give it once for each such input.",
+        default={},
+        check=_constants,
+        page="operators.md#inputs-that-never-change",
+        flag="--constant",
+        action="append",
+        type=arguments.named_numbers,
+        metavar="INPUT=VALUE",
     )
     optimize: str = option(
         "With ram, gives up some speed for the smallest arena. The default is speed.",

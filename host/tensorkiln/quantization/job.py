@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorkiln import api
 from tensorkiln.batches import Batch
+from tensorkiln.edits.constants import with_constants
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.evaluation.data_set import DataSet
 from tensorkiln.evaluation.exam import NO_TRUTH, is_classifier
@@ -49,6 +50,7 @@ class Job:
         self._model, self._data, self._wishes, self._target = model, data, wishes, target
         self._scratch, self._meaning = scratch, meaning_of(target.options)
         original = LoadedModel(api.cached_bundle(model.path, "generic", self._meaning))
+        model = with_constants(model, self._meaning.pop("constants", None))
         batch, self._place = data.batch(original.inputs), data.scored(original.outputs)
         self._samples, self._output = list(batch), original.outputs[self._place]
         self._targets = data.targets(self._output, len(batch))
@@ -92,7 +94,7 @@ class Job:
     def report(self, chosen: Candidate, path: Path) -> Quantization:
         output, answers, target = self._output, chosen.answers, self._target
         ratios = self._trials.signal_to_noise(chosen.recipe)
-        bundle = target.compile(self._saved(chosen.file))
+        bundle = target.compile(self._saved(chosen.file), constants=None)
         in_float = [layer.title for layer in self._quantizer.left_in_float(chosen.file)]
         if in_float:
             warnings.warn(

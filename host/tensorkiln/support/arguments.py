@@ -1,5 +1,6 @@
 """Reads the values of flags, for argparse."""
 
+import contextlib
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
@@ -11,6 +12,16 @@ def named_shape(text: str) -> tuple[str, tuple[int, ...]]:
     if not name or not all(size.strip().isdecimal() for size in sizes.split(",")):
         raise ArgumentTypeError(f"expected INPUT=1,3,32,32, not {text!r}")
     return name, tuple(map(int, sizes.split(",")))
+
+
+def named_numbers(text: str) -> tuple[str, list[float]]:
+    name, _, values = text.rpartition("=")
+    words = [word.strip().lower() for word in values.split(",")]
+    words = [{"false": "0", "true": "1"}.get(word, word) for word in words]
+    with contextlib.suppress(ValueError):
+        if name:
+            return name, [int(w) if w.lstrip("+-").isdecimal() else float(w) for w in words]
+    raise ArgumentTypeError(f"expected INPUT=16000 or INPUT=0.5,1,2, not {text!r}")
 
 
 def byte_count(text: str) -> int:

@@ -15,6 +15,7 @@ from tensorkiln.compiler.trials import (
     find_tasks,
     trial_files,
 )
+from tensorkiln.edits.constants import with_constants
 from tensorkiln.errors import CpuFaultError, DoesNotFitError, InputError
 from tensorkiln.model_file import ModelFile, PathLike
 from tensorkiln.options import CompileKeywords, Options
@@ -56,7 +57,7 @@ class Search:
             file, manifest["cpu"], **own | {"hardware": manifest["hardware"]}
         )
         self._records = _resumed(path, project)
-        self._tasks = find_tasks(file, self._options)
+        self._tasks = find_tasks(with_constants(file, self._options.constants), self._options)
         self._start_cycles = self._time_whole(project)
         self._codes: dict[str, dict[str, str]] = {task.name: {} for task in self._tasks}
 

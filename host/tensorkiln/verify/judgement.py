@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorkiln.batches import Batch, Runner
 from tensorkiln.edits import Editor, editor_for
+from tensorkiln.edits.constants import with_constants
 from tensorkiln.errors import ModelError
 from tensorkiln.model_file import ModelFile
 from tensorkiln.tensors import Array
@@ -22,6 +23,7 @@ def verify(
 ) -> Verdict:
     """Both sides start from the initial state. The keywords are the build's compile options."""
     require_references(model)
+    model = with_constants(model, options.pop("constants", None))
     editor, samples, options = editor_for(model), len(batch), options | {"weights": weights}
     inputs = [np.stack(arrays) for arrays in zip(*batch, strict=True)]
     try:
