@@ -21,7 +21,7 @@ TUNING = ROOT / "tests/released/stored/tuning-qemu-m4.json"
 SAMPLES = {
     "name": "other",
     "shapes": {"image": (1, 8, 8, 1)},
-    "constants": {"image": 0},
+    "constants": {"image": [0.5, 1]},
     "optimize": "ram",
     "ram_limit": 2048,
     "tuning": TUNING,
@@ -40,6 +40,7 @@ def each_changed(*groups):
 def test_flags_become_keywords():
     flags = "--name other --shape image=1,8,8,1 --optimize ram --ram-limit 2K --weights float16"
     flags += " --hardware cache_bytes=4K --hardware fpu=false --no-usb --board host"
+    flags += " --constant image=0.5,true"
     files = ["--tuning", str(TUNING), "--functions", str(TEST_CALLS)]
     parsed = make_parser().parse_args(["run", "m", *flags.split(), *files])
     assert keywords(parsed, *api.DEPLOYING) == SAMPLES

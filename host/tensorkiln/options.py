@@ -5,7 +5,6 @@ import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +14,7 @@ from tensorkiln.hardware import Hardware
 from tensorkiln.model_file import ModelFile
 from tensorkiln.support import arguments
 from tensorkiln.support.cache import digest, product_digest
-from tensorkiln.support.keywords import checked, keyword_types, option
+from tensorkiln.support.keywords import checked, counted, keyword_types, option
 from tensorkiln.tensors import Shape, as_array
 
 GOALS = ("speed", "ram")
@@ -43,12 +42,6 @@ def _shapes(shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
 def _constants(constants: Mapping[str, Any]) -> dict[str, Any]:
     """As lists, whose repr leaves nothing out."""
     return {name: as_array(value).tolist() for name, value in sorted(dict(constants).items())}
-
-
-def _ram_limit(limit: Any) -> int:
-    if not (isinstance(limit, Integral) and int(limit) > 0):
-        raise InputError(f"the RAM limit must be a positive number of bytes, not {limit!r}")
-    return int(limit)
 
 
 @dataclass(frozen=True)
@@ -91,7 +84,7 @@ class Options:
     )
     ram_limit: int | None = option(
         "Takes the fastest plan whose arena fits in so many bytes, such as 20000 or 24K.",
-        check=_ram_limit,
+        check=counted("the RAM limit", "bytes"),
         page="memory.md",
         type=arguments.byte_count,
         metavar="BYTES",

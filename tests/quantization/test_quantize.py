@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import tensorkiln as tk
+from tensorkiln import cli
 from tensorkiln.batches import Batch
 from tensorkiln.edits import tflite_schema as tfl
 from tensorkiln.errors import InputError, ModelError, OutputError
@@ -84,6 +85,7 @@ def test_the_command(tmp_path):
     assert_verifies(path)
 
 
+@pytest.mark.filterwarnings("ignore:these layers are left in float")  # the Scaler
 @pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
 def test_the_layers_that_lose_the_signal_are_raised(tmp_path, suffix):
     model, path = digits(tmp_path / f"f{suffix}", outlier=2000), tmp_path / f"q{suffix}"
@@ -94,12 +96,12 @@ def test_the_layers_that_lose_the_signal_are_raised(tmp_path, suffix):
     assert_verifies(path)
 
 
-def test_a_loss_that_cannot_be_met_leaves_the_best_and_exits_1(tmp_path):
-    options = ["--truth", DATA, "--max-loss=-1", "--cpu", "generic"]
-    done = kiln("quantize", FLOAT, "--input", DATA, "-o", tmp_path / "q.tflite", *options)
-    assert done.returncode == 1
-    assert "The loss is 0.00 points" in done.stdout
-    assert tk.compile(tmp_path / "q.tflite").inputs[0].dtype == "int8"
+def test_a_loss_that_cannot_be_met_leaves_the_best_and_exits_1(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    options = ["--truth", DATA, "--max-loss=-1", "--cpu", "generic", "-o", tmp_path / "q.tflite"]
+    assert cli.main(list(map(str, ["quantize", FLOAT, "--input", DATA, *options]))) == 1
+    assert "The loss is 0.00 points" in capsys.readouterr().out
+    assert tfl.scales(tfl.load(ModelFile.read(tmp_path / "q.tflite")).subgraphs[0].tensors[0]).size
 
 
 def test_onnx_batch_norms_leave_no_trace_and_change_no_value(tmp_path):
@@ -125,6 +127,7 @@ def test_onnx_batch_norms_leave_no_trace_and_change_no_value(tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*experimental_preserve_all_tensors")
 def test_tflite_as_keras_writes_it_ends_up_wholly_in_integers(tmp_path):
     """With two inputs, no signature, equal names, float16 weights and an unfolded batch norm."""
     random, m = np.random.default_rng(0), TfliteModel()

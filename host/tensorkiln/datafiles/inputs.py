@@ -7,9 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,19 +15,13 @@ from tensorkiln.datafiles.folders import KINDS, kind_of, listed
 from tensorkiln.datafiles.tables import read_numbers
 from tensorkiln.errors import InputError, summary
 from tensorkiln.support.arguments import positive, ratio
-from tensorkiln.support.keywords import option
+from tensorkiln.support.keywords import counted, option
 from tensorkiln.tensors import Array, TensorSpec, Values, order_inputs, unique_names
 
 _BIN_TYPES = ("uint8", "int8", "uint16", "int16", "int32", "float32", "float64")
 
 # Gives a file's data for an input, told also whether that is the model's only one.
 _Reader = Callable[[TensorSpec, bool], Array]
-
-
-def _hop(hop: Any) -> int:
-    if not (isinstance(hop, Integral) and int(hop) > 0):
-        raise InputError(f"the hop must be a positive number of samples, not {hop!r}")
-    return int(hop)
 
 
 @dataclass(frozen=True)
@@ -48,7 +40,7 @@ class Conversion:
     )
     hop: int | None = option(
         "Starts the windows of a WAV file so many samples apart. By default they abut.",
-        check=_hop,
+        check=counted("the hop", "samples"),
         type=positive(int),
         metavar="N",
     )

@@ -100,7 +100,7 @@ class Job:
             warnings.warn(
                 "these layers are left in float:\n  " + "\n  ".join(in_float), stacklevel=2
             )
-        elif fallbacks := describe_fallbacks(bundle.manifest):
+        if fallbacks := describe_fallbacks(bundle.manifest):
             warnings.warn(fallbacks, stacklevel=2)
         with working("Measuring both models"):
             costs = (

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from tensorkiln.errors import InputError
 from tensorkiln.support.arguments import positive
-from tensorkiln.support.keywords import option
+from tensorkiln.support.keywords import counted, option
 
 
 def _points(points: Any) -> float:
@@ -16,12 +16,6 @@ def _points(points: Any) -> float:
             f"the greatest loss must be a number of points, such as 1.5, not {points!r}"
         )
     return float(points)
-
-
-def _count(count: Any) -> int:
-    if not (isinstance(count, Integral) and int(count) > 0):
-        raise InputError(f"calibration needs a positive number of samples, not {count!r}")
-    return int(count)
 
 
 @dataclass(frozen=True)
@@ -47,7 +41,7 @@ class Quantizing:
     calibration_samples: int = option(
         "Calibrates on at most so many samples, spread evenly over the data. The default is 500.",
         default=500,
-        check=_count,
+        check=counted("the calibration set", "samples"),
         type=positive(int),
         metavar="N",
     )

@@ -9,6 +9,7 @@ import inspect
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from numbers import Integral
 from typing import Any, ParamSpec, TypeVar
 
 from tensorkiln.errors import InputError
@@ -45,6 +46,17 @@ def option(
         check, argument = bool, {"action": "store_true"}
     metadata = {Option: Option(help, default, flag, check, page, argument)}
     return field(default_factory=lambda: default, repr=in_repr, metadata=metadata)
+
+
+def counted(what: str, unit: str) -> Callable[[Any], int]:
+    """An option's check that its value is a positive whole number."""
+
+    def check(value: Any) -> int:
+        if not (isinstance(value, Integral) and int(value) > 0):
+            raise InputError(f"{what} must be a positive number of {unit}, not {value!r}")
+        return int(value)
+
+    return check
 
 
 def declared(*groups: Any) -> dict[str, Option]:
