@@ -22,7 +22,7 @@ def write_poorest(model: Path, board: str, path: Path) -> None:
     """For each task, the schedule that the compiler expects to be slowest."""
     file, cpu = ModelFile.read(model), str(find_board(board).cpu)
     records = Records(cpu=cpu, board=board, model=model.stem, model_id=file.id)
-    for task in find_tasks(file, Options.resolve(file, cpu)):
+    for task in find_tasks(file, Options.resolve(file, cpu, hardware={"flash_wait_states": 0})):
         poorest = max(task.candidates.values(), key=lambda candidate: candidate.cycles).key
         records.tasks[task.name] = TaskRecord(start=poorest, best=poorest)
     records.save(path)

@@ -94,6 +94,17 @@ def test_the_installed_wheel(user, installation):
     user.run(kiln, "compile", model, "--package", "arduino", "--cpu", "cortex-m4", "-o", "library")
     assert (user.home / "library/examples/serve_rpc/kiln_server.c").is_file()
 
+    (user.home / "truth.txt").write_text("7\n")
+    said = user.run(kiln, "eval", model, *seven, "--truth", "truth.txt", "--html", "matrix.html")
+    assert "accuracy 100.00%" in said
+    shutil.copy(DIGITS.with_name("digits_float.tflite"), user.home / "f.tflite")
+    for extra, options in {
+        "quantize": [*seven, "-o", "q.tflite"],
+        "verify": ["--board", "host"],
+    }.items():
+        with pytest.raises(AssertionError, match=rf"pip install 'tensorkiln\[{extra}\]'"):
+            user.run(kiln, extra, "f.tflite", *options)
+
     # The system's own may be too old. Another name keeps the cache from answering.
     for name in ("cmake", "ninja"):
         (user.programs / name).write_text("#!/bin/sh\nexit 1\n")

@@ -37,9 +37,8 @@ def profiled(*arguments, **settings):
 )
 def test_totals_agree_with_the_yardstick(model, board, cpu, source):
     found, _ = profiled(model, "--board", board, "--mhz", "50")
-    theirs = run(
-        sys.executable, "-B", shared("yardstick/measure.py"), tk.compile(model, cpu).path, cpu
-    )
+    bundle = tk.compile(model, cpu, hardware={"flash_wait_states": 0})  # as on an emulated board
+    theirs = run(sys.executable, "-B", shared("yardstick/measure.py"), bundle.path, cpu)
     assert found["cycles"] == pytest.approx(json.loads(theirs)["cycles"], rel=0.02)
     assert sum(layer["cycles"] for layer in found["layers"]) == pytest.approx(
         found["cycles"], abs=99

@@ -75,7 +75,8 @@ def test_an_interrupted_search_resumes(model, tmp_path):
 def test_it_recovers_from_the_poorest_schedules(model, tmp_path):
     file = ModelFile.read(model)
     records = Records(cpu="cortex-m4", board="qemu-m4", model="net", model_id=file.id)
-    for task in trials.find_tasks(file, Options.resolve(file, "cortex-m4")):
+    options = Options.resolve(file, "cortex-m4", hardware={"flash_wait_states": 0})
+    for task in trials.find_tasks(file, options):
         poorest = max(task.candidates.values(), key=lambda each: each.cycles).key
         records.tasks[task.name] = TaskRecord(start=poorest, best=poorest)
     records.save(poor := tmp_path / "poor.json")

@@ -1,5 +1,12 @@
-import pytest
+import os
+import tempfile
+from pathlib import Path
 
+import pytest
+from filelock import FileLock
+
+from tensorkiln.compiler import pipeline
+from tensorkiln.compiler.importers.tflite.reader import read_subgraphs
 from tests.support.operator_cases import I8, I16, Case
 
 
@@ -11,3 +18,28 @@ def both(request, tmp_path):
 @pytest.fixture
 def int8(request, tmp_path):
     return Case(tmp_path / "m.tflite", I8, list(request.node.name.encode()))
+
+
+@pytest.fixture(autouse=True)
+def noted_operators(request, monkeypatch):
+    """In a sweep, adds the TFLite operators that a test compiles to those of the operator table."""
+    if os.environ.get("KILN_SWEEP") and "refusals" not in request.node.nodeid:
+        compile_model = pipeline.compile_model
+
+        def noting(model, options):
+            files = compile_model(model, options)
+            if model.format == "tflite":
+                note_operators(model)
+            return files
+
+        monkeypatch.setattr(pipeline, "compile_model", noting)
+
+
+def note_operators(model):
+    path = Path(__file__).with_name("tflite_cases.txt")
+    operators = (op for graph in read_subgraphs(model) for op in graph.operators)
+    computed = ((op, [t for t in op.inputs + op.outputs if t.data is None]) for op in operators)
+    found = {f"{op.kind} {tensors[0].dtype if tensors else 'resource'}" for op, tensors in computed}
+    with FileLock(Path(tempfile.gettempdir(), "kiln-tflite-cases.lock")):
+        lines = sorted(found | set(path.read_text().splitlines()))
+        path.write_text("".join(f"{line}\n" for line in lines))

@@ -1,3 +1,5 @@
+import os
+import re
 import resource
 
 import numpy as np
@@ -9,6 +11,9 @@ from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tests.support import DIGITS, assert_refused, kiln, shared
 from tests.support.onnx_models import onnx_model
 from tests.support.tflite_models import TfliteModel
+
+SWEEP = int(os.environ.get("KILN_SWEEP", 0))
+LEAKS = re.compile(r"Traceback|Check failed|object has no|NoneType|InternalError|out of bounds")
 
 
 @pytest.mark.parametrize(
@@ -31,21 +36,46 @@ def test_files_that_are_not_models(tmp_path, content, phrase):
 
 @pytest.mark.parametrize(
     ("name", "trials"),
-    [(None, 300), ("converted/unet_int8", 100), ("public/trained_lstm_int8", 100)],
+    [(None, 300 + 5 * SWEEP), ("converted/unet_int8", 100), ("public/trained_lstm_int8", 100)],
 )
 def test_a_damaged_tflite_file_is_compiled_or_refused(tmp_path, name, trials):
     path = shared(f"models/{name}.tflite") if name else DIGITS
-    data, random, refused = path.read_bytes(), np.random.default_rng(0), 0
+    data, random, refusals = path.read_bytes(), np.random.default_rng(0), []
     for trial in range(trials):
         damaged = bytearray(data[: random.integers(8, len(data))] if trial < 30 else data)
         for place in random.integers(8, len(damaged), 3):
             damaged[place] = random.integers(256)
         (tmp_path / "m.tflite").write_bytes(damaged)
         try:
-            tk.compile(tmp_path / "m.tflite", "cortex-m4")
-        except ModelError:
-            refused += 1
-    assert 30 < refused < trials
+            tk.compile(tmp_path / "m.tflite")
+        except ModelError as error:
+            refusals.append(str(error))
+    assert 30 < len(refusals) < trials
+    assert not list(filter(LEAKS.search, refusals))
+
+
+def test_a_damaged_onnx_file_is_compiled_or_refused(tmp_path):
+    graph = """(float[1,2,6,6] x) => (float[1,N] y) {
+        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) c = Conv<pads=[1,1,1,1]>(d, w)
+        p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c) r = Reshape(p, shape)
+        t = Slice(r, one, four, one) u = Concat<axis=1>(t, r) y = Softmax<axis=1>(u) }"""
+    named = {"s": np.float32(0.1), "z": np.int8(3), "w": np.ones((1, 2, 3, 3), np.float32)}
+    named |= {"shape": np.int64([1, -1]), "one": np.int64([1]), "four": np.int64([4])}
+    data, random = (
+        onnx_model(tmp_path / "m.onnx", graph, **named).read_bytes(),
+        np.random.default_rng(0),
+    )
+    refusals, trials = [], 100 + 10 * SWEEP
+    for _ in range(trials):
+        damaged = bytearray(data)
+        damaged[random.integers(len(data))] ^= 1 << random.integers(8)
+        (tmp_path / "m.onnx").write_bytes(damaged)
+        try:
+            tk.compile(tmp_path / "m.onnx")
+        except (ModelError, InputError) as error:
+            refusals.append(str(error))
+    assert 30 < len(refusals) < trials
+    assert not list(filter(LEAKS.search, refusals))
 
 
 def test_every_unsupported_tflite_operator_is_listed(tmp_path):

@@ -19,7 +19,7 @@ def path(tmp_path_factory):
 def assert_agrees(path, shape, random):
     inputs = [random.normal(size=(2, *shape)).astype(np.float32)]
     (expected,) = reference(path, inputs)
-    for cpu in ("generic", "cortex-m4", "cortex-m55"):
+    for cpu in ("generic", pick(random, "cortex-m4", "cortex-m4", "cortex-m7"), "cortex-m55"):
         bundle = tk.compile(path, cpu, name="m")
         general = [each["name"] for each in bundle.manifest["layers"] if each["kernel"] == "TOPI"]
         assert all("Transpose for" in name for name in general)

@@ -48,6 +48,7 @@ def test_without_an_fpu(tmp_path):
     graph = "(float[8,16] x) => (float[8,16] y) { y = MatMul(x, w) }"
     model = onnx_model(tmp_path / "m.onnx", graph, w=noise(16, 16))
     assert "VMUL" in kernel(tk.compile(model, "cortex-m4"))
+    assert "VMLA" in kernel(tk.compile(model, "cortex-m7"))
     plain = tk.Hardware(13, 4, False, 4, 0, 0, None, None)
     assert "portable" in kernel(tk.compile(model, "cortex-m4", hardware=plain))
 

@@ -10,6 +10,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from tensorkiln.compiler.codegen.approximations import APPROXIMATIONS
 from tensorkiln.compiler.codegen.literals import c_type, float_literal
 from tensorkiln.compiler.ir.graph import DEVICE_TYPES, Expr
 from tensorkiln.compiler.kernels.builder import SPAN
@@ -172,6 +173,8 @@ class ExpressionPrinter:
     def _libm(self, name: str, node: Expr, arguments: list[Expr]) -> Text:
         if name not in LIBM:
             raise UnsupportedError(f"it needs the function {name}, which C's library lacks")
+        if name in APPROXIMATIONS and arithmetic_type(node) == "float32":
+            return self._apply(self._link(APPROXIMATIONS[name]), *arguments)
         return self._apply(f"{name}f" if arithmetic_type(node) == "float32" else name, *arguments)
 
     def _apply(self, function: str, *arguments: Expr) -> Text:

@@ -2,6 +2,7 @@
 
 from tensorkiln.compiler.importers.onnx.importer import import_onnx
 from tensorkiln.compiler.importers.tflite.importer import import_tflite
+from tensorkiln.compiler.ir import budget
 from tensorkiln.compiler.ir.graph import Model
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
@@ -9,4 +10,5 @@ from tensorkiln.options import Options
 
 def import_model(file: ModelFile, options: Options) -> Model:
     importer = {"onnx": import_onnx, "tflite": import_tflite}[file.format]
-    return importer(file, options.shapes)
+    budget.start()
+    return importer(file, options)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.compiler.ir import operators
+from tensorkiln.compiler.ir import budget, operators
 from tensorkiln.compiler.ir.formula import Recipe
 from tensorkiln.compiler.ir.graph import Graph, Node, Operation, Origins, Tensor, moved, require
 from tensorkiln.compiler.ir.layers import Elementwise, Layer, Loop
@@ -50,9 +50,9 @@ class Builder:
             result = selected[0].like(result.shape)
         else:
             inputs = list(map(self.codes, inputs))
-        are_known = all(each.data is not None for each in inputs)
-        if are_known and operator.in_numpy(*(each.known for each in inputs)) is not None:
-            return moved(operator.in_numpy, *inputs)  # type: ignore[arg-type]
+        if all(each.data is not None for each in inputs) and operator.has_numpy:
+            budget.spend(0 if isinstance(operator, operators.Reshape) else result.count)
+            return moved(operator.in_numpy, *inputs)
         return self.add(operator, inputs, result)
 
     def reinterpret(self, value: Tensor, like: Tensor) -> Tensor:

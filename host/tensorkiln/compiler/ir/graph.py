@@ -41,10 +41,11 @@ class Quantization:
 
     scales: Array
     zero_points: Array
+    bits: int = 8  # 4 for codes that flash should hold two to a byte
 
     @classmethod
-    def of(cls, scales: Any, zero_points: Any = 0) -> Self:
-        return cls(np.asarray(scales, np.float64), np.asarray(zero_points, np.int64))
+    def of(cls, scales: Any, zero_points: Any = 0, bits: int = 8) -> Self:
+        return cls(np.asarray(scales, np.float64), np.asarray(zero_points, np.int64), bits)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Quantization) and all(
@@ -152,7 +153,8 @@ def _moved_quantization(move: Callable[..., Array], constants: Sequence[Tensor])
                 values = head
         return values.reshape(()) if values.size == 1 else values
 
-    return Quantization(shrunk("scales"), shrunk("zero_points"))
+    bits = max(each.quantization.bits for each in constants if each.quantization)
+    return Quantization(shrunk("scales"), shrunk("zero_points"), bits)
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,7 @@ class Weighted(Windowed):
     # How often a kernel goes over the image, each time with its share of the filters.
     passes: int = field(default=1, kw_only=True)
     sum_dtype: str = field(default="float32", kw_only=True)
+    is_packed: bool = field(default=False, kw_only=True)  # flash holds its weights in four bits
     scales: Array | None = field(default=None, kw_only=True)  # [filter], of int8 under float sums
 
     @property
@@ -169,7 +170,7 @@ class Weighted(Windowed):
 
     @property
     def is_int8(self) -> bool:
-        return self.dtypes == ("int8", "int8")
+        return self.dtypes == ("int8", "int8") and self.weights.dtype == np.int8
 
     def upright(self) -> Self:
         if (window := self.window.upright()) is self.window:
@@ -190,7 +191,7 @@ class FloatConv(Weighted):
 
 @dataclass(frozen=True, eq=False)
 class Conv(Weighted):
-    """With int8 weights. The bias, the multipliers and the shifts are int64 [filter].
+    """With int8 or int16 weights. The bias, the multipliers and the shifts are int64 [filter].
 
     They are a `Factor` for sums in int32, and `narrowed` for those in int64, which round once.
     """
@@ -365,6 +366,33 @@ class Softmax(Layer):
     @property
     def results(self) -> Tensors:
         return flat(self.output_dtype, self.rows * self.depth)
+
+
+@dataclass(frozen=True)
+class Product(Layer):
+    """A batch of [rows, depth] by [columns, depth]: dot products of two activations' rows."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    dtype: str  # float32, or int8 for sums in int32
+    zero_points: tuple[int, int] = (0, 0)
+
+    @property
+    def operands(self) -> Tensors:
+        return tuple(
+            Tensor(self.dtype, (self.batch, n, self.depth)) for n in (self.rows, self.columns)
+        )
+
+    @property
+    def results(self) -> Tensors:
+        dtype = "float32" if self.dtype == "float32" else "int32"
+        return (Tensor(dtype, (self.batch, self.rows, self.columns)),)
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.results[0].count * self.depth
 
 
 @dataclass(frozen=True)

@@ -39,9 +39,13 @@ class Operator(Operation):
         """The operator that does the same to inputs and a result that are all so transposed."""
         return None
 
-    def in_numpy(self, *inputs: Array) -> Array | None:
+    def in_numpy(self, *inputs: Array) -> Array:
         """For an operator that only rearranges its inputs, so that constants fold at once."""
-        return None
+        raise NotImplementedError
+
+    @property
+    def has_numpy(self) -> bool:
+        return type(self).in_numpy is not Operator.in_numpy
 
 
 @dataclass(frozen=True, eq=False)

@@ -164,6 +164,17 @@ class Cursor:
         self.position = position
 
     @contextlib.contextmanager
+    def until(self, distance: int, spare: str, slot: str) -> Iterator[None]:
+        """A loop with no counter, which ends when the pointer has moved so far."""
+        self._asm.add(spare, distance, self.register)
+        self._asm(f"str {spare}, {slot}")
+        top = self._asm.label()
+        yield
+        self._asm(f"ldr {spare}, {slot}")
+        self._asm(f"cmp {spare}, {self.register}")
+        self._asm(f"bne {top}")
+
+    @contextlib.contextmanager
     def advancing(self, step: int) -> Iterator[None]:
         """Around a loop's body, after which offsets count from `step` further on."""
         start = self.position

@@ -15,6 +15,7 @@ from tensorkiln.compiler.ir.graph import Tensor, reason_for
 from tensorkiln.compiler.ir.layers import Fused
 from tensorkiln.compiler.kernels.compact import WIDENERS, read_compactly
 from tensorkiln.compiler.kernels.guards import guard_against_data
+from tensorkiln.compiler.kernels.opaque import revealed, with_opaque_data
 from tensorkiln.compiler.kernels.program import Buffer, Kernel
 from tensorkiln.errors import UnsupportedError
 
@@ -24,7 +25,7 @@ MAX_LOCAL_BYTES = 32  # anything larger goes to the arena, not on the stack
 def general_kernel(layer: Fused, compact: Mapping[int, Tensor]) -> Kernel:
     """`compact` are the arguments that are stored in another form than the function reads."""
     try:
-        module = _remove_blocks(_schedule(layer.function))
+        module = _remove_blocks(_schedule(with_opaque_data(layer.function)))
         guarded, helpers = guard_against_data(module["main"])
         guarded, scales = read_compactly(guarded, compact)
         module = _run(
@@ -39,7 +40,7 @@ def general_kernel(layer: Fused, compact: Mapping[int, Tensor]) -> Kernel:
         raise UnsupportedError(reason_for(error)) from error
     helpers += tuple(WIDENERS.values())
     return _with_scratch(
-        Kernel(layer.name, "TOPI", module["main"], scales, helpers, layer.multiply_adds)
+        Kernel(layer.name, "TOPI", revealed(module["main"]), scales, helpers, layer.multiply_adds)
     )
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -21,6 +21,7 @@ from tensorkiln.compiler.kernels.cost import (
 )
 from tensorkiln.compiler.kernels.family import Generator
 from tensorkiln.compiler.kernels.moves import emit_pad
+from tensorkiln.compiler.kernels.nibbles import EXPAND, compressed
 from tensorkiln.compiler.kernels.program import Candidate, Kernel, schedule_key
 from tensorkiln.compiler.kernels.rows import suits_rows
 from tensorkiln.compiler.kernels.tiling import Tile
@@ -47,9 +48,13 @@ def tiled(tiles: Callable[[L, Hardware], Iterator[Tile]]) -> Generator:
                 if not is_promising and form.window != layer.window:
                     break
                 ways = [(1, False), *(_ways_past_flash(tile, hardware) if is_promising else ())]
+                if layer.is_packed:  # they are expanded as they are staged
+                    ways = [
+                        (n, True) for n in _divisors(form, (256, 128, 64, 32, *_PASSES[::-1], 1))
+                    ]
                 for way, share in itertools.product(ways, tile.shares if tile.unroll else (1,)):
                     candidate = _Nest(tile, share, *way).candidate(layer, hardware)
-                    is_least = tile.pixels == 1 and form is layer and way == (1, False)
+                    is_least = tile.pixels == 1 and form is layer and way == ways[0]
                     if is_least or candidate.scratch_bytes <= (hardware.ram_bytes or math.inf):
                         yield candidate
 
@@ -66,11 +71,16 @@ def _forms(layer: L) -> Iterator[L]:
         yield _ungrouped(layer)
 
 
+def _divisors(layer: Weighted, passes: Sequence[int]) -> list[int]:
+    """Those that leave each pass whole pairs of filters."""
+    return [n for n in passes if n == 1 or (layer.groups == 1 and layer.filters % (2 * n) == 0)]
+
+
 def _ways_past_flash(tile: Tile, hardware: Hardware) -> Iterator[tuple[int, bool]]:
     """Passes, and whether each is staged. Either way, a weight is read from flash only once."""
     layer = tile.layer
     if hardware.flash_wait_states and layer.window.positions > tile.pixels:
-        divisors = [n for n in _PASSES if layer.groups == 1 and layer.filters % (2 * n) == 0]
+        divisors = _divisors(layer, _PASSES)
         cached = [n for n in divisors if layer.weights.nbytes / n <= cached_constants(hardware)]
         yield from ((n, False) for n in cached[:2])
         yield from ((n, True) for n in (1, *divisors) if n == 1 or layer.filters >= 8 * n)
@@ -160,14 +170,14 @@ class _Nest:
             image = Place(k.scratch("padded", pad.dtype, pad.results[0].count))
             emit_pad(k, pad, tile.patches.mover, source, image)
             source = image
-        weights, size = Place(k.constant("weights", packed)), packed.size // layer.parts
+        size = packed.size // layer.parts
+        if layer.is_packed:
+            packed = compressed(np.ascontiguousarray(packed).view(np.int8).reshape(self.passes, -1))
+        weights = Place(k.constant("weights", packed))
         with k.loop("pass", layer.passes) as turn:
-            weights += turn * size
+            weights += turn * (packed.size // self.passes)
             if self.is_staged:
-                stage = Place(k.scratch("stage", str(weights.buffer.dtype), layer.groups * size))
-                mover = tile.patches.mover.for_multiples(size * stage.itemsize)
-                mover.copy(k, stage, weights, layer.groups * size)
-                weights = stage
+                weights = _staged(k, tile, weights, layer.groups * size)
             with k.loop("tile", -(-positions // pixels)) as index:
                 first = index * pixels
                 if positions % pixels:  # the last tile steps back, to be whole
@@ -178,6 +188,18 @@ class _Nest:
                     output = result + first * layer.output_step + part * layer.group_filters
                     tile.emit(k, patches, weights + group * size, output, part)
         return k.finish("conv", method, given.multiply_adds)
+
+
+def _staged(k: KernelBuilder, tile: Tile, weights: Place, count: int) -> Place:
+    if not tile.layer.is_packed:
+        stage = Place(k.scratch("stage", str(weights.buffer.dtype), count))
+        tile.patches.mover.for_multiples(count * stage.itemsize).copy(k, stage, weights, count)
+        return stage
+    dtype = tile.packed().dtype
+    words = -(-count * dtype.itemsize // 4)
+    stage = Place(k.scratch("stage", dtype.name, 4 * words // dtype.itemsize))
+    k.call(EXPAND, weights.pointer(), stage.pointer(), words)
+    return stage
 
 
 def _padding(given: Weighted, form: Weighted) -> Pad | None:

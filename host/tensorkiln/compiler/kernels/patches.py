@@ -165,7 +165,7 @@ class Patches:
 
 
 class Widened(Patches):
-    """Patches of int8 as pairs of 16-bit lanes, interleaved word by word.
+    """Patches of integers as pairs of 16-bit lanes, interleaved word by word.
 
     Elements are widened in units. The whole units of every run come first, and the few elements
     that are left over from each come last.
@@ -228,7 +228,7 @@ class Widened(Patches):
             super()._padded(k, to, patch, at)
             return
         # Units straddle taps, so the padding is put in first.
-        copy = Place(k.scratch("patch", "int8", self.length))
+        copy = Place(k.scratch("patch", self.layer.dtypes[0], self.length))
         Patches(self.layer, 1, self.mover)._padded(k, copy, patch, at)
         self._whole(k, to, Patch(copy, self._window.columns.taps * self._depth, self._depth))
 

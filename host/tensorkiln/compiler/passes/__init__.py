@@ -15,7 +15,9 @@ from tensorkiln.compiler.passes.float_formulas import fuse_float_formulas
 from tensorkiln.compiler.passes.layout import choose_layouts
 from tensorkiln.compiler.passes.lowering import lower_arithmetic, lower_structure
 from tensorkiln.compiler.passes.padding import fold_padding
+from tensorkiln.compiler.passes.phases import split_into_phases
 from tensorkiln.compiler.passes.quantization import absorb_conversions
+from tensorkiln.compiler.passes.tables import tabulate
 from tensorkiln.compiler.passes.tvm_fusion import fuse_with_tvm
 from tensorkiln.compiler.passes.weights import store_weights
 from tensorkiln.options import Options
@@ -31,8 +33,10 @@ def _optimized(options: Options, graph: Graph) -> Graph:
         fuse_epilogues,
         absorb_conversions,
         choose_layouts,
+        split_into_phases,
         lower_arithmetic,
         partial(lower_structure, optimize_body=partial(_optimized, options)),
+        tabulate,
         fold_padding,
         simplify_constant_filters,
         remove_dead_channels,

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.compiler.ir import operators
 from tensorkiln.compiler.ir.builder import Builder
-from tensorkiln.compiler.ir.graph import Graph, Node, Quantization, Tensor
+from tensorkiln.compiler.ir.graph import Graph, Node, Tensor
 from tensorkiln.compiler.ir.operators import Convert, Operator, Padding, Pointwise
 
 _MAY_HAVE_INTEGER_LAYERS = (
@@ -41,7 +41,7 @@ def _signed(tensor: Tensor) -> Tensor:
     if not (tensor.dtype.startswith("uint") and tensor.quantization):
         return tensor
     offset, dtype = np.iinfo(tensor.dtype).max // 2 + 1, tensor.dtype.removeprefix("u")
-    shifted = Quantization(tensor.quantization.scales, tensor.quantization.zero_points - offset)
+    shifted = replace(tensor.quantization, zero_points=tensor.quantization.zero_points - offset)
     if tensor.data is None:
         return Tensor(dtype, tensor.shape, shifted)
     return Tensor.constant((tensor.data.astype(np.int64) - offset).astype(dtype), shifted)

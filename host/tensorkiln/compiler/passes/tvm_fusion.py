@@ -8,6 +8,7 @@ import tvm_ffi
 from tvm import relax, s_tir, tirx
 from tvm.relax import transform
 
+from tensorkiln.compiler.ir import budget, operators
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import Expr, Graph, Node, Origins, Tensor, reason_for, require
 from tensorkiln.compiler.ir.layers import Fused, Layer
@@ -45,6 +46,7 @@ class _Fusion:
         self._graph, self._problems = graph, list[tuple[str, str]]()
         self._layers: dict[str, Node] = {}  # by symbol
         self._origins: dict[str, Origins] = {}  # by TIR function
+        self._charge_for_folding()
         self._module, self._sources = module_of(graph, self._call)
 
     def run(self) -> Graph:
@@ -78,6 +80,19 @@ class _Fusion:
         self._layers[symbol := f"layer.{len(self._layers)}"] = node
         types = [relax.TensorType(each.shape, each.dtype) for each in node.outputs]
         return relax.call_dps_packed(symbol, relax.Tuple(list(inputs)), types)
+
+    def _charge_for_folding(self) -> None:
+        known = set[Tensor]()
+        for node in self._graph.nodes:
+            is_known = all(each in known or each.data is not None for each in node.inputs)
+            if is_known and not isinstance(node.operation, Layer):
+                known.update(node.outputs)
+                elements = sum(each.count for each in node.outputs)
+                try:
+                    budget.spend(elements, elements * _terms(node))
+                except UnsupportedError as error:
+                    self._refuse(node.origins, str(error))
+                    self._check()
 
     def _refuse(self, origins: Origins, reason: str) -> None:
         self._problems += [(str(origin), reason) for origin in origins]
@@ -155,6 +170,16 @@ class _Fusion:
             builder.add(layer, inputs, *results)
             values[binding.var] = results if is_tuple else results[0]
         return builder.graph(self._graph.inputs, read(main.body.body))
+
+
+def _terms(node: Node) -> int:
+    """How many values go into one element of its result, at most."""
+    operator, largest = node.operation, max((each.count for each in node.inputs), default=1)
+    if isinstance(operator, operators.OnElements | operators.Move) or operator.selected(1):
+        return 1
+    if isinstance(operator, operators.OnImages):
+        return operator.window.taps * operator.window.channels
+    return max(math.isqrt(largest), largest // max(node.result.count, 1))
 
 
 def _checked(node: Node, call: Expr) -> Expr:

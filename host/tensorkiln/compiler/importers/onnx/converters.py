@@ -8,11 +8,13 @@ from typing import Any, Literal
 
 import numpy as np
 import onnx
+from tvm import relax
 
 from tensorkiln.compiler.importers import scans
 from tensorkiln.compiler.ir import operators
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import Quantization, Tensor, require
+from tensorkiln.compiler.ir.relax_bridge import emit
 from tensorkiln.compiler.ir.windows import Axis, Window
 
 _CODE_TYPES = ("int8", "uint8", "int16", "uint16")
@@ -66,11 +68,26 @@ def _dequantize(call: Call) -> Tensor | None:
     if source.data is not None:
         is_packed = source.dtype in ("int2", "uint2", "int4", "uint4")
         codes = source.data.astype(np.int8) if is_packed else source.data
-        return Tensor.constant(codes, quantization).widened()
+        return Tensor.constant(codes, replace(quantization, bits=4 if is_packed else 8)).widened()
     if source.dtype not in _CODE_TYPES or quantization.scales.size > 1:
         return None
     coded = call.builder.reinterpret(source, Tensor(source.dtype, source.shape, quantization))
     return call.builder.convert(coded, Tensor("float32", ()))
+
+
+def _dynamic_quantize(call: Call) -> list[Tensor]:
+    """Over the range of the data and 0. Where that is empty the scale is 1, as in ONNX Runtime."""
+
+    def compute(x: Any) -> list[Any]:
+        op, (zero, one, top) = relax.op, (relax.const(n, "float32") for n in (0, 1, 255))
+        emitted = relax.BlockBuilder.current().emit
+        low, high = emitted(op.minimum(op.min(x), zero)), emitted(op.maximum(op.max(x), zero))
+        scale = emitted(op.where(op.equal(low, high), one, (high - low) / top))
+        offset = emitted(op.round(op.clip(op.negative(low / scale), 0, 255)))
+        codes = op.clip(op.round(x / scale) + offset, 0, 255)
+        return [op.astype(codes, "uint8"), scale, op.astype(offset, "uint8")]
+
+    return list(emit(call.builder, compute, call.inputs[0]))
 
 
 def _axes(call: Call, taps: Sequence[int]) -> list[tuple[Axis, int]]:
@@ -167,6 +184,14 @@ def _clip(call: Call) -> Tensor | None:
     return call.builder.add(clip, [source], source.like())
 
 
+def _cast(call: Call) -> Tensor | None:
+    """For our own expansions, where the value `fits`. TVM's cast is slow, since it wraps."""
+    if not call.attributes.get("fits"):
+        return None
+    result = Tensor("int32", call.inputs[0].shape)
+    return call.builder.on_codes(operators.Pointwise("cast", ("int32",)), call.inputs, result)
+
+
 def _prelu(call: Call) -> Tensor:
     source = call.inputs[0]
     result = Tensor(source.dtype, source.shape)
@@ -218,10 +243,12 @@ KEEPING_STORAGE: dict[str, Callable[[Call], Any]] = {
 }
 CONVERTERS: dict[str, Callable[[Call], Any]] = {
     "AveragePool": partial(_pool, "average"),
+    "Cast": _cast,
     "Clip": _clip,
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
     "CumSum": _cumsum,
+    "DynamicQuantizeLinear": _dynamic_quantize,
     "MaxPool": partial(_pool, "max"),
     "Pad": _pad,
     "PRelu": _prelu,

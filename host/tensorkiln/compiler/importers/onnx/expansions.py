@@ -72,6 +72,18 @@ def _conv(s: Expansion) -> str:
     return s.quantized(s("Conv", s.real(0), s.real(3, 0), *s.real_bias(8), **s.attributes), 6)
 
 
+def _conv_integer(s: Expansion) -> str:
+    """In float, whose sums are exact up to 2**24."""
+    x, weights, x_zero, weight_zero = s.inputs[:4]
+    image, one = s("Cast", x, to=onnx.TensorProto.FLOAT), s.constant(1)
+    if x_zero:
+        image = s("Sub", image, s("Cast", x_zero, to=onnx.TensorProto.FLOAT))
+    if weight_zero:
+        one = s("Expand", one, s("Shape", weight_zero))
+    filters = s("DequantizeLinear", weights, one, weight_zero, axis=0)
+    return s("Cast", s("Conv", image, filters, **s.attributes), to=onnx.TensorProto.INT32, fits=1)
+
+
 def _gemm(s: Expansion) -> str:
     weights = s.real(3, axis=0 if s.attributes.get("transB") else 1)
     alpha = s.attributes.get("alpha", 1.0)  # it scales the bias too
@@ -140,6 +152,7 @@ EXPANSIONS: dict[str, Callable[[Expansion], str]] = {
     "LinearRegressor": _linear_regressor,
     "Normalizer": _normalizer,
     "Scaler": _scaler,
+    "ConvInteger": _conv_integer,
     "QGemm": _gemm,
     "QLinearAdd": _binary("Add"),
     "QLinearConcat": _concat,

@@ -1,20 +1,26 @@
 """Works out nodes on constants and shapes at once, so that what follows can rely on them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx
+from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
-from tensorkiln.compiler.ir.graph import Tensor, require
-from tensorkiln.model_file import MAX_ELEMENTS
+from tensorkiln.compiler.ir import budget
+from tensorkiln.compiler.ir.graph import Tensor
 from tensorkiln.tensors import Array
 
 _OF_SHAPES = ("Shape", "Size")
 # In older opsets, ONNX's evaluator trains the first, and applies the others along one axis only.
 _EVALUATED_SINCE = {"BatchNormalization": 14, "Hardmax": 13, "LogSoftmax": 13, "Softmax": 13}
 _NOT_CONSTANT = ("Bernoulli", "Dropout", "Loop", "Multinomial", "Random", "Scan", "Sequence")
+_FREE = (*_OF_SHAPES, "Constant", "Flatten", "Reshape", "Squeeze", "Unsqueeze")
+# The evaluator loops over these in Python, so large ones are left to TVM.
+_SLOW = ("Conv", "ConvInteger", "ConvTranspose", "Pool", "Resize", "Sample", "Align", "DFT", "STFT")
+_MOST_SLOW_ELEMENTS = 2**10
 
 
 def folded(node: onnx.NodeProto, inputs: Sequence[Any], opset: int) -> list[Array] | None:
@@ -27,10 +33,38 @@ def folded(node: onnx.NodeProto, inputs: Sequence[Any], opset: int) -> list[Arra
         arrays = [np.broadcast_to(False, inputs[0].shape)]
     if any(name and array is None for name, array in zip(node.input, arrays, strict=True)):
         return None
-    if node.op_type in ("ConstantOfShape", "Expand", "Tile") and (sizes := arrays[-1]) is not None:
-        require(np.prod(sizes, dtype=float) <= MAX_ELEMENTS, "its result is too large")
+    if node.op_type not in _FREE:
+        elements = _elements(node, arrays, opset)
+        largest = max((array.size for array in arrays if array is not None), default=0)
+        if node.op_type.endswith(_SLOW) and max(elements, largest) > _MOST_SLOW_ELEMENTS:
+            return None
+        is_product = node.op_type.startswith(("MatMul", "Gemm", "Einsum"))
+        budget.spend(elements, elements * math.isqrt(largest) if is_product else 0)
     results = _evaluate(node, arrays, opset)
     return results if all(isinstance(result, np.ndarray) for result in results) else None
+
+
+def _elements(node: onnx.NodeProto, arrays: Sequence[Any], opset: int) -> int:
+    """Of its results, without computing them. A size that ONNX cannot tell is that of an input."""
+    given = {name: array for name, array in zip(node.input, arrays, strict=True) if name}
+    types = {
+        name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in given.items()
+    }
+    data = {name: onnx.numpy_helper.from_array(x) for name, x in given.items() if x.size <= 64}
+    largest = max((x.size for x in given.values()), default=1)
+    try:
+        schema = onnx.defs.get_schema(node.op_type, opset)
+        results = onnx.shape_inference.infer_node_outputs(schema, node, types, data).values()
+    except (onnx.defs.SchemaError, onnx.checker.ValidationError):  # as for types of later opsets
+        return int(largest)
+    shapes = [each.tensor_type.shape.dim for each in results]
+    return sum(
+        math.prod(axis.dim_value for axis in axes)
+        if all(axis.HasField("dim_value") for axis in axes)
+        else largest
+        for axes in shapes
+    )
 
 
 def _evaluate(node: onnx.NodeProto, arrays: Sequence[Any], opset: int) -> list[Any]:

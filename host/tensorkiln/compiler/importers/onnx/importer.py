@@ -23,25 +23,31 @@ from tensorkiln.compiler.importers.onnx.tvm_converters import (
     check_known,
     convert_with_tvm,
 )
+from tensorkiln.compiler.ir import budget
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import Model, Origin, Tensor, reason_for, require
 from tensorkiln.errors import InputError, ModelError, UnsupportedError, summary
 from tensorkiln.model_file import MAX_NESTING, MAX_NODES, ModelFile
+from tensorkiln.options import Options
 from tensorkiln.tensors import Shape, TensorSpec
 
 OUR_OWN = frozenset([*EXPANSIONS, *CELLS, "If"])
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+_UNKNOWN_CONDITION = (
+    "its condition must be known at compile time; if an input decides it, "
+    "fix that with --constant NAME=VALUE"
+)
 _EXPANSION_OPSET = 18  # in which expansions are written
 
 
-def import_onnx(file: ModelFile, shapes: Mapping[str, Shape]) -> Model:
+def import_onnx(file: ModelFile, options: Options) -> Model:
     model = file.load_onnx()
     versions = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
     if not model.graph.output:
         raise ModelError(f"{file.path} is not a valid ONNX model: it has no outputs")
     if len(model.graph.node) > MAX_NODES:
         raise ModelError(f"{file.path} has over {MAX_NODES:,} nodes")
-    inputs = _inputs(model.graph, shapes)
+    inputs = _inputs(model.graph, options.shapes)
     # TVM's importer prints and warns about what we report ourselves.
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         importer = _Importer(
@@ -89,6 +95,7 @@ def _inputs(proto: onnx.GraphProto, shapes: Mapping[str, Shape]) -> list[TensorS
         code = value.type.tensor_type.elem_type
         if code not in onnx.helper.get_all_tensor_dtypes() or code == onnx.TensorProto.STRING:
             raise UnsupportedError(f"input {value.name!r} is not a tensor of numbers")
+        require("complex" not in _dtype(code), f"input {value.name!r} has complex numbers")
         specs.append(TensorSpec(value.name, _dtype(code), _shape(value, shapes.get(value.name))))
     return specs
 
@@ -143,6 +150,7 @@ class _Importer:
                 self._values[tensor.name] = Tensor.constant(onnx.numpy_helper.to_array(tensor))
             except (ValueError, TypeError, KeyError):
                 raise ModelError(f"the model's constant {tensor.name!r} is corrupt") from None
+            budget.allow_for(self._values[tensor.name].count)
 
     def _convert_all(self, proto: onnx.GraphProto) -> None:
         problems: list[tuple[str, str]] = []
@@ -194,7 +202,7 @@ class _Importer:
         return own or convert_with_tvm(builder, node, inputs, opset)
 
     def _take_branch(self, node: onnx.NodeProto, condition: Tensor, depth: int) -> list[Tensor]:
-        require(condition.data is not None, "its condition must be known at compile time")
+        require(condition.data is not None, _UNKNOWN_CONDITION)
         require(depth < MAX_NESTING, f"branches are nested more than {MAX_NESTING} deep")
         branch = attributes_of(node)["then_branch" if condition.data else "else_branch"]
         self._add_initializers(branch)
@@ -217,4 +225,5 @@ class _Importer:
         if name not in self._values:
             raise ModelError(f"no node computes the output {name!r}")
         require(isinstance(value := self._values[name], Tensor), f"output {name!r} is no tensor")
+        require("complex" not in value.dtype, f"output {name!r} has complex numbers")
         return value  # type: ignore[no-any-return]

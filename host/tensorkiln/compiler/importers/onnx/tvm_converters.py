@@ -21,10 +21,10 @@ _CONVERTERS = onnx_frontend._get_convert_map()
 KNOWN = frozenset(_CONVERTERS) - {
     "AllClassNMS",  # these two have outputs of a size that depends on the data
     "NonMaxSuppression",
-    "DynamicQuantizeLinear",  # these two divide by zero on a constant input
-    "MeanVarianceNormalization",
+    "MeanVarianceNormalization",  # it divides by zero on a constant input
 }
 _GIVE_SEQUENCES = "SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SplitToSequence"
+_MOST_PIECES = 1000
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 # These repeat what the inputs say, or matter only in training or for float8.
 _REDUNDANT = {"kernel_shape", "momentum", "num_outputs", "ratio", "saturate", "seed", "is_test"}
@@ -105,6 +105,11 @@ def convert_with_tvm(builder: Builder, node: onnx.NodeProto, inputs: list[Any], 
 def _check_use(node: onnx.NodeProto, inputs: list[Any]) -> None:
     what, applies = _MISREAD.get(node.op_type, ("", lambda *_: False))
     require(not applies(attributes_of(node), inputs), f"{what} is not supported")
+    if node.op_type == "SplitToSequence":
+        length, sizes = inputs[0].shape[attributes_of(node).get("axis", 0)], (*inputs, None)[1]
+        size = sizes.known.item() if sizes and not sizes.shape else 1
+        pieces = sizes.count if sizes and sizes.shape else length // size
+        require(pieces <= _MOST_PIECES, f"it gives more than {_MOST_PIECES:,} pieces")
     if node.op_type.startswith(("Reduce", "Gemm", "MatMul")):
         require(0 not in inputs[0].shape, "reducing an empty tensor is not supported")
 

@@ -145,6 +145,16 @@ def resize_bilinear(scope: Scope, op: FileOperator) -> Tensor:
     return scope.compute(op, resize, [scope[op.inputs[0]]], op.result.shape)
 
 
+def without_bits(scope: Scope, op: FileOperator) -> Tensor:
+    inputs = scope.operands(op)
+    shape = np.broadcast_shapes(*(x.shape for x in inputs))
+    return scope.compute_real(op, Pointwise(WITHOUT_BITS[op.kind]), inputs, shape)
+
+
+# TensorFlow Lite Micro has no integer kernel for these.
+WITHOUT_BITS = {"NEG": "negative", "POW": "power"} | {
+    kind: kind.lower() for kind in "CEIL COS FLOOR ROUND SIN SQRT SQUARE".split()
+}
 _CLIP = Pointwise("clip")
 _POINTWISE = {
     "LOGISTIC": Pointwise("sigmoid"),

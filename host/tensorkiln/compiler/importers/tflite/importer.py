@@ -1,7 +1,6 @@
 """Walks a TFLite subgraph, and finds each operator its converter."""
 
 import contextlib
-from collections.abc import Mapping
 from typing import Any
 
 from tvm import relax
@@ -21,18 +20,16 @@ from tensorkiln.compiler.importers.tflite.tvm_converters import convert_with_tvm
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import Model, Tensor, reason_for, require
 from tensorkiln.compiler.ir.relax_bridge import emit
-from tensorkiln.errors import InputError, ModelError, UnsupportedError
+from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.model_file import ModelFile
-from tensorkiln.tensors import Shape
+from tensorkiln.options import Options
 
 
-def import_tflite(file: ModelFile, shapes: Mapping[str, Shape]) -> Model:
+def import_tflite(file: ModelFile, options: Options) -> Model:
     subgraphs = read_subgraphs(file)
-    inputs, outputs = subgraphs[0].inputs, subgraphs[0].outputs
-    fixed = {tensor.name: tensor.shape for tensor in inputs}
-    if any(fixed.get(name) != shape for name, shape in shapes.items()):
-        listed = ", ".join(str(tensor.spec) for tensor in inputs)
-        raise InputError(f"--shape cannot change a TFLite model's inputs, which are {listed}")
+    outputs = subgraphs[0].outputs
+    open_shapes.fix_inputs(subgraphs[0].inputs, options.shapes)
+    inputs = subgraphs[0].inputs
     if len(set(inputs)) != len(inputs) or not outputs:
         raise ModelError(f"{file.path} lists an input twice, or has no outputs")
     for tensor in inputs + outputs:
@@ -63,7 +60,7 @@ def _convert_all(scope: Scope, inputs: list[Tensor]) -> list[Tensor]:
             for tensor, value in zip(op.outputs, results, strict=bool(results)):
                 scope.values[tensor.index] = _as_declared(builder, tensor, value)
         except Exception as error:
-            _refuse(scope, op, reason_for(error))
+            _refuse(scope, op, reason_for(error) + open_shapes.hint(scope.subgraphs[0].inputs))
     return [scope[tensor] for tensor in subgraph.outputs]
 
 
@@ -85,6 +82,8 @@ def _converter(op: FileOperator) -> Converter:
         require(not tensor.obstacle, str(tensor.obstacle))
     if converter := ANY_TYPE.get(op.kind) or tensor_lists.CONVERTERS.get(op.kind):
         return converter
+    if op.is_quantized and op.kind in arithmetic.WITHOUT_BITS:
+        return arithmetic.without_bits
     if op.kind in movement.ON_RAW_CODES or not op.is_quantized:
         return unquantized.CONVERTERS.get(op.kind, convert_with_tvm)
     is_resize = op.kind == "RESIZE_BILINEAR"

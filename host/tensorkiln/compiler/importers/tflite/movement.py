@@ -15,7 +15,7 @@ from tensorkiln.tensors import round_half_away
 # These only choose among codes, so TVM's conversion for plain integers is exact.
 ON_RAW_CODES = frozenset(
     """ARG_MAX ARG_MIN BROADCAST_TO DEPTH_TO_SPACE GATHER GATHER_ND MAXIMUM MINIMUM PACK
-    REDUCE_MAX REDUCE_MIN REVERSE_V2 SELECT SELECT_V2 SLICE SPACE_TO_DEPTH TILE TOPK_V2
+    REDUCE_MAX REDUCE_MIN REVERSE_V2 SELECT SELECT_V2 SPACE_TO_DEPTH TILE TOPK_V2
     TRANSPOSE
     """.split()
 )
@@ -146,9 +146,33 @@ def updated(scope: Scope, whole: Tensor, piece: Tensor, corner: Tensor) -> Tenso
     return result
 
 
+def _slice(scope: Scope, op: FileOperator) -> Tensor:
+    source, corner, sizes = (scope[tensor] for tensor in op.inputs)
+    is_sized = sizes.data is not None and (corner.data is not None or sizes.data.min() >= 0)
+    require(is_sized, "the shape of its result depends on the data")
+    if corner.data is not None:
+        parts = zip(corner.data.tolist(), sizes.known.tolist(), source.shape, strict=True)
+        ranges = [range(at, whole if size < 0 else at + size) for at, size, whole in parts]
+        is_inside = all(
+            0 <= r.start <= r.stop <= n for r, n in zip(ranges, source.shape, strict=True)
+        )
+        require(is_inside, "it reaches outside its input")
+        return scope.builder.slice(source, ranges)
+
+    def compute(x: Any, starts: Any) -> Any:
+        def element(*at: Any) -> Any:
+            return x[tuple(starts[axis] + i for axis, i in enumerate(at))]
+
+        return te.compute(sizes.known.tolist(), element, "section")
+
+    section: Tensor = emit_te(scope.builder, compute, source, corner)
+    return section
+
+
 CONVERTERS: dict[str, Converter] = {
     "BATCH_TO_SPACE_ND": _batch_to_space,
     "CONCATENATION": _concatenation,
+    "DENSIFY": lambda scope, op: scope[op.inputs[0]],
     "DYNAMIC_UPDATE_SLICE": lambda scope, op: updated(scope, *(scope[t] for t in op.inputs)),
     "EXPAND_DIMS": _reshape,
     "MIRROR_PAD": _mirror_pad,
@@ -156,6 +180,7 @@ CONVERTERS: dict[str, Converter] = {
     "PADV2": _pad,
     "RESHAPE": _reshape,
     "RESIZE_NEAREST_NEIGHBOR": _resize_nearest,
+    "SLICE": _slice,
     "SPACE_TO_BATCH_ND": _space_to_batch,
     "SPLIT": lambda scope, op: _pieces(scope, op, op.inputs[1], known(op.inputs[0]).item()),
     "SPLIT_V": lambda scope, op: _pieces(scope, op, op.inputs[0], known(op.inputs[2]).item()),

@@ -4,8 +4,9 @@ A model exported without a batch size writes 1 for every size that depends on it
 wherever the batch axis was merged with another.
 """
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ import numpy as np
 from tensorkiln.compiler.importers.tflite.movement import slice_ranges
 from tensorkiln.compiler.importers.tflite.reader import FileOperator, FileTensor
 from tensorkiln.compiler.importers.tflite.scope import Scope, known, required_options
+from tensorkiln.compiler.ir import budget
 from tensorkiln.compiler.ir.graph import require
+from tensorkiln.errors import InputError
 from tensorkiln.model_file import MAX_ELEMENTS
 from tensorkiln.tensors import Shape
 
@@ -33,6 +36,26 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 }
 
 
+def fix_inputs(inputs: list[FileTensor], shapes: Mapping[str, Shape]) -> None:
+    if unknown := shapes.keys() - (names := [tensor.name for tensor in inputs]):
+        raise InputError(f"--shape names {min(unknown)!r}, but the inputs are {names}")
+    for tensor in inputs:
+        sizes = itertools.zip_longest(tensor.shape, tensor.open_axes)
+        declared = ["?" if is_open else size for size, is_open in sizes]
+        if chosen := shapes.get(tensor.name):
+            settle(tensor, chosen)
+            if tensor.shape != chosen or min(chosen) < 1:
+                raise InputError(
+                    f"--shape gives {tensor.name!r} {list(chosen)}, but it is {declared}"
+                )
+
+
+def hint(inputs: list[FileTensor]) -> str:
+    """For a refusal, since a size that is left open counts as 1."""
+    names = [t.name for t in inputs if any(t.open_axes[1:]) and 1 in t.shape[1:]]
+    return f"; fix the open axes of the input with --shape {names[0]}=..." if names else ""
+
+
 def fold(scope: Scope, op: FileOperator) -> bool:
     """Makes the result a constant, if it follows from shapes alone."""
     kind = op.kind
@@ -42,6 +65,7 @@ def fold(scope: Scope, op: FileOperator) -> bool:
         data = np.array(op.inputs[0].shape)
     elif kind == "FILL" and are_known:
         settle(op.result, known(op.inputs[0]).tolist())
+        budget.spend(math.prod(op.result.shape))
         data = np.full(op.result.shape, operands[1])
     elif kind in _ARITHMETIC and are_known and any(t.is_folded for t in op.inputs):
         if op.result.is_quantized or "int" not in op.result.dtype:

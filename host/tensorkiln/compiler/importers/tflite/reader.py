@@ -10,6 +10,8 @@ import numpy as np
 import tflite
 from flatbuffers import number_types
 
+from tensorkiln.compiler.importers.tflite.buffers import decoded
+from tensorkiln.compiler.ir import budget
 from tensorkiln.compiler.ir.graph import Origin, Quantization, Tensor, require
 from tensorkiln.errors import ModelError
 from tensorkiln.model_file import MAX_ELEMENTS, MAX_NODES, ModelFile
@@ -18,9 +20,13 @@ from tensorkiln.tensors import Array, Shape, TensorSpec
 T = TypeVar("T")
 
 # What flatbuffers raises when an offset leads nowhere.
-_DAMAGE = (struct.error, IndexError, TypeError, ValueError, AttributeError)
-_BUILTIN_CODE_SLOT = 10
-_OPAQUE_TYPES = {"string", "variant", "int4", "bfloat16", "complex64", "complex128", "unknown"}
+_DAMAGE = (struct.error, LookupError, TypeError, ValueError, AttributeError)
+_BUILTIN_CODE_SLOT, _EXTERNAL_SLOT = 10, 24  # in the tables of operator codes and of tensors
+_COMPRESSED = (
+    "the model was compressed with TensorFlow Lite Micro's tool, which is not supported; "
+    "give the file from before that"
+)
+_OPAQUE_TYPES = {"string", "variant", "bfloat16", "complex64", "complex128", "unknown"}
 
 
 def enum_names(enum: type) -> dict[int, str]:
@@ -45,6 +51,7 @@ class FileTensor:
     data: Array | None
     obstacle: str | None  # why no operator can use it
     open_axes: tuple[bool, ...]  # whose sizes in `shape` are placeholders; see open_shapes
+    bits: int  # 4 for codes that the file packs two to a byte
     is_folded: bool = False  # its data follows from shapes, and is not in the file
 
     @property
@@ -63,10 +70,10 @@ class FileTensor:
         shape = [self.scales.size if each == axis else 1 for each in range(len(self.shape))]
         zero_points = self.zero_points if self.zero_points.any() else 0 * self.scales
         if self.scales.size == 1:
-            return Quantization.of(self.scales[0], zero_points[0])
+            return Quantization.of(self.scales[0], zero_points[0], self.bits)
         fits = axis >= 0 and self.scales.size == zero_points.size == self.shape[axis]
         require(fits, f"tensor {self.name!r} needs one scale, or one for each channel")
-        return Quantization.of(self.scales.reshape(shape), zero_points.reshape(shape))
+        return Quantization.of(self.scales.reshape(shape), zero_points.reshape(shape), self.bits)
 
     def declared(self) -> Tensor:
         return Tensor(self.dtype, self.shape, self.quantization)
@@ -136,6 +143,8 @@ def read_subgraphs(file: ModelFile) -> list[Subgraph]:
         if max(nodes, sum(table.TensorsLength() for table in tables) // 8) > MAX_NODES:
             raise ModelError(f"{file.path} is corrupt, or has over {MAX_NODES:,} operators")
         _within(0, len(tables))
+        notes = [model.Metadata(index).Name() for index in range(model.MetadataLength())]
+        require(b"COMPRESSION_METADATA" not in notes, _COMPRESSED)
         return [_subgraph(file, model, table) for table in tables]
     except _DAMAGE:
         raise ModelError(f"{file.path} is truncated or corrupt") from None
@@ -170,18 +179,38 @@ def _tensor(file: ModelFile, model: Any, graph: Any, index: int) -> FileTensor:
     data = obstacle = None
     if dtype in _OPAQUE_TYPES:
         obstacle = f"{dtype} tensors are not supported"
-    elif table.Sparsity():
-        obstacle = "sparse tensors are not supported"
+    elif table._tab.GetSlot(_EXTERNAL_SLOT, 0, number_types.Uint32Flags) or (
+        buffer.Offset() > 1 and len(content) < buffer.Size()
+    ):
+        obstacle = "its weights lie outside the file; export it with them inside"
     elif quantization and quantization.DetailsType():
         obstacle = "blockwise and custom quantization are not supported"
     elif (len(content) or 0 in shape) and dtype != "resource" and not table.IsVariable():
-        data = np.frombuffer(content, np.dtype(dtype).newbyteorder("<")).reshape(shape)
+        data = decoded(content, dtype, shape, table.Sparsity())
+        budget.allow_for(len(content))
+        if scales.size == 1 and scales[0] == 0:  # all is zero, under any scale
+            data, scales = np.zeros_like(data), np.array([1e-30], np.float32)
+            zero_points = np.zeros(1, np.int64)
+    bits = 4 if dtype == "int4" else 8
+    if dtype == "int4":
+        dtype, obstacle = "int8", None if data is not None else "only constants may have 4 bits"
     axis = quantization.QuantizedDimension() if quantization else 0
     name, is_variable = _text(table.Name()), table.IsVariable()
     signature = _vector(table.ShapeSignatureAsNumpy()).tolist() if data is None else []
     open_axes = tuple(size < 0 for size in signature) if len(signature) == len(shape) else ()
     return FileTensor(
-        index, name, dtype, shape, scales, zero_points, axis, is_variable, data, obstacle, open_axes
+        index,
+        name,
+        dtype,
+        shape,
+        scales,
+        zero_points,
+        axis,
+        is_variable,
+        data,
+        obstacle,
+        open_axes,
+        bits,
     )
 
 

@@ -21,6 +21,9 @@ _ACTIVATION_LIMITS = {
     tflite.ActivationFunctionType.RELU6: (0.0, 6.0),
     tflite.ActivationFunctionType.RELU_N1_TO_1: (-1.0, 1.0),
 }
+_CONVERSIONS = ("DEQUANTIZE", "QUANTIZE")
+_INT8_ONLY = """DIV ELU EQUAL EXP GELU GREATER GREATER_EQUAL HARD_SWISH L2_NORMALIZATION LESS
+    LESS_EQUAL LOG LOG_SOFTMAX NOT_EQUAL RESIZE_BILINEAR""".split()
 
 
 class Scope:
@@ -50,8 +53,21 @@ class Scope:
     def compute(
         self, op: FileOperator, operator: Operator, inputs: Sequence[Tensor], shape: Shape
     ) -> Tensor:
+        """With TensorFlow Lite Micro's bits, where it defines any."""
+        dtype = inputs[0].dtype if op.is_quantized and op.kind not in _CONVERSIONS else None
+        if dtype == "uint8" or (dtype == "int16" and op.kind in _INT8_ONLY):
+            return self.compute_real(op, operator, inputs, shape)
         result = Tensor(op.result.dtype, shape, op.result.quantization)
         return self.builder.add(replace(operator, arithmetic="tflite"), inputs, result)
+
+    def compute_real(
+        self, op: FileOperator, operator: Operator, inputs: Sequence[Tensor], shape: Shape
+    ) -> Tensor:
+        """Between conversions, as ONNX states it, so that the same rules find it a kernel."""
+        builder, real = self.builder, Tensor("float32" if op.result.is_quantized else "bool", shape)
+        values = [builder.convert(each, Tensor("float32", ())) for each in inputs]
+        result = builder.add(operator, values, real)
+        return builder.convert(result, op.result.declared()) if op.result.is_quantized else result
 
     def read(self, state: Any, like: FileTensor) -> Tensor:
         if state not in self.first:

@@ -29,7 +29,7 @@ REFUSED = {
         "the shape of its result depends on the data": "UNIQUE WHERE",
         "of the fused recurrent operators, only UNIDIRECTIONAL_SEQUENCE_LSTM is supported": """LSTM
             BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN UNIDIRECTIONAL_SEQUENCE_RNN""",
-        "the operator is not supported": """BITCAST DELEGATE DENSIFY MATRIX_DIAG MATRIX_SET_DIAG
+        "the operator is not supported": """BITCAST DELEGATE MATRIX_DIAG MATRIX_SET_DIAG
             PLACEHOLDER_FOR_GREATER_OP_CODES SPARSE_TO_DENSE STABLEHLO_CUSTOM_CALL""",
     }.items()
     for kind in kinds.split()
@@ -39,8 +39,6 @@ REFUSED = {
 def convert_with_tvm(scope: Scope, op: FileOperator) -> Any:
     require(op.kind not in REFUSED, REFUSED.get(op.kind, ""))
     require(not any(t.is_variable for t in op.inputs), "this stateful operator is not supported")
-    is_sized_late = op.kind == "SLICE" and op.inputs[2].data is None
-    require(not is_sized_late, "the shape of its result depends on the data")
     widened = {t.index for t in op.inputs if t.is_quantized and op.result.dtype == "float32"}
     tensors = {t.index: t for t in op.inputs + op.outputs}
 
@@ -56,11 +54,6 @@ def convert_with_tvm(scope: Scope, op: FileOperator) -> Any:
 
     inputs: list[Tensor] = [scope.real(t) if t.index in widened else scope[t] for t in op.inputs]
     return emit(scope.builder, convert, *inputs)
-
-
-def known_to_tvm(model: Any) -> set[str]:
-    """The names of the operators that it converts. It needs some model to say."""
-    return set(_converters(model, model.Subgraphs(0), {}, set(), ExprTable())) - set(REFUSED)
 
 
 def _converters(

@@ -1,7 +1,7 @@
 """Kernels for Arm cores with the DSP extension, built on SMLAD's two multiply-adds a cycle."""
 
 from tensorkiln.compiler.ir.layers import Conv, FloatConv, Pool
-from tensorkiln.compiler.kernels.dsp import floats, tile
+from tensorkiln.compiler.kernels.dsp import floats, sums, tile
 from tensorkiln.compiler.kernels.dsp.channelwise import channelwise
 from tensorkiln.compiler.kernels.dsp.depthwise import depthwise
 from tensorkiln.compiler.kernels.dsp.pool import LARGEST, SUMS
@@ -13,7 +13,7 @@ from tensorkiln.compiler.kernels.scalar import THUMB2
 
 DSP = Family(
     {
-        Conv: [depthwise, channelwise, winograd, tiled(tile.tiles)],
+        Conv: [depthwise, channelwise, winograd, tiled(tile.tiles), tiled(sums.tiles)],
         FloatConv: [tiled(floats.tiles)],
         Pool: [lane_pool("max", 4, LARGEST), lane_pool("average", 4, SUMS)],
     },

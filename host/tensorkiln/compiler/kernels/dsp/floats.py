@@ -31,7 +31,8 @@ def tiles(layer: FloatConv, hardware: Hardware) -> Iterator[Tile]:
             (4, 1),
             (1, 2),
         ):
-            yield _ScalarTile(Patches(layer, pixels, BlockMover()), block, _UNROLL)
+            patches = Patches(layer, pixels, BlockMover())
+            yield (_FusedTile if hardware.dual_issue else _ScalarTile)(patches, block, _UNROLL)
 
 
 class FloatTile(SummingTile):
@@ -115,6 +116,11 @@ class _ScalarTile(FloatTile):
         asm(f"vldm {_WEIGHTS}!, {{{_span(count, self.block)}}}")
         for pixel, patch in enumerate(patches):
             asm(f"vldr s{first_input + pixel}, [{patch}, #{offset}]")
+        self.emit_products(asm, is_first)
+
+    def emit_products(self, asm: Thumb2, is_first: bool) -> None:
+        count = self.pixels * self.block
+        first_input = count + self.block
         for total in range(count + 1):
             if total < count:
                 member, pixel = divmod(total, self.pixels)
@@ -125,6 +131,22 @@ class _ScalarTile(FloatTile):
 
     def emit_stores(self, asm: Thumb2) -> None:
         asm(f"vstm {_SUMS}!, {{{_span(0, self.pixels * self.block)}}}")
+
+
+class _FusedTile(_ScalarTile):
+    """For cores that issue a load beside each VMLA, and hide its latency among other sums."""
+
+    key, method = "vmla", "VMLA"
+
+    def __init__(self, patches: Patches, block: int, unroll: int) -> None:
+        super().__init__(patches, block, unroll)
+        self.step_length -= self.pixels * block
+
+    def emit_products(self, asm: Thumb2, is_first: bool) -> None:
+        count = self.pixels * self.block
+        for total, (member, pixel) in enumerate(np.ndindex(self.block, self.pixels)):
+            factors = f"s{count + member}, s{count + self.block + pixel}"
+            asm(f"{'vmul' if is_first else 'vmla'}.f32 s{total}, {factors}")
 
 
 def _span(first: int, count: int) -> str:

@@ -1,6 +1,5 @@
 """The inner routine of a convolution: every filter applied to a few patches of 16-bit lanes."""
 
-import contextlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,10 +9,11 @@ from tensorkiln.compiler.ir.layers import Conv
 from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.cost import TURN_CYCLES
+from tensorkiln.compiler.kernels.dsp.lanes import lanes_of
 from tensorkiln.compiler.kernels.dsp.requantize import Requantizer, has_24_bit_sums, requantizer_for
 from tensorkiln.compiler.kernels.movers import BlockMover
 from tensorkiln.compiler.kernels.packing import pack_halves, word_stream
-from tensorkiln.compiler.kernels.patches import Patches, Widened
+from tensorkiln.compiler.kernels.patches import Patches
 from tensorkiln.compiler.kernels.program import Helper
 from tensorkiln.compiler.kernels.tiling import Tile, split_loop
 from tensorkiln.hardware import Hardware
@@ -23,42 +23,12 @@ _PATCHES, _STREAM, *_FREE = Thumb2.REGISTERS
 _UNROLL = 176
 _REACH = range(Thumb2.MAX_OFFSET + 1)
 
-_WIDEN = Helper(
-    "widen",
-    """\
-/* Elements 0 and 2 as the halves of one word, and 1 and 3 as those of another. */
-$inline void $self(const int8_t *from, uint32_t *even, uint32_t *odd) {
-    uint32_t word;
-    __builtin_memcpy(&word, from, 4);
-    __asm__("sxtb16 %0, %1" : "=r"(*even) : "r"(word));
-    __asm__("sxtb16 %0, %1, ror #8" : "=r"(*odd) : "r"(word));
-}""",
-)
-
-_PAIR = Helper(
-    "pair",
-    """\
-$inline uint32_t $self(int32_t low, int32_t high) {
-    return ((uint32_t)low & 0xffffu) | (uint32_t)high << 16;
-}""",
-)
-
-
-class _Halves(Widened):
-    unit = (0, 2, 1, 3)
-
-    def widen(self, k: KernelBuilder, source: Place, words: list[Place]) -> None:
-        k.call(_WIDEN, source.pointer(), *(word.pointer() for word in words))
-
-    def pair(self, k: KernelBuilder, low: Expr, high: Expr) -> Expr:
-        return k.value_of(_PAIR, low, high, dtype="uint32")
-
 
 def tiles(layer: Conv, hardware: Hardware) -> Iterator[Tile]:
     if not Requantizer.can_handle(layer):
         return
-    stacked = bool(layer.weights.min() > -128) and has_24_bit_sums(layer)
-    forms: list[Patches] = [_Halves(layer, pixels, BlockMover()) for pixels in (1, 2, 3)]
+    stacked = bool(layer.weights.min() > -128) and not layer.is_packed and has_24_bit_sums(layer)
+    forms: list[Patches] = [lanes_of(layer, pixels) for pixels in (1, 2, 3)]
     if layer.weights[0].size >= 4:
         forms.append(Patches(layer, 1, BlockMover()))
     requantizer = requantizer_for(
@@ -208,7 +178,7 @@ class _SmladTile(Tile):
             with (
                 asm.repeat(spare[-1], turns)
                 if self._has_counter(pairs)
-                else _until(asm, end - patches.position, spare[0])
+                else patches.until(end - patches.position, spare[0], "[sp, #12]")
             ):
                 emit_steps(head * unit, (head + unroll) * unit, moves=True)
             patches.position = end
@@ -274,15 +244,3 @@ class _SmladTile(Tile):
             for pixel, total in enumerate(totals):
                 place = f"[{output}, #{pixel * self.layer.output_step + index}]"
                 self._requantizer.store(asm, total, spare, place, self._stacked and index % 2 == 1)
-
-
-@contextlib.contextmanager
-def _until(asm: Thumb2, distance: int, spare: str) -> Iterator[None]:
-    """A loop with no counter, which ends when the pointer to the patches has moved so far."""
-    asm.add(spare, distance, _PATCHES)
-    asm(f"str {spare}, [sp, #12]")
-    top = asm.label()
-    yield
-    asm(f"ldr {spare}, [sp, #12]")
-    asm(f"cmp {spare}, {_PATCHES}")
-    asm(f"bne {top}")

@@ -34,6 +34,7 @@ def winograd(layer: Conv, hardware: Hardware) -> Iterator[Candidate]:
     axes = window.rows, window.columns
     is_fit = all((a.taps, a.stride, a.dilation) == (3, 1, 1) and a.outputs >= 4 for a in axes)
     is_fit &= layer.groups == 1 and window.channels % 4 == 0 and hardware.registers >= 13
+    is_fit &= not layer.is_packed
     if not (is_fit and 3 * layer.output_step in _REACH and Requantizer.can_handle(layer)):
         return
     # What is divided is 8 times an output, less twice a sum of inputs that have grown tenfold.

@@ -9,6 +9,7 @@ from tensorkiln.compiler.ir.layers import (
     Layer,
     PixelSum,
     Pool,
+    Product,
     Softmax,
     TabledAdd,
 )
@@ -21,6 +22,7 @@ from tensorkiln.compiler.kernels.portable.conv import plain_tiles
 from tensorkiln.compiler.kernels.portable.depthwise import depthwise
 from tensorkiln.compiler.kernels.portable.elementwise import elementwise, elementwise_cycles
 from tensorkiln.compiler.kernels.portable.pool import pixel_sum, pool, pool_cycles
+from tensorkiln.compiler.kernels.portable.product import products
 from tensorkiln.compiler.kernels.portable.softmax import softmax
 from tensorkiln.compiler.kernels.portable.softmax16 import softmax16
 from tensorkiln.compiler.kernels.program import Kernel
@@ -44,6 +46,7 @@ PORTABLE = Family(
         Elementwise: [only("portable", elementwise, elementwise_cycles)],
         PixelSum: [only("portable", pixel_sum, _by_element(0))],
         Pool: [only("portable", pool, pool_cycles)],
+        Product: [products],
         Softmax: [only("portable", _softmax, _by_element(40))],
         TabledAdd: [only("portable", add, _by_element(6))],
     }

@@ -26,6 +26,11 @@ class SummingTile(Tile):
     """Takes the filters in chunks of a few blocks."""
 
     @property
+    def sum_dtype(self) -> str:
+        """Of the sums of products, without the bias."""
+        return str(self.layer.sum_dtype)
+
+    @property
     def chunk_blocks(self) -> int:
         return int(min(self.blocks, max(_SUMS // (self.pixels * self.block), 1)))
 
@@ -57,14 +62,14 @@ class SummingTile(Tile):
 
     @property
     def scratch_bytes(self) -> int:
-        itemsize = np.dtype(self.layer.sum_dtype).itemsize
+        itemsize = np.dtype(self.sum_dtype).itemsize
         return int(self.patches.nbytes + self.pixels * self.chunk * itemsize)
 
     def emit(
         self, k: KernelBuilder, patches: Place, weights: Place, output: Place, group: Expr
     ) -> None:
         layer, filters = self.layer, self.layer.group_filters
-        sums = Place(k.scratch("sums", layer.sum_dtype, self.pixels * self.chunk))
+        sums = Place(k.scratch("sums", self.sum_dtype, self.pixels * self.chunk))
         for_filter = finisher(k, layer, self.surplus())
         chunk_size = self.chunk_blocks * self.packed()[0].size
         with k.loop("chunk", -(-filters // self.chunk)) as chunk:

@@ -67,7 +67,9 @@ def _for_floats(k: KernelBuilder, layer: FloatConv) -> Finisher:
 
 
 def _is_bounded(layer: Conv) -> bool:
-    if not layer.is_int8 or layer.may_overflow().any() or layer.shifts.min() < -21:
+    if (*layer.dtypes, layer.sum_dtype) != ("int8", "int8", "int32"):
+        return False
+    if layer.may_overflow().any() or layer.shifts.min() < -21:
         return False
     return bool(np.all(np.abs(layer.accumulator_range()) < 2**29 >> np.maximum(layer.shifts, 0)))
 

@@ -39,7 +39,7 @@ class _Lanes(Widened):
 
 def tiles(machine: type[Machine], mover: Mover) -> Callable[[Conv, Hardware], Iterator[Tile]]:
     def generate(layer: Conv, hardware: Hardware) -> Iterator[Tile]:
-        if not layer.is_int8 or layer.weights[0].size >= 2**15:
+        if not layer.is_int8 or layer.is_packed or layer.weights[0].size >= 2**15:
             return
         free = len(machine.temporaries) - max(machine.registers - hardware.registers, 0)
         order = _Lanes(layer, 1, mover).order()

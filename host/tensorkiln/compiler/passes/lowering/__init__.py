@@ -41,6 +41,7 @@ INTEGER_RULES: dict[type, Rule] = {
 PLAIN_RULES: dict[type, Rule] = {
     operators.Convolution: floats.convolution,
     operators.Dense: floats.dense,
+    operators.MatMul: floats.matmul,
     operators.Pooling: floats.pooling,
     operators.Reduce: floats.reduce,
 }

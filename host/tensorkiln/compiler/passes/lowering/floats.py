@@ -1,7 +1,6 @@
 """Rules for operators on plain numbers. Each returns None for a form that it leaves to TVM."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -9,19 +8,22 @@ from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import UNLIMITED, Node, Tensor, require
 from tensorkiln.compiler.ir.layers import FloatConv, Pool
 from tensorkiln.compiler.ir.windows import Axis, Window
-from tensorkiln.compiler.passes.lowering.weighted import as_dense, check_grouping, spread_input
+from tensorkiln.compiler.passes.lowering.weighted import as_dense, check_grouping, product
 
 
 def convolution(builder: Builder, node: Node) -> Tensor | None:
-    window, source = node.operation.window, spread_input(builder, node)
-    if _has_layer(node):
-        return _weighted(builder, node, window, source, node.inputs[1])
-    plain = replace(node.operation, spread=(1, 1))
-    return builder.add(plain, [source, *node.inputs[1:]], node.result.like())
+    window = node.operation.window
+    return _weighted(builder, node, window, *node.inputs[:2]) if _has_layer(node) else None
 
 
 def dense(builder: Builder, node: Node) -> Tensor | None:
     return _weighted(builder, node, *as_dense(builder, node)) if _has_layer(node) else None
+
+
+def matmul(builder: Builder, node: Node) -> Tensor | None:
+    are_float = all(t.dtype == "float32" and t.count and t.data is None for t in node.inputs)
+    is_plain = are_float and node.operation.limits == UNLIMITED
+    return product(builder, *node.inputs) if is_plain else None
 
 
 def _has_layer(node: Node) -> bool:

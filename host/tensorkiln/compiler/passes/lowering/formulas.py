@@ -38,7 +38,7 @@ def on_common_scale(
 
 
 def quantize(scale: float, output: OutputRange, rounding: str) -> Recipe:
-    """`rounding` is C's round for ties away from zero, or nearbyint for ties to even."""
+    """`rounding` is "away" or "even", for ties. The C library's functions for them are slow."""
     low, high = (
         tirx.const(end - output.zero_point, "float32") for end in (output.low, output.high)
     )
@@ -46,8 +46,17 @@ def quantize(scale: float, output: OutputRange, rounding: str) -> Recipe:
     def formula(m: FormulaBuilder, x: Expr) -> Expr:
         steps = m.let("steps", x / tirx.const(scale, "float32"))
         limited = tirx.Select(steps > low, tirx.Select(steps < high, steps, high), low)  # NaN too
-        whole = tirx.call_pure_extern("float32", rounding, limited)
-        return whole.astype("int32") + output.zero_point
+        limited = m.let("limited", limited)
+        if np.dtype(output.dtype).itemsize > 2:
+            name = "round" if rounding == "away" else "nearbyint"
+            return (
+                tirx.call_pure_extern("float32", name, limited).astype("int32") + output.zero_point
+            )
+        if rounding == "even":  # a sum this large has no bits for a fraction
+            lifted = m.let("lifted", tirx.Add(limited, tirx.const(3 * 2**22, "float32")))
+            return lifted.astype("int32") + (output.zero_point - 3 * 2**22)
+        doubled = m.let("doubled", (limited + limited).astype("int32"))
+        return doubled - tirx.truncdiv(doubled, 2) + output.zero_point
 
     return formula
 

@@ -39,7 +39,7 @@ def pointwise(builder: Builder, node: Node) -> Tensor:
 def convert(builder: Builder, node: Node) -> Tensor:
     source, result = node.source, node.result
     if source.dtype == "float32":
-        rounding = "round" if is_exact(node) else "nearbyint"
+        rounding = "away" if is_exact(node) else "even"
         name, recipe = "quantize", formulas.quantize(result.scale, output_of(node), rounding)
     elif result.dtype == "float32":
         name, recipe = "dequantize", formulas.dequantize(source.scale, source.zero_point)

@@ -1,15 +1,16 @@
 """Rules for quantized convolutions and matrix products."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
-from tvm import relax, topi
+from tvm import relax
 
 from tensorkiln.compiler.ir.builder import Builder
-from tensorkiln.compiler.ir.fixed_point import OutputRange, factors, narrowed
+from tensorkiln.compiler.ir.fixed_point import factors, narrowed
 from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
-from tensorkiln.compiler.ir.layers import Conv
-from tensorkiln.compiler.ir.relax_bridge import emit, emit_te
+from tensorkiln.compiler.ir.layers import Conv, Product
+from tensorkiln.compiler.ir.relax_bridge import emit
 from tensorkiln.compiler.ir.windows import Window
 from tensorkiln.compiler.passes.lowering import formulas
 from tensorkiln.compiler.passes.lowering.checks import (
@@ -24,22 +25,13 @@ from tensorkiln.tensors import Array
 
 
 def convolution(builder: Builder, node: Node) -> Tensor:
-    return weighted(
-        builder, node, node.operation.window, spread_input(builder, node), node.inputs[1]
-    )
+    return weighted(builder, node, node.operation.window, *node.inputs[:2])
 
 
 def dense(builder: Builder, node: Node) -> Tensor:
+    if node.inputs[1].data is None:
+        return _products(builder, node, builder.transpose(node.inputs[1], (1, 0)), *node.inputs[2:])
     return weighted(builder, node, *as_dense(builder, node))
-
-
-def spread_input(builder: Builder, node: Node) -> Tensor:
-    """With zeros between its pixels, for a transposed convolution."""
-    source, steps = node.source, [1, *node.operation.spread, 1]
-    if max(steps) == 1:
-        return source
-    spread: Tensor = emit_te(builder, lambda x: topi.nn.dilate(x, steps, source.zero_point), source)
-    return spread
 
 
 def as_dense(builder: Builder, node: Node) -> tuple[Window, Tensor, Tensor]:
@@ -55,13 +47,15 @@ def check_grouping(window: Window, weights: Tensor) -> None:
     require(is_grouping, "the weights do not match the input's channels")
 
 
-def int8_weights(weights: Tensor) -> tuple[Array, Array]:
-    """The codes less their zero point, and each filter's scale."""
+def int8_weights(weights: Tensor, may_widen: bool = False) -> tuple[Array, Array]:
+    """The codes less their zero point, in int16 if need be, and each filter's scale."""
     if weights.quantization is None:
         raise UnsupportedError("its weights are not quantized")
     require(weights.has_scales_by_filter, "its weights need one scale, or one for each filter")
     centred = weights.known - weights.quantization.zero_points
-    codes = centred.astype(np.int8)
+    codes: Array = centred.astype(np.int8)
+    if may_widen and not np.array_equal(codes, centred):
+        codes = centred.astype(np.int16)
     require(np.array_equal(codes, centred), "its weights, less their zero point, exceed int8")
     return codes, np.broadcast_to(weights.quantization.scales.ravel(), len(codes))
 
@@ -69,7 +63,7 @@ def int8_weights(weights: Tensor) -> tuple[Array, Array]:
 def weighted(
     builder: Builder, node: Node, window: Window, image: Tensor, weights: Tensor
 ) -> Tensor:
-    source, result, (codes, scales) = node.source, node.result, int8_weights(weights)
+    source, result, (codes, scales) = node.source, node.result, int8_weights(weights, True)
     require_types("int8 int16", source, result)
     check_grouping(window, weights)
     units, output = source.scale * scales, output_of(node)
@@ -80,6 +74,8 @@ def weighted(
     layer = Conv(
         window, codes, sums.astype(np.int64), *rescaling, source.zero_point, output, source.dtype
     )
+    if weights.quantization and weights.quantization.bits == 4:
+        layer = replace(layer, is_packed=bool(codes.min() >= -8 and codes.max() <= 7))
     if not is_exact(node):
         layer = _without_overflow(layer, units / result.scale)
     elif source.dtype == "int16" and (not bias or bias.dtype == "int64"):
@@ -116,7 +112,13 @@ def _widened(layer: Conv, bits: int) -> Conv:
 
 
 def matmul(builder: Builder, node: Node) -> Tensor:
-    (a, b), dtype = node.inputs, node.result.dtype
+    return _products(builder, node, node.inputs[1])
+
+
+def _products(builder: Builder, node: Node, b: Tensor, *bias: Tensor) -> Tensor:
+    """Of two activations."""
+    a, dtype = node.source, node.result.dtype
+    require(is_exact(node) or not bias, "it has no integer kernel with a bias")
     require_types("int8 int16", a, b, node.result)
     largest = a.shape[-1] * largest_step(a) * largest_step(b)
     require(is_exact(node) or dtype == "int8", "it has no integer kernel for int16")
@@ -125,9 +127,25 @@ def matmul(builder: Builder, node: Node) -> Tensor:
     def sums(*sides: Expr) -> Expr:
         centred = (
             relax.op.astype(side, "int16") - relax.const(tensor.zero_point, "int16")
-            for side, tensor in zip(sides, node.inputs, strict=True)
+            for side, tensor in zip(sides, (a, b), strict=False)
         )
-        return relax.op.matmul(*centred, out_dtype="int32" if dtype == "int8" else "int64")
+        wide = "int32" if dtype == "int8" else "int64"
+        biases = (relax.op.astype(each, wide) for each in sides[2:])
+        return sum(biases, relax.op.matmul(*centred, out_dtype=wide))
 
-    recipe = formulas.requantize(0, factor, OutputRange.of(node.result))
-    return builder.elementwise("rescale", recipe, [emit(builder, sums, a, b)], dtype)
+    recipe = formulas.requantize(0, factor, output_of(node))
+    totals = None if bias or dtype != "int8" else product(builder, a, b)
+    totals = totals or emit(builder, sums, a, b, *bias)
+    return builder.elementwise("rescale", recipe, [totals], dtype)
+
+
+def product(builder: Builder, a: Tensor, b: Tensor) -> Tensor | None:
+    """Unless a side is a vector, or is broadcast along the batch."""
+    if len(a.shape) < 2 or len(a.shape) != len(b.shape) or a.shape[:-2] != b.shape[:-2]:
+        return None
+    *batch, rows, depth = a.shape
+    layer = Product(
+        math.prod(batch), rows, b.shape[-1], depth, a.dtype, (a.zero_point, b.zero_point)
+    )
+    flipped = builder.transpose(b, (*range(len(batch)), len(batch) + 1, len(batch)))
+    return builder.reshape(builder.layer(layer, [a, flipped]), (*batch, rows, b.shape[-1]))
