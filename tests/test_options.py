@@ -27,6 +27,7 @@ SAMPLES = {
     "tuning": TUNING,
     "hardware": {"cache_bytes": 4096, "fpu": 0},
     "weights": "float16",
+    "slice": 50000,
     "functions": [str(TEST_CALLS)],
     "usb": False,
 }
@@ -40,7 +41,7 @@ def each_changed(*groups):
 def test_flags_become_keywords():
     flags = "--name other --shape image=1,8,8,1 --optimize ram --ram-limit 2K --weights float16"
     flags += " --hardware cache_bytes=4K --hardware fpu=false --no-usb --board host"
-    flags += " --constant image=0.5,true"
+    flags += " --constant image=0.5,true --slice 50000"
     files = ["--tuning", str(TUNING), "--functions", str(TEST_CALLS)]
     parsed = make_parser().parse_args(["run", "m", *flags.split(), *files])
     assert keywords(parsed, *api.DEPLOYING) == SAMPLES

@@ -134,7 +134,8 @@ def compile(
 
         if output is None or Path(output).suffix == ".tar":
             raise InputError("a package needs a folder as its output")
-        bundles = [cached_bundle(model, core, keywords) for core in cores_for(package, cpu)]
+        cores = cores_for(package, cpu, is_sliced=bool(keywords.get("slice")))
+        bundles = [cached_bundle(model, core, keywords) for core in cores]
         _warn_of_fallbacks(bundles[-1])
         write_folder(Path(output), package_files(package, bundles), force)
         return bundles[-1]
@@ -231,8 +232,10 @@ def cached_bundle(model: PathLike, cpu: str, keywords: Mapping[str, Any]) -> Bun
 
     def make(folder: Path) -> None:
         from tensorkiln.compiler.pipeline import compile_model
+        from tensorkiln.meter.steps import time_files
 
-        write_folder(folder, compile_model(with_constants(file, options.constants), options))
+        fixed = with_constants(file, options.constants)
+        write_folder(folder, compile_model(fixed, options, time_files))
 
     title = f"Compiling {options.name} for {cpu}"
     return Bundle.open(cached("bundles", options.cache_key(file), make, title))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 from tensorkiln.errors import InputError, OutputError
-from tensorkiln.manifest import FORMAT, Manifest
+from tensorkiln.manifest import FORMAT, Manifest, listed_files
 from tensorkiln.model_file import PathLike
 from tensorkiln.support.folders import edited_files, read_files, write_folder
 from tensorkiln.tensors import TensorSpec
@@ -38,7 +38,7 @@ class Bundle:
         with contextlib.suppress(OutputError):  # without its digests, a bundle is the user's own
             edited = edited_files(path)
         manifest = cast(Manifest, read_versioned(file, FORMAT))
-        own = [file.name, *manifest.get("sources", []), *manifest.get("headers", [])]
+        own = [file.name, *listed_files(manifest)]
         if names := ", ".join(name for name in edited if name in own):
             warnings.warn(f"in {path}, these were edited after compiling: {names}", stacklevel=2)
         return cls(path, manifest)
@@ -68,7 +68,7 @@ class Bundle:
         return [self.path / name for name in self.manifest["sources"]]
 
     def files(self) -> dict[str, bytes]:
-        files = read_files(self.path, [*self.manifest["sources"], *self.manifest["headers"]])
+        files = read_files(self.path, listed_files(self.manifest))
         return {MANIFEST: json.dumps(self.manifest, indent=1).encode() + b"\n"} | files
 
     def save(self, folder: PathLike, force: bool = False) -> Self:

@@ -28,6 +28,11 @@ class Cpu:
         return "mve" in self.extensions
 
     @property
+    def unit(self) -> str:
+        """What the meter counts."""
+        return "modelled cycles" if self.pipeline else "instructions"
+
+    @property
     def is_riscv(self) -> bool:
         return self.architecture.startswith("rv")
 

@@ -85,6 +85,22 @@ class ArenaError(DoesNotFitError):
         return f"{self.name} does not fit in {self.limit:,} bytes of RAM. {self.reason}"
 
 
+class SliceError(InputError):
+    """Some part of the model cannot be cut into steps as short as were asked for."""
+
+    def __init__(self, name: str, limit: int, needed: int, unit: str) -> None:
+        super().__init__(name, limit, needed, unit)
+        step = 10 ** max(len(str(needed)) - 2, 0)  # the last digits vary with the limit itself
+        self.least = -(-needed // step) * step
+
+    def __str__(self) -> str:
+        name, limit, _, unit = self.args
+        return (
+            f"{name} cannot run in steps of {limit:,} {unit}. "
+            f"The least that can be met is --slice {self.least}"
+        )
+
+
 class PlanError(KilnError):
     """The compiler's own check found its memory plan unsafe. That is a fault in Tensorkiln."""
 

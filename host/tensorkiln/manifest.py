@@ -46,6 +46,20 @@ class BufferEntry(TypedDict):
     layers: list[int]  # the first and the last in which it is live; -1 is before the run
 
 
+class SliceEntry(TypedDict):
+    limit: int
+    unit: str
+    steps: int
+    worst_step: int
+
+
+class BlobEntry(TypedDict):
+    file: str
+    format: int
+    layout_id: str  # in hex
+    bytes: int
+
+
 class Manifest(TypedDict):
     format: int
     name: str
@@ -68,6 +82,14 @@ class Manifest(TypedDict):
     parameters: list[ParameterEntry]
     layers: list[LayerEntry]
     buffers: list[BufferEntry]
+    external_io: NotRequired[bool]
+    slice: NotRequired[SliceEntry]
+    blob: NotRequired[BlobEntry]
+
+
+def listed_files(manifest: Manifest) -> list[str]:
+    blobs = [manifest["blob"]["file"]] if "blob" in manifest else []
+    return [*manifest.get("sources", []), *manifest.get("headers", []), *blobs]
 
 
 End = Literal["inputs", "outputs"]

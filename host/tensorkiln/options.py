@@ -119,12 +119,34 @@ class Options:
     keep_dead_channels: bool = option(
         "Computes even the channels that cannot change a result.", default=False
     )
+    slice: int | None = option(
+        "Adds NAME_start and NAME_step, which run the model in steps of at most so many cycles.",
+        check=counted("a slice", "cycles"),
+        page="products.md#running-in-steps",
+        type=arguments.positive(int),
+        metavar="CYCLES",
+    )
+    external_io: bool = option(
+        "Adds NAME_run_io, which reads and writes buffers of yours.",
+        default=False,
+        page="products.md#your-own-buffers",
+    )
+    updatable: bool = option(
+        "Also writes the parameters to NAME_params.bin, and adds NAME_bind to load such a file.",
+        default=False,
+        page="products.md#new-weights-without-new-firmware",
+    )
 
     @classmethod
     def resolve(cls, model: ModelFile, cpu: str, **keywords: Any) -> Self:
         if unknown := keywords.keys() - CompileKeywords.__annotations__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         core, values = find_cpu(cpu), checked(keywords, cls)
+        if "slice" in values and not core.machine:
+            raise InputError(
+                f"--slice counts the cycles of a known core, which {core.name} is not; "
+                "name one with --cpu, or take a board that has one"
+            )
         values.setdefault("name", identifier(model.path.stem))
         values["hardware"] = core.hardware.overridden(values.get("hardware"))
         schedules = _schedules(values["tuning"], model, cpu) if keywords.get("tuning") else {}

@@ -7,6 +7,7 @@ import pytest
 
 from tensorkiln.support.tools import locate
 
+SWEEP = bool(os.environ.get("KILN_SWEEP"))
 needs_renode = pytest.mark.skipif(not locate("renode"), reason="install Renode; see docs/boards.md")
 needs_zephyr = pytest.mark.skipif(
     not os.environ.get("ZEPHYR_BASE"), reason="set ZEPHYR_BASE to a Zephyr tree; see docs/zephyr.md"
@@ -15,3 +16,8 @@ needs_zephyr = pytest.mark.skipif(
 
 def zephyr_module(path):
     return Path(os.environ["ZEPHYR_BASE"]).parent / "modules" / path
+
+
+def with_sweep(usual, further):
+    """The cases of a test: the further ones only under `scripts/sweep`."""
+    return [*usual, *(each for each in further if each not in usual and SWEEP)]

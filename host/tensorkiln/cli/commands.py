@@ -29,7 +29,7 @@ def compile_command(options: Namespace, report: Report) -> None:
         raise InputError(f"say which core to compile for with --cpu: {', '.join(CPUS)}")
     given = keywords(options, Options) | {"package": options.package, "force": options.force}
     bundle = api.compile(options.model, options.cpu, output=options.output, **given)
-    cores = options.cpu or "several cores (these figures are for generic)"
+    cores = options.cpu or f"several cores (these figures are for {bundle.manifest['cpu']})"
     bound = bundle.manifest["arena_lower_bound"]
     lines = [
         f"Compiled {bundle.name} for {cores} into {options.output}",
@@ -38,6 +38,10 @@ def compile_command(options: Namespace, report: Report) -> None:
         f"  arena       {bundle.arena_bytes:,} bytes (the lower bound is {bound:,})",
         f"  parameters  {bundle.parameter_bytes:,} bytes",
     ]
+    if steps := bundle.manifest.get("slice"):
+        lines.append("  steps       {steps:,}, of at most {worst_step:,} {unit}".format(**steps))
+    if blob := bundle.manifest.get("blob"):
+        lines.append("  blob        {file}, {bytes:,} bytes, layout {layout_id}".format(**blob))
     report.result("\n".join(lines), path=options.output, **bundle.manifest)
 
 
@@ -200,6 +204,15 @@ def inspect_command(options: Namespace, report: Report) -> None:
 
     text, fields = describe_model(options.model, options.cpu, keywords(options, Options))
     report.result(text, **fields)
+
+
+def stack_command(options: Namespace, report: Report) -> None:
+    """Bound the stack that functions take in an image that you have built."""
+    from tensorkiln.project.stack import stack_bounds
+
+    bounds = stack_bounds(options.elf, options.function)
+    lines = (f"{name} takes at most {size:,} bytes of stack" for name, size in bounds.items())
+    report.result("\n".join(lines), stack=bounds)
 
 
 def boards_command(options: Namespace, report: Report) -> None:

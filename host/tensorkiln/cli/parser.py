@@ -148,6 +148,10 @@ def make_parser() -> Parser:
         "--cpu", default="cortex-m4", type=_cpu, choices=CPUS, metavar="CPU", help="(%(default)s)"
     )
 
+    parser = command(commands.stack_command, "build/app.elf kws_run")
+    parser.add_argument("elf", type=Path, metavar="ELF", help="best built with -fstack-usage")
+    parser.add_argument("function", nargs="+", metavar="FUNCTION", help="such as NAME_run")
+
     command(commands.boards_command, "--json")
     parser = command(commands.doctor_command, "--board stm32l4r5")
     parser.add_argument("--board", help="exit with 1 if this one cannot be built or flashed")

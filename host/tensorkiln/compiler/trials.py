@@ -63,6 +63,7 @@ class Task:
 
 
 def find_tasks(model: ModelFile, options: Options) -> list[Task]:
+    options = _plain(options)
     plan, catalog, tasks = plan_model(model, options), catalog_for(options), dict[str, Task]()
     steps = each_step(plan.program.units)
     for (step, runs), load in zip(steps, plan.timeline.loads[1:], strict=False):
@@ -92,7 +93,12 @@ def trial_files(trials: Sequence[tuple[Task, str]], options: Options) -> Files:
     catalog, output = catalog_for(options), TensorSpec("checksums", "int32", (len(trials), 2))
     plan = Plan.of(Program(steps, [], [(output, sums)], catalog.family.requirement), catalog)
     identity = {"id": digest([(task.name, s) for task, s in trials]), "model_id": "trials"}
-    return emit_bundle(plan, replace(options, name="trials", microtvm=False), identity)
+    return emit_bundle(plan, replace(_plain(options), name="trials"), identity)
+
+
+def _plain(options: Options) -> Options:
+    """Kernels are tuned on their own, whatever interface the model gets."""
+    return replace(options, microtvm=False, slice=None, external_io=False, updatable=False)
 
 
 def _scrambled(index: tirx.Var) -> tirx.Expr:

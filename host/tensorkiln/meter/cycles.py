@@ -62,17 +62,11 @@ def measure(
     """
     core = find_cpu(cpu or bundle.manifest["cpu"])
     inputs, timing = inputs or seeded_inputs(bundle.inputs, 1), timing_of(core)
-    hardware = hardware or _compiled_for(bundle, core)
-    is_ideal = not (hardware.flash_wait_states and timing.counts_cycles)
     hook = f"-D{bundle.name.upper()}_LAYER_HOOK(n)={_LABEL}"
     with tempfile.TemporaryDirectory() as scratch:
         folder, samples = Path(scratch), len(inputs[0]) if inputs else 1
         image = Image(folder, bundle, rig or RIGS[core.name], samples, ["-O2", hook])
-        (folder / "prices").write_text(_price_list(image, timing, is_ideal))
-        memory = {} if is_ideal else _memory(image, hardware)
-        settings = _settings(image.rig.qemu[0], timing.jump, **memory)
-        outputs, stack = image.run(inputs, "-plugin", settings)
-        first_run = (folder / "bill").read_text().splitlines()[0]
+        (first_run, *_), outputs, stack = billed(image, inputs, core, hardware)
         flash, static = image.sizes()
     accounts = np.array(first_run.split(), np.int64).reshape(-1, 3)
     layers = accounts[1:-1]  # the first account is for the entry, and the last for the return
@@ -87,6 +81,20 @@ def measure(
         code_waits=layers[:, 1].tolist(),
         data_waits=layers[:, 2].tolist(),
     )
+
+
+def billed(
+    image: Image, inputs: Sequence[Array], core: Cpu | None = None, hardware: Hardware | None = None
+) -> tuple[list[str], list[Array], int]:
+    """Runs an image under the plugin: the lines of its bill, the outputs and the stack taken."""
+    core = core or find_cpu(image.bundle.manifest["cpu"])
+    hardware, timing = hardware or _compiled_for(image.bundle, core), timing_of(core)
+    is_ideal = not (hardware.flash_wait_states and timing.counts_cycles)
+    (image.folder / "prices").write_text(_price_list(image, timing, is_ideal))
+    memory = {} if is_ideal else _memory(image, hardware)
+    settings = _settings(image.rig.qemu[0], timing.jump, **memory)
+    outputs, stack = image.run(inputs, "-plugin", settings)
+    return (image.folder / "bill").read_text().splitlines(), outputs, stack
 
 
 def _compiled_for(bundle: Bundle, cpu: Cpu) -> Hardware:
@@ -146,12 +154,14 @@ def _settings(qemu: str, jump: int, **memory: int) -> str:
 
 def _accounts(image: Image) -> dict[int, int]:
     """By address: 0 after the run, 1 at its start, and the following ones for its layers."""
-    accounts = {}
+    accounts, ends = {}, ["kiln_meter_end", f"{image.bundle.name}_run"]
+    if image.in_steps:
+        ends = ["kiln_meter_step_end", f"{image.bundle.name}_step"]
     for line in image.tool(f"{image.rig.toolchain}nm", "--defined-only", image.elf).splitlines():
         address, _, name = line.split(maxsplit=2)
         if layer := re.fullmatch(r"kiln_layer_(\d+)_\d+", name):
             accounts[int(address, 16)] = 2 + int(layer[1])
-        elif name in (ends := ["kiln_meter_end", f"{image.bundle.name}_run"]):
+        elif name in ends:
             accounts.setdefault(int(address, 16) & ~1, ends.index(name))
     return accounts
 

@@ -72,10 +72,11 @@ class Image:
         samples: int,
         flags: Sequence[str] = ("-O2",),
         compiler: Sequence[str] = (),
+        in_steps: bool = False,
     ) -> None:
-        self.folder, self.bundle, self.rig = folder, bundle, rig
+        self.folder, self.bundle, self.rig, self.in_steps = folder, bundle, rig, in_steps
         self.elf = folder / "harness.elf"
-        (folder / "layout.h").write_text(_layout(bundle, samples))
+        (folder / "layout.h").write_text(_layout(bundle, samples, in_steps))
         flags = [*flags, *_SECTIONS, f"-I{bundle.path.absolute()}"]
         sources = [source.absolute() for source in bundle.sources]
         self._objects = [source.with_suffix(".o").name for source in sources]
@@ -130,15 +131,22 @@ class Image:
         return flash, sizes.get(".data", 0) + sizes.get(".bss", 0)
 
 
-def _layout(bundle: Bundle, samples: int) -> str:
+def _layout(bundle: Bundle, samples: int, in_steps: bool) -> str:
     name = bundle.name
     lines = [
         f'#include "{name}.h"',
         f"#define MODEL_ARENA {name}_arena_t",
         f"#define MODEL_INIT {name}_init",
-        f"#define MODEL_RUN {name}_run",
+        f"#define MODEL_RUN {'run_in_steps' if in_steps else f'{name}_run'}",
         f"#define SAMPLES {samples}",
     ]
+    if in_steps:
+        lines += [
+            f"#define MODEL_START {name}_start",
+            f"#define MODEL_STEP {name}_step",
+            f"#define MODEL_MORE {name.upper()}_MORE",
+            (resources.FIRMWARE / "meter/steps.h").read_text(),
+        ]
     for kind in ("inputs", "outputs"):
         rows = "".join(
             f"{{{t['offset']}, {t['bytes']}}}, " for t in bundle.manifest[kind] if t["bytes"]

@@ -32,16 +32,17 @@ CORES = {
 }
 
 
-def cores_for(package: str, cpu: str | None) -> list[str]:
+def cores_for(package: str, cpu: str | None, is_sliced: bool = False) -> list[str]:
     if package not in _PACKAGES:
         raise InputError(f"package must be one of {', '.join(_PACKAGES)}, not {package!r}")
     if cpu:
         return [cpu]
-    return [name for name in CORES if name.startswith(_PACKAGES[package][1])]
+    usable = (name for name, condition in CORES.items() if condition or not is_sliced)
+    return [name for name in usable if name.startswith(_PACKAGES[package][1])]
 
 
 def package_files(package: str, bundles: Sequence[Bundle]) -> Files:
-    """The last bundle serves wherever no earlier one does."""
+    """A bundle for `generic` comes last, and serves wherever no earlier one does."""
     manifest = bundles[-1].manifest
     context = {
         **manifest,

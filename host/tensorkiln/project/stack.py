@@ -5,14 +5,18 @@ pushes. Calls through pointers are those of the RPC server, whose chain is known
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tensorkiln.errors import BuildError
+from elftools.common.exceptions import ELFError
+from elftools.elf.elffile import ELFFile
+
+from tensorkiln.errors import BuildError, InputError
 from tensorkiln.meter.prices import Instruction, disassembled
 from tensorkiln.support.tools import run_tool
 
+_TOOLCHAINS = {"EM_ARM": "arm-none-eabi-", "EM_RISCV": "riscv64-unknown-elf-"}
 _EXCEPTION_FRAME = 108  # with the FPU's registers, and a word for alignment
 _SAVED_BY_MILLICODE = 64
 _SERVER_CHAIN = ("kiln_reset|kiln_start|main", "kiln_boxed_.*", "kiln_model_(run|init)|.*_param")
@@ -42,6 +46,9 @@ class CallGraph:
                     function.frame = max(function.frame, int(size))
         self._depths: dict[str, int] = {}
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._functions
+
     def depth(self, name: str) -> int:
         if name not in self._depths:
             self._depths[name] = 0  # library routines jump back and forth
@@ -60,6 +67,23 @@ class CallGraph:
         handlers = [f for f in self._functions if f not in called and not re.fullmatch(chain, f)]
         nested = sorted(map(self.depth, handlers))[-2:]
         return sum(map(self.deepest, _SERVER_CHAIN)) + sum(nested) + 2 * _EXCEPTION_FRAME
+
+
+def stack_bounds(elf: Path, functions: Sequence[str]) -> dict[str, int]:
+    """For an image of the user's, with any .su files in its folder or below."""
+    try:
+        with elf.open("rb") as stream:
+            machine = ELFFile(stream)["e_machine"]
+    except OSError as error:
+        raise InputError(f"cannot read {elf}: {error.strerror}") from None
+    except ELFError:
+        raise InputError(f"{elf} is not an ELF file") from None
+    if machine not in _TOOLCHAINS:
+        raise InputError(f"{elf} is neither for Arm nor for RISC-V")
+    graph = CallGraph(elf, f"{_TOOLCHAINS[machine]}objdump", elf.parent.rglob("*.su"))
+    if missing := [name for name in functions if name not in graph]:
+        raise InputError(f"{elf} has no function {missing[0]}; it may be unused, or inlined")
+    return {name: graph.depth(name) for name in functions}
 
 
 def _pushed(this: Instruction) -> int:

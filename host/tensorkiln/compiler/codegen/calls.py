@@ -2,16 +2,21 @@
 
 import itertools
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
+from tensorkiln.compiler.codegen.ends import Addresses
 from tensorkiln.compiler.codegen.functions import Function, print_function
+from tensorkiln.compiler.codegen.pauses import with_pauses
 from tensorkiln.compiler.codegen.symbols import HelperTable, ParameterTable
-from tensorkiln.compiler.kernels.program import Parameter, Part, Repeat, Step, Unit, each_step
+from tensorkiln.compiler.codegen.timing import Timing
+from tensorkiln.compiler.kernels.effort import Effort
+from tensorkiln.compiler.kernels.program import Parameter, Part, Repeat, Step, each_step
 from tensorkiln.compiler.memory import Plan
+from tensorkiln.compiler.memory.commits import commits
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.manifest import BufferEntry, LayerEntry
+from tensorkiln.options import Options
 
 
 @dataclass
@@ -23,6 +28,7 @@ class Definition:
 
 @dataclass(frozen=True)
 class Call:
+    kind: ClassVar[str] = "call"
     layer: int  # its index in the manifest
     step: Step
     definition: Definition
@@ -30,11 +36,27 @@ class Call:
     condition: str
 
 
+@dataclass(frozen=True)
+class Slicing:
+    spacing: float  # of the pauses, in estimated cycles
+    timing: Timing
+
+
 class Schedule:
-    def __init__(self, plan: Plan, name: str, helpers: HelperTable, parameters: ParameterTable):
-        self._plan, self._name, self._helpers, self._parameters = plan, name, helpers, parameters
+    def __init__(
+        self,
+        plan: Plan,
+        options: Options,
+        helpers: HelperTable,
+        parameters: ParameterTable,
+        slicing: Slicing | None,
+    ) -> None:
+        self._plan, self._helpers, self._parameters = plan, helpers, parameters
+        self._name, self._hardware, self._slicing = options.name, options.hardware, slicing
+        self.addresses = Addresses(plan, options.external_io)
         self._definitions: dict[tuple[str, ...], Definition] = {}
-        steps = plan.program.steps
+        steps, last = plan.program.steps, commits(plan.program)
+        self._commits = set(itertools.dropwhile(lambda step: step not in last, steps))
         self._layers = {s: i for i, s in enumerate(step for step in steps if not step.is_chore)}
         served = {step.origins: index for step, index in self._layers.items()}
         streams = [u for u in plan.program.units if isinstance(u, Repeat) and u.is_stream]
@@ -51,20 +73,6 @@ class Schedule:
                 problems.append((step.label, str(error)))
         if problems:
             raise UnsupportedError.listing(problems)
-
-    def body(self, units: Sequence[Unit], depth: int = 1) -> list[Any]:
-        """The calls, with each loop as a dict that has its own such list."""
-        return [
-            self.calls[unit]
-            if isinstance(unit, Step)
-            else {
-                "counter": "turn" if unit.is_stream else f"turn{depth}",
-                "turns": unit.turns,
-                "is_stream": unit.is_stream,
-                "body": self.body(unit.body, depth + 1),
-            }
-            for unit in units
-        ]
 
     def layers(self) -> list[LayerEntry]:
         steps = zip(
@@ -116,7 +124,11 @@ class Schedule:
         ]
 
     def _call(self, step: Step, layer: int, condition: str) -> Call:
-        function = print_function(step, self._helpers.link, self._overlapping(step))
+        body = None
+        if self._slicing and step not in self._commits:
+            effort = Effort.of(step.candidate, self._hardware)
+            body = with_pauses(step.kernel.function.body, effort, self._slicing.spacing)
+        function = print_function(step, self._helpers.link, self._overlapping(step), body)
         symbol = f"{self._name}_layer{layer}_{re.sub(r'[^a-z0-9]+', '_', step.kernel.kind)}"
         if step.is_chore:
             symbol += f"_{len(self._definitions)}"
@@ -126,10 +138,10 @@ class Schedule:
         arguments = [
             self._parameters.link(operand, step.label)
             if isinstance(operand, Parameter)
-            else f"({pointer})(memory + {self._offset(Part.of(operand), step.turns)})"
+            else f"({pointer})({self.addresses.of(Part.of(operand), step)})"
             for operand, pointer in zip(step.operands, function.pointer_types, strict=True)
         ]
-        return Call(layer, step, definition, arguments, condition)
+        return Call(layer, step, definition, arguments, self.addresses.condition(step) or condition)
 
     def _overlapping(self, step: Step) -> set[int]:
         """In a stream, what one call touches never overlaps."""
@@ -144,14 +156,6 @@ class Schedule:
             if b >= len(step.inputs) and start < other[1] and other[0] < end
             for index in (a, b)
         }
-
-    def _offset(self, part: Part, turns: range | None) -> str:
-        start = self._plan.offsets[part.buffer] + part.offset
-        if not (part.stride and turns):
-            return str(start)
-        count = f"(turn - {turns.start})" if turns.start else "turn"
-        row = f"{count} / {turns.step}" if turns.step > 1 else count
-        return f"{start} + {row} * {part.stride}"
 
 
 def _condition(turns: range | None, length: int | None) -> str:

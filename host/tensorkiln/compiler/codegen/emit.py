@@ -4,26 +4,42 @@ import json
 import math
 from typing import Any, cast
 
+import numpy as np
+
 from tensorkiln import bundle, microtvm
-from tensorkiln.compiler.codegen.calls import Schedule
+from tensorkiln.compiler.codegen import blob
+from tensorkiln.compiler.codegen.body import Body
+from tensorkiln.compiler.codegen.bookkeeping import counters
+from tensorkiln.compiler.codegen.calls import Schedule, Slicing
 from tensorkiln.compiler.codegen.literals import c_type
+from tensorkiln.compiler.codegen.pauses import FRAME_WORDS
 from tensorkiln.compiler.codegen.symbols import HelperTable, ParameterTable
-from tensorkiln.compiler.kernels.program import Buffer, Parameter
+from tensorkiln.compiler.ir.trained import is_updatable
+from tensorkiln.compiler.kernels.program import Buffer, Parameter, Program, Step
 from tensorkiln.compiler.memory import ARENA_ALIGNMENT, Plan
-from tensorkiln.manifest import FORMAT, Manifest, TensorEntry
+from tensorkiln.manifest import ENDS, FORMAT, Manifest, TensorEntry
 from tensorkiln.options import Options
 from tensorkiln.support.folders import Files
 from tensorkiln.support.templating import render
 from tensorkiln.tensors import Array, TensorSpec
 
 
-def emit_bundle(plan: Plan, options: Options, identity: dict[str, str]) -> Files:
+def emit_bundle(
+    plan: Plan, options: Options, identity: dict[str, str], slicing: Slicing | None = None
+) -> Files:
     """`identity` goes into the manifest, to tell later what the bundle was made from."""
     name, program = options.name, plan.program
-    helpers, parameters = HelperTable(name), ParameterTable(name)
-    schedule = Schedule(plan, name, helpers, parameters)
+    helpers, parameters = HelperTable(name), ParameterTable(name, options.updatable)
+    schedule = Schedule(plan, options, helpers, parameters, slicing)
     calls = list(schedule.calls.values())
+    body = Body(schedule.calls, program, options.hardware, slicing.spacing if slicing else 0)
     states = [_state(plan, parameters, *pair) for pair in program.states if pair[0].size]
+    costs = scales = None
+    if slicing:
+        table = np.array(slicing.timing.table(body.pauses), np.int32)
+        costs = parameters.link(Parameter("costs", table), "the cycles from each pause to the next")
+    if options.updatable:
+        scales = _scales(program, parameters)
     manifest: Manifest = {
         "format": FORMAT,
         "name": name,
@@ -56,13 +72,35 @@ def emit_bundle(plan: Plan, options: Options, identity: dict[str, str]) -> Files
         "layers": schedule.layers(),
         "buffers": schedule.buffers(),
     }
+    if options.external_io:
+        manifest["external_io"] = True
+    if slicing:
+        timing = slicing.timing
+        manifest["slice"] = {
+            "limit": timing.limit,
+            "unit": options.cpu.unit,
+            "steps": timing.steps,
+            "worst_step": timing.worst_step,
+        }
     context = {
+        "slice": None,
         **manifest,
+        "updatable": options.updatable,
+        "ends": schedule.addresses.ends,
+        "costs": costs,
+        "scales": scales,
+        "slots": parameters.slots,
+        "places": body.places,
+        "counters": counters(program.units),
+        "used_counters": body.counters,
+        "frame_words": FRAME_WORDS,
+        "blob_format": blob,
+        "titles": _titles,
         "NAME": name.upper(),
         "alignment": ARENA_ALIGNMENT,
         "arrays": parameters.arrays,
         "calls": calls,
-        "body": schedule.body(program.units),
+        "body": body.items,
         "states": states,
         "definitions": {call.definition.symbol: call.definition for call in calls}.values(),
         "helpers": helpers.definitions,
@@ -71,10 +109,19 @@ def emit_bundle(plan: Plan, options: Options, identity: dict[str, str]) -> Files
         "c_type": c_type,
         "count": math.prod,
     }
-    files = {
-        f"{name}{suffix}": render(f"bundle/model{suffix}", **context)
-        for suffix in (".c", ".h", "_params.c", "_params.h")
-    }
+    files = {f"{name}.c": render("bundle/model.c", **context)}
+    if options.updatable:
+        ends = [(t["dtype"], t["shape"], t["offset"]) for kind in ENDS for t in manifest[kind]]
+        layout = blob.layout_id(files[f"{name}.c"], name, ends, plan.arena_bytes)
+        files[file := f"{name}_params.bin"] = blob.blob([a.data for a in parameters.slots], layout)
+        context["blob"] = manifest["blob"] = {
+            "file": file,
+            "format": blob.FORMAT,
+            "layout_id": f"{layout:016x}",
+            "bytes": len(files[file]),
+        }
+    for suffix in (".h", "_params.c", "_params.h"):
+        files[f"{name}{suffix}"] = render(f"bundle/model{suffix}", **context)
     if options.microtvm:
         files |= microtvm.interface_files(manifest)
         manifest["sources"].append(f"tvmgen_{name}.c")
@@ -86,8 +133,31 @@ def _state(
     plan: Plan, parameters: ParameterTable, initial: Array, buffer: Buffer
 ) -> dict[str, Any]:
     first, *others = set(initial.tobytes())
-    symbol = parameters.link(Parameter("state", initial), "initial state") if others else None
-    return {"offset": plan.offsets[buffer], "bytes": buffer.nbytes, "byte": first, "symbol": symbol}
+    place = {"offset": plan.offsets[buffer], "bytes": buffer.nbytes}
+    if others:
+        return place | {"symbol": parameters.link(Parameter("state", initial), "initial state")}
+    if is_updatable():
+        byte = parameters.link(Parameter("state", np.array([first], np.uint8)), "initial state")
+        return place | {"byte": f"*(const uint8_t *){byte}"}
+    return place | {"byte": f"{first:#04x}"}
+
+
+def _scales(program: Program, parameters: ParameterTable) -> dict[str, tuple[str, str]]:
+    """For each quantized input and output, pointers to its scale and to its zero point."""
+    return {
+        f"{kind}{index}": (
+            parameters.link(Parameter("scale", np.array([spec.scale], np.float32)), spec.name),
+            parameters.link(Parameter("zero", np.array([spec.zero_point], np.int32)), spec.name),
+        )
+        for kind, tensors in (("input", program.inputs), ("output", program.outputs))
+        for index, (spec, _) in enumerate(tensors)
+        if spec.scale is not None
+    }
+
+
+def _titles(step: Step) -> list[str]:
+    """An exporter may name the operators anew after each training."""
+    return [f"#{o.index} {o.operator}" if is_updatable() else str(o) for o in step.origins]
 
 
 def _tensor(plan: Plan, spec: TensorSpec, buffer: Buffer) -> TensorEntry:

@@ -1,11 +1,13 @@
 """Prints a kernel's TIR function as a C function."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import tirx
@@ -16,13 +18,14 @@ from tensorkiln.compiler.codegen.expressions import (
     ExpressionPrinter,
     arithmetic_type,
 )
-from tensorkiln.compiler.codegen.literals import c_type
+from tensorkiln.compiler.codegen.literals import c_type, storage_dtype
+from tensorkiln.compiler.codegen.pauses import FRAME_WORDS, PAUSED, PAUSES, is_pause
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.kernels.program import Helper, Parameter, Step
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.support.templating import C_KEYWORDS
 
-_RESERVED = C_KEYWORDS | LIBM | {"isnan", "status"}
+_RESERVED = C_KEYWORDS | LIBM | {"isnan", "own", "status"}
 
 
 @dataclass(frozen=True)
@@ -32,19 +35,29 @@ class Function:
     body: str
     can_fail: bool
     uses_float: bool
+    pauses: int  # if it has any, it also takes the bookkeeping
 
 
-def print_function(step: Step, link: Callable[[Helper], str], shared: Container[int]) -> Function:
-    """`shared` are the indices of the operands that overlap another."""
-    return _FunctionPrinter(step, link).function(shared)
+def print_function(
+    step: Step, link: Callable[[Helper], str], shared: Container[int], body: Any = None
+) -> Function:
+    """`shared` are the indices of the operands that overlap another.
+
+    A `body` is the kernel's own with pauses in it. At each, the function may save its variables and
+    return, and the next call jumps back there.
+    """
+    return _FunctionPrinter(step, link, body).function(shared)
 
 
 class _FunctionPrinter:
-    def __init__(self, step: Step, link: Callable[[Helper], str]) -> None:
-        self._step = step
+    def __init__(self, step: Step, link: Callable[[Helper], str], body: Any) -> None:
+        self._step, self._link, own = step, link, step.kernel.function.body
+        self._body = own if body is None else body
+        self._may_pause, self._pauses = not self._body.same_as(own), 0
+        self._words: dict[str, int] = {}  # that each variable takes
         self._print = ExpressionPrinter(link, {h.key: h for h in step.kernel.helpers})
         self._in_scope: list[str] = []
-        self._read = _variables(step.kernel.function.body)
+        self._read = _variables(self._body)
 
     def function(self, shared: Container[int]) -> Function:
         step, function = self._step, self._step.kernel.function
@@ -54,18 +67,22 @@ class _FunctionPrinter:
             pointer = f"{c_type(str(buffer.dtype))} *"
             types.append(f"const {pointer}" if is_read_only else pointer)
             names.append(self._declare(buffer, self._role(index) or buffer.name))
-        lines = self._block(function.body)
+        lines = self._block(self._body)
         unused = [
             f"    (void){self._print.names[p]};" for p in function.params if p not in self._read
         ]
-        if self._print.can_fail:
+        can_fail = self._print.can_fail or self._pauses > 0
+        if self._pauses:
+            jumps = (f"    case {n}: goto pause{n};" for n in range(1, self._pauses + 1))
+            lines = ["    switch (own->pause) {", *jumps, "    }", *lines]
+        if can_fail:
             lines = ["    int status = 0;", *lines, "    return status;"]
         parameters = [
             f"{kind}{name}" if index in shared else f"{kind}restrict {name}"
             for index, (kind, name) in enumerate(zip(types, names, strict=True))
         ]
         body, uses_float = "\n".join(unused + lines), _uses_float(function)
-        return Function(parameters, types, body, self._print.can_fail, uses_float)
+        return Function(parameters, types, body, can_fail, uses_float, self._pauses)
 
     def _role(self, index: int) -> str | None:
         """TOPI's names for arguments say nothing, so they are named for what they are."""
@@ -76,7 +93,7 @@ class _FunctionPrinter:
             return "output"
         return "constant" if isinstance(step.inputs[index], Parameter) else "input"
 
-    def _declare(self, variable: Expr, hint: str) -> str:
+    def _declare(self, variable: Expr, hint: str, dtype: str = "", elements: int = 1) -> str:
         stem = re.sub(r"[^a-z0-9]+", "_", hint.lower()).removeprefix("t_")
         stem = stem.replace("_intermediate", "").lstrip("_0123456789").rstrip("_") or "v"
         name, count = stem, 1
@@ -84,6 +101,7 @@ class _FunctionPrinter:
             count += 1
             name = f"{stem}_{count}"
         self._in_scope.append(name)
+        self._words[name] = -(-elements * np.dtype(dtype).itemsize // 4) if dtype else 0
         self._print.names[variable] = name
         return name
 
@@ -112,17 +130,34 @@ class _FunctionPrinter:
             case tirx.BufferStore():
                 yield self._assignment(node)
             case tirx.Bind():
-                value, name = c(node.value), self._declare(node.var, node.var.name)
-                yield f"const {c_type(arithmetic_type(node.var))} {name} = {value};"
+                value, dtype = c(node.value), arithmetic_type(node.var)
+                name = self._declare(node.var, node.var.name, dtype)
+                yield f"{'const ' * (not self._may_pause)}{c_type(dtype)} {name} = {value};"
             case tirx.AllocBuffer():
                 yield self._local(node.buffer)
             case tirx.DeclBuffer():
                 self._alias(node.buffer, node.data.args[0])
+            case tirx.Evaluate() if is_pause(node):
+                yield from self._pause()
             case tirx.Evaluate():
                 if isinstance(node.value, tvm.ir.Call):
                     yield f"{c(node.value)};"
             case _:
                 raise UnsupportedError(f"it needs {type(node).__name__} statements")
+
+    def _pause(self) -> Iterator[str]:
+        names = [name for name in self._in_scope if self._words[name]]
+        *starts, words = itertools.accumulate(map(self._words.__getitem__, names), initial=0)
+        if words > FRAME_WORDS:
+            return
+        self._pauses += 1
+        places = {name: f"&own->frame[{start}]" for name, start in zip(names, starts, strict=True)}
+        yield f"if ({self._link(PAUSES)}(own, {self._pauses})) {{"
+        yield from (f"    memcpy({at}, &{name}, sizeof {name});" for name, at in places.items())
+        yield f"    return {self._link(PAUSED)}(status);"
+        yield f"pause{self._pauses}:;"
+        yield from (f"    memcpy(&{name}, {at}, sizeof {name});" for name, at in places.items())
+        yield "}"
 
     def _sequence(self, statements: Sequence[Any]) -> Iterator[str]:
         """Joins a variable with its first value, and drops constants that nothing reads."""
@@ -139,7 +174,7 @@ class _FunctionPrinter:
         is_difference = isinstance(node.extent, tirx.Sub) and node.extent.b.same_as(node.min)
         end = node.extent.a if is_difference else node.min + node.extent
         start, stop = c(node.min), c(end, Binding.SUM)
-        index = self._declare(node.loop_var, node.loop_var.name)
+        index = self._declare(node.loop_var, node.loop_var.name, str(node.loop_var.ty))
         step = f"{index}++" if node.step is None else f"{index} += {c(node.step)}"
         counter = c_type(str(node.loop_var.ty))
         yield f"for ({counter} {index} = {start}; {index} < {stop}; {step}) {{"
@@ -154,7 +189,8 @@ class _FunctionPrinter:
 
     def _local(self, buffer: Expr, initial: str = "0") -> str:
         count = math.prod(map(int, buffer.shape))
-        declaration = f"{c_type(str(buffer.dtype))} {self._declare(buffer, buffer.name)}"
+        dtype = storage_dtype(str(buffer.dtype))
+        declaration = f"{c_type(dtype)} {self._declare(buffer, buffer.name, dtype, count)}"
         if count > 1:
             return f"{declaration}[{count}] = {{0}};"
         self._print.scalars.add(buffer)

@@ -1,6 +1,7 @@
 """The bundle's helpers and parameters, each stored once under a symbol that starts with NAME."""
 
 import hashlib
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from string import Template
@@ -8,6 +9,8 @@ from string import Template
 from tensorkiln.compiler.codegen.literals import array_rows, c_type
 from tensorkiln.compiler.kernels.program import Helper, Parameter
 from tensorkiln.tensors import Array
+
+_SHARED_BYTES = 4096  # smaller arrays may be equal by chance, which would vary a blob's size
 
 
 class HelperTable:
@@ -25,7 +28,10 @@ class HelperTable:
             symbol = f"{self._prefix}_{helper.name}{f'_{variant}' * (variant > 1)}"
             upper = self._prefix.upper()
             macros = {word: f"{upper}_{word.upper()}" for word in ("inline", "assembly", "unused")}
-            source = Template(helper.source).substitute(needs | macros, self=symbol, NAME=upper)
+            placed = re.sub(
+                r"^static (?=.*\$self\()", "static ${NAME}_CODE_SECTION ", helper.source, flags=re.M
+            )
+            source = Template(placed).substitute(needs | macros, self=symbol, NAME=upper)
             self._symbols[helper] = symbol
             self.definitions.append(source)
         return self._symbols[helper]
@@ -48,18 +54,27 @@ class LinkedArray:
 
 
 class ParameterTable:
-    def __init__(self, prefix: str) -> None:
-        self._prefix = prefix
-        self._by_content: dict[tuple[str, bytes], LinkedArray] = {}
+    """If they can be replaced, the code reaches each by a slot that no other use shares."""
+
+    def __init__(self, prefix: str, is_updatable: bool) -> None:
+        self._prefix, self._is_updatable = prefix, is_updatable
+        self._by_content: dict[tuple[object, ...], LinkedArray] = {}
+        self.slots: list[LinkedArray] = []
 
     @property
     def arrays(self) -> list[LinkedArray]:
         return list(self._by_content.values())
 
     def link(self, parameter: Parameter, user: str) -> str:
-        key = parameter.data.dtype.name, hashlib.sha256(parameter.data.tobytes()).digest()
+        """Returns a pointer to it, in C."""
         number = len(self._by_content)
+        is_apart = self._is_updatable and parameter.nbytes < _SHARED_BYTES
+        content = hashlib.sha256(parameter.data.tobytes()).digest()
+        key = parameter.data.dtype.name, number if is_apart else content
         fresh = LinkedArray(number, f"{self._prefix}_p{number}_{parameter.role}", parameter.data)
         array = self._by_content.setdefault(key, fresh)
         array.uses.append(user)
-        return array.symbol
+        if not self._is_updatable:
+            return array.symbol
+        self.slots.append(array)
+        return f"{self._prefix}_slot(arena, {len(self.slots) - 1})"

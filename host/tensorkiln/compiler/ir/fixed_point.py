@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorkiln.compiler.ir.graph import UNLIMITED, Limits, Tensor
+from tensorkiln.compiler.ir.trained import trained
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.tensors import Array, round_half_away
 
@@ -46,7 +47,7 @@ class OutputRange:
             steps = (np.array(limits, np.float32) / np.float32(tensor.scale)).astype(np.float64)
         codes = round_half_away(steps.clip(-(2.0**40), 2.0**40)) + tensor.zero_point
         low, high = codes.clip(np.iinfo(tensor.dtype).min, np.iinfo(tensor.dtype).max)
-        return cls(tensor.zero_point, int(low), int(high), tensor.dtype)
+        return cls(tensor.zero_point, trained(int(low)), trained(int(high)), tensor.dtype)
 
 
 def narrowed(multiplier: Any, shift: Any, bits: int = 15) -> tuple[Any, Any]:

@@ -11,6 +11,7 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.fixed_point import Factor, OutputRange, narrowed
 from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.trained import without_marks
 from tensorkiln.tensors import Array
 
 
@@ -60,7 +61,8 @@ class Formula:
     def record(cls, recipe: Recipe, dtypes: Sequence[str]) -> Self:
         builder, operands = FormulaBuilder(), [tirx.Var("x", _promoted(each)) for each in dtypes]
         result = tirx.convert(recipe(builder, *operands))
-        return cls(tuple(operands), tuple(builder.steps), result, tuple(builder.tables.values()))
+        steps = tuple((variable, without_marks(value)) for variable, value in builder.steps)
+        return cls(tuple(operands), steps, without_marks(result), tuple(builder.tables.values()))
 
     def operations(self) -> tuple[int, int]:
         """How many operators it has, and how many calls of functions."""

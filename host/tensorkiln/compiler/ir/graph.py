@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from tensorkiln.compiler.ir.trained import trained
 from tensorkiln.errors import KilnError, UnsupportedError
 from tensorkiln.model_file import MAX_ELEMENTS
 from tensorkiln.tensors import Array, Shape, TensorSpec
@@ -97,7 +98,7 @@ class Tensor:
         code = int(self.quantization.zero_points.flat[0]) if self.quantization else 0
         is_usable = not code or np.iinfo(self.dtype).min <= code <= np.iinfo(self.dtype).max
         require(is_usable, f"the zero point {code} is out of range")
-        return code
+        return trained(code) if self.quantization else code
 
     @property
     def has_scales_by_filter(self) -> bool:

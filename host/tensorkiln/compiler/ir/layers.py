@@ -202,6 +202,7 @@ class Conv(Weighted):
     output: OutputRange
     input_dtype: str = "int8"
     sum_dtype: str = field(default="int32", kw_only=True)
+    is_symmetric: bool = field(default=False, kw_only=True)  # its file's format rules out -128
 
     @property
     def dtypes(self) -> tuple[str, str]:
@@ -346,6 +347,14 @@ class TabledAdd(Layer):
             return None
         count = self.count // rows
         return RowForm(replace(self, count=count), Reading(Axis(rows, rows), "int8"), count)
+
+
+@dataclass(frozen=True, eq=False)
+class RescaledAdd(TabledAdd):
+    """table[a as a byte] + table[256 + b as a byte], rescaled by Factor(slope, -shift).
+
+    It is slower than a TabledAdd, but there is one for any scales.
+    """
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,9 @@ import numpy as np
 from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.trained import Trained
 from tensorkiln.compiler.kernels.program import Buffer, Helper, Kernel, Operand, Parameter
+from tensorkiln.compiler.kernels.settings import with_settings
 from tensorkiln.tensors import Array
 
 SPAN = "kiln.span"  # a pointer, and how many elements are written through it
@@ -57,7 +59,11 @@ class KernelBuilder:
         self.store(place.buffer, place.index, value)
 
     def store(self, buffer: Expr, index: Expr, value: Expr) -> None:
-        if isinstance(value, int) and str(buffer.dtype) == "uint32":
+        if (
+            isinstance(value, int)
+            and not isinstance(value, Trained)
+            and str(buffer.dtype) == "uint32"
+        ):
             value = tirx.const(value % 2**32, "uint32")
         if isinstance(value, float):
             value = tirx.const(value, str(buffer.dtype))
@@ -106,7 +112,8 @@ class KernelBuilder:
 
     def finish(self, kind: str, method: str, multiply_adds: int = 0) -> Kernel:
         function = tirx.PrimFunc(self._parameters, _join(self._statements))
-        return Kernel(kind, method, function, tuple(self._own), tuple(self._helpers), multiply_adds)
+        own, helpers = tuple(self._own), tuple(self._helpers)
+        return with_settings(Kernel(kind, method, function, own, helpers, multiply_adds))
 
     @contextlib.contextmanager
     def _block(self) -> Iterator[list[Any]]:

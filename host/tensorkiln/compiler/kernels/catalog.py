@@ -1,18 +1,22 @@
 """The kernels that there are for a layer on some hardware, and which of them is used."""
 
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from tensorkiln.compiler.ir.layers import Layer, Weighted
+from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.windows import Axis
 from tensorkiln.compiler.kernels.cost import copy_cycles
 from tensorkiln.compiler.kernels.family import Family
+from tensorkiln.compiler.kernels.limits import Limited, limited_afterwards, unlimited
 from tensorkiln.compiler.kernels.moves import MOVES
 from tensorkiln.compiler.kernels.program import Candidate
 from tensorkiln.hardware import Hardware
 
 _CYCLES_PER_SCRATCH_BYTE = 5e-6  # as a share: 2 KB of RAM have to gain 1%
+_MOST_ASKED = 40
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,8 @@ class Catalog:
     family: Family
     hardware: Hardware
     tuned: Mapping[str, str]  # keys of candidates, by task
+    # How badly a candidate suits the options, from 0 up. To ask may mean to build it.
+    objection: Callable[[Layer, Candidate], float] = lambda layer, candidate: 0
 
     @cached_property
     def candidates(self) -> Callable[[Layer], list[Candidate]]:
@@ -31,7 +37,10 @@ class Catalog:
             cycles = copy_cycles(self.hardware, layer.results[0].nbytes)
             return [Candidate("moves", lambda: move(layer, self.family.mover), cycles)]
         found: dict[str, Candidate] = {}
-        for candidate in self._generated(layer):
+        candidates = self._generated(layer)
+        if is_updatable() and isinstance(layer, Limited):
+            candidates = (limited_afterwards(c, layer) for c in self._generated(unlimited(layer)))
+        for candidate in candidates:
             found.setdefault(candidate.key, candidate)  # the nearer family moves data faster
         ranked = sorted(
             found.values(),
@@ -39,8 +48,14 @@ class Catalog:
         )
         if isinstance(layer, Weighted) and (key := self.tuned.get(task_name(layer))) in found:
             # It was measured to be no slower than the first.
-            return [replace(found[key], cycles=ranked[0].cycles * 0.999), *ranked]
-        return ranked
+            ranked = [replace(found[key], cycles=ranked[0].cycles * 0.999), *ranked]
+        first = self.preferred(layer, ranked)
+        return [first, *(each for each in ranked if each is not first)]
+
+    def preferred(self, layer: Layer, candidates: Sequence[Candidate]) -> Candidate:
+        """The first that meets no objection, or else the one that meets the least."""
+        asked, objection = candidates[:_MOST_ASKED], partial(self.objection, layer)
+        return next(itertools.filterfalse(objection, asked), None) or min(asked, key=objection)
 
     def _generated(self, layer: Layer) -> Iterator[Candidate]:
         family: Family | None = self.family

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.trained import Trained
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.program import Helper
 
@@ -68,6 +69,7 @@ class BlockMover(Mover):
             return
         step = self._step(to, count)
         bits = np.array(value, str(to.buffer.dtype)).view(f"int{8 * to.itemsize}").item()
+        bits = value if isinstance(value, Trained) else bits
         helper = self._helper("fill", step * to.itemsize, to.itemsize)
         for start in _blocks(k, count, step):
             k.call(helper, (to + start).pointer(step), bits)

@@ -40,6 +40,7 @@ def tiled(tiles: Callable[[L, Hardware], Iterator[Tile]]) -> Generator:
     """A generator of kernels, from one of tiles. It adds the choices that all tiles share."""
 
     def generate(layer: L, hardware: Hardware) -> Iterator[Candidate]:
+        passes, layer = layer.passes, replace(layer, passes=1)
         for form in _forms(layer):
             usable = [t for t in tiles(form, hardware) if t.pixels <= layer.window.positions]
             usable.sort(key=lambda tile: _Nest(tile).cycles(hardware.without_wait_states())[0])
@@ -52,6 +53,10 @@ def tiled(tiles: Callable[[L, Hardware], Iterator[Tile]]) -> Generator:
                     ways = [
                         (n, True) for n in _divisors(form, (256, 128, 64, 32, *_PASSES[::-1], 1))
                     ]
+                if passes > 1:  # the layer asks for short calls
+                    ways = (
+                        [(passes, True)] if layer.is_packed else [(passes, False), (passes, True)]
+                    )
                 for way, share in itertools.product(ways, tile.shares if tile.unroll else (1,)):
                     candidate = _Nest(tile, share, *way).candidate(layer, hardware)
                     is_least = tile.pixels == 1 and form is layer and way == ways[0]

@@ -129,7 +129,10 @@ class Tradeoffs:
             return unit
         every = self.catalog.candidates(unit.layer)
         usable = [each for each in every if each.cycles - each.waits <= _SLOWEST * every[0].cycles]
-        return replace(unit, candidate=min(usable, key=lambda c: max(c.scratch_bytes, most)))
+        usable = [each for each in usable if each.scratch_bytes <= unit.candidate.scratch_bytes]
+        usable.sort(key=lambda each: max(each.scratch_bytes, most))
+        found = self.catalog.preferred(unit.layer, usable or [unit.candidate])
+        return replace(unit, candidate=self.catalog.preferred(unit.layer, [found, unit.candidate]))
 
 
 def _cycles(units: Sequence[Unit]) -> float:

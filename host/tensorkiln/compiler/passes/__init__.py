@@ -44,7 +44,7 @@ def _optimized(options: Options, graph: Graph) -> Graph:
         fuse_with_tvm,
         partial(store_weights, dtype=options.weights),
     ]
-    if options.keep_dead_channels:
+    if options.keep_dead_channels or options.updatable:
         passes.remove(remove_dead_channels)
     for run in passes:
         graph = run(graph)

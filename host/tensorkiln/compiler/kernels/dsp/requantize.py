@@ -6,6 +6,7 @@ import numpy as np
 
 from tensorkiln.compiler.ir.fixed_point import rescale
 from tensorkiln.compiler.ir.layers import Conv
+from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.tensors import Array
 
@@ -17,13 +18,21 @@ class Requantizer:
     any x. The second rounding shifts by one bit too few, adds 1, and leaves the last bit to SSAT.
     """
 
-    def __init__(self, layer: Conv) -> None:
-        self._codes, shifts = layer.output, layer.shifts
+    def __init__(self, layer: Conv, scaled: Array | bool | None = False) -> None:
+        """`scaled` tells the filters whose sums come 256 times too large."""
+        self._codes, shifts, self.early_bias = layer.output, layer.shifts, layer.folded_bias
         columns = [2 * layer.multipliers - 2**32, np.maximum(-shifts - 1, 0)]
+        self._is_updatable = is_updatable()
+        if self._is_updatable:  # a shift reads only the low byte of its register
+            columns[1] += 2 * int(layer.output.zero_point) + 1 << 8
         # A factor of 0.5 or more has no second rounding: doubling first makes it exact.
         self._amplifies = bool(np.any(shifts >= 0))
         if self._amplifies:
             columns += [np.maximum(shifts, 0), shifts >= 0]
+        elif self._is_updatable and scaled is not None and np.any(scaled):
+            # Such a sum has no room for just any bias.
+            columns.append(layer.folded_bias * scaled)
+            self.early_bias = layer.folded_bias - columns[-1]
         self.constants = np.stack(columns, axis=1).astype(np.int64)
         self.gain_bits = np.zeros_like(shifts)
 
@@ -40,7 +49,7 @@ class Requantizer:
 
     @property
     def is_shared(self) -> bool:
-        return bool(np.all(self.constants == self.constants[0]))
+        return bool(np.all(self.constants == self.constants[0])) and not is_updatable()
 
     @property
     def words(self) -> Array:
@@ -68,21 +77,28 @@ class Requantizer:
         self, asm: Thumb2, value: str, spare: Sequence[str], place: str, is_scaled: bool = False
     ) -> None:
         """If it `is_scaled`, the value is 256 times the sum."""
-        if is_scaled:
+        multiplier, right, *others = spare[: self.constants.shape[1]]
+        amplifiers, late_bias = (others, []) if self._amplifies else ([], others)
+        if is_scaled and late_bias:
+            asm(f"add {value}, {late_bias[0]}, {value}, asr #8")
+        elif is_scaled:
             asm(f"asr {value}, {value}, #8")
-        multiplier, right, *amplifiers = spare[: self.constants.shape[1]]
         zero, low = self._codes.zero_point, self._codes.low
         if amplifiers:
             asm(f"lsl {value}, {value}, {amplifiers[0]}")
         asm(f"smmlar {value}, {value}, {multiplier}, {value}")
         if amplifiers:
             asm(f"lsl {value}, {value}, {amplifiers[1]}")
-        if low < zero:  # ties round away from zero; under ReLU no negative value survives
+        # Ties round away from zero; under ReLU no negative value survives.
+        if low < zero or self._is_updatable:
             asm(f"add {value}, {value}, {value}, asr #31")
         elif low == zero > -128:
             asm(f"bic {value}, {value}, {value}, asr #31")
         asm(f"asr {value}, {value}, {right}")
-        asm(f"{'add' if zero >= 0 else 'sub'} {value}, {value}, #{abs(2 * zero + 1)}")
+        if self._is_updatable:
+            asm(f"add {value}, {value}, {right}, asr #8")
+        else:
+            asm(f"{'add' if zero >= 0 else 'sub'} {value}, {value}, #{abs(2 * zero + 1)}")
         self._saturate(asm, value, 1, place, has_floor=low == zero)
 
     def _saturate(self, asm: Thumb2, value: str, shift: int, place: str, has_floor: bool) -> None:
@@ -109,6 +125,7 @@ class OneShift(Requantizer):
 
     def __init__(self, layer: Conv, scaled: Array | bool | None) -> None:
         self._codes, right = layer.output, np.maximum(-layer.shifts, 0)
+        self.early_bias = layer.folded_bias
         self._shift = 7 - int(layer.shifts.max())
         self.gain_bits = layer.shifts + self._shift + 1
         finer = self._shift - right  # the bits that are kept below the first rounding
@@ -141,7 +158,15 @@ def has_24_bit_sums(layer: Conv) -> bool:
     return bool(np.abs(layer.accumulator_range()).max() < 2**23)
 
 
+def can_stack(layer: Conv) -> bool:
+    """Whether its sums fit 24 bits: for any weights and with no bias, if those can be replaced."""
+    if not is_updatable():
+        return has_24_bit_sums(layer)
+    is_short = layer.weights[0].size * 127 * 128 < 2**23
+    return bool(layer.is_symmetric and is_short and layer.shifts.max() < 0)
+
+
 def requantizer_for(layer: Conv, scaled: Array | bool | None = False) -> Requantizer:
     """The faster, where it is exact."""
     short = OneShift(layer, scaled)
-    return short if short.is_exact else Requantizer(layer)
+    return short if short.is_exact and not is_updatable() else Requantizer(layer, scaled)

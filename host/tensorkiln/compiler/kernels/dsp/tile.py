@@ -10,7 +10,7 @@ from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.cost import TURN_CYCLES
 from tensorkiln.compiler.kernels.dsp.lanes import lanes_of
-from tensorkiln.compiler.kernels.dsp.requantize import Requantizer, has_24_bit_sums, requantizer_for
+from tensorkiln.compiler.kernels.dsp.requantize import Requantizer, can_stack, requantizer_for
 from tensorkiln.compiler.kernels.movers import BlockMover
 from tensorkiln.compiler.kernels.packing import pack_halves, word_stream
 from tensorkiln.compiler.kernels.patches import Patches
@@ -27,7 +27,7 @@ _REACH = range(Thumb2.MAX_OFFSET + 1)
 def tiles(layer: Conv, hardware: Hardware) -> Iterator[Tile]:
     if not Requantizer.can_handle(layer):
         return
-    stacked = bool(layer.weights.min() > -128) and not layer.is_packed and has_24_bit_sums(layer)
+    stacked = bool(layer.weights.min() > -128) and not layer.is_packed and can_stack(layer)
     forms: list[Patches] = [lanes_of(layer, pixels) for pixels in (1, 2, 3)]
     if layer.weights[0].size >= 4:
         forms.append(Patches(layer, 1, BlockMover()))
@@ -120,7 +120,7 @@ class _SmladTile(Tile):
 
     def packed(self) -> Array:
         """[group, word]: biases, weights and multipliers in the order of use."""
-        lanes, bias = self._lanes(), self.blocked(self.layer.folded_bias)
+        lanes, bias = self._lanes(), self.blocked(self._requantizer.early_bias)
         constants = self.blocked(self._requantizer.words)
         first, second = lanes[:, 0::2], lanes[:, 1::2]
         halves = 256 * second + (first if self._stacked else first & 0xFF)

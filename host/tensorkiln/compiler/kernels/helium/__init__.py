@@ -1,10 +1,10 @@
 """Kernels for Arm's vector extension. Each routine has a fallback in C, for soft-float builds."""
 
-from tensorkiln.compiler.ir.layers import Conv, FloatConv, Pool, TabledAdd
+from tensorkiln.compiler.ir.layers import Conv, FloatConv, Pool, RescaledAdd, TabledAdd
 from tensorkiln.compiler.kernels.dsp import DSP
 from tensorkiln.compiler.kernels.family import Family, only
 from tensorkiln.compiler.kernels.helium import floats, tile
-from tensorkiln.compiler.kernels.helium.add import add
+from tensorkiln.compiler.kernels.helium.add import add, rescaled_add
 from tensorkiln.compiler.kernels.helium.assembly import VECTORS
 from tensorkiln.compiler.kernels.helium.depthwise import depthwise
 from tensorkiln.compiler.kernels.helium.pool import LARGEST, SUMS
@@ -16,6 +16,7 @@ HELIUM = Family(
         Conv: [depthwise, tiled(tile.tiles)],
         FloatConv: [tiled(floats.tiles)],
         Pool: [lane_pool("max", 16, LARGEST), lane_pool("average", 8, SUMS)],
+        RescaledAdd: [only("gathers", rescaled_add, lambda layer, _: 4 * layer.count)],
         TabledAdd: [only("vmla", add, lambda layer, _: 3 * layer.count)],
     },
     fallback=DSP,

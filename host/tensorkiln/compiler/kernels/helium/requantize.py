@@ -1,10 +1,12 @@
 """Takes vectors of sums to int8 codes, with only the steps that a layer's constants need."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from tensorkiln.compiler.ir.layers import Conv
+from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.kernels.assembly import Thumb2
 from tensorkiln.compiler.kernels.helium.assembly import STREAM
 from tensorkiln.compiler.kernels.packing import bytes_as_words
@@ -26,17 +28,24 @@ $inline int8_t $self(uint32_t total, uint32_t multiplier, int8_t shift, int32_t 
 
 
 class Requantizer:
-    """For four filters, the stream has four multipliers and a word of shifts, unless shared."""
+    """For four filters, the stream has four multipliers and a word of shifts, unless shared.
+
+    In a model that can be updated, the zero point follows them.
+    """
 
     def __init__(self, layer: Conv) -> None:
         self._layer, self._codes = layer, layer.output
-        self._shared = np.ptp(layer.multipliers) == np.ptp(layer.shifts) == 0
+        self._zero_points = [layer.output.zero_point] * is_updatable()  # those in the stream
+        if self._zero_points:
+            self._codes = replace(layer.output, zero_point=0)
+        self._shared = np.ptp(layer.multipliers) == np.ptp(layer.shifts) == 0 and not is_updatable()
         self._amplifies = bool(np.any(layer.shifts > 0))
-        self.words = 0 if self._shared else 5
+        self.words = 0 if self._shared else 5 + len(self._zero_points)
 
     def stream(self, multipliers: Array, shifts: Array) -> list[Array]:
         """For [block, 4] filters."""
-        return [] if self._shared else [multipliers, bytes_as_words(shifts)]
+        zeros = (np.full(len(shifts), zero) for zero in self._zero_points)
+        return [] if self._shared else [multipliers, bytes_as_words(shifts), *zeros]
 
     def scale(self, asm: Thumb2, sums: Sequence[str], spare: Sequence[str], scalar: str) -> None:
         """Leaves steps from the zero point. It takes three `spare` vectors."""
@@ -64,6 +73,10 @@ class Requantizer:
                 asm(f"vshr.s32 {other}, {total if always else other}, #31")
                 asm(f"vqadd.s32 {total}, {total}, {other}")
             asm(f"vrshl.s32 {total}, {total}, {shift}")
+        if self._zero_points:
+            asm(f"ldr {scalar}, [{STREAM}], #4")
+            for total in sums:
+                asm(f"vqadd.s32 {total}, {total}, {scalar}")
 
     def set_limits(self, asm: Thumb2, bits: int, scalar: str) -> None:
         """In q6 and q7. They come before the zero point, so that nothing overflows."""
@@ -89,4 +102,5 @@ class Requantizer:
         )
         if self._shared:
             factor = f"{self._layer.multipliers[0]}u, {self._layer.shifts[0]}"
-        return f"$code({total}, {factor}, {codes.zero_point}, {codes.low}, {codes.high})"
+        zero = f"(int32_t){constants}[5]" if self._zero_points else codes.zero_point
+        return f"$code({total}, {factor}, {zero}, {codes.low}, {codes.high})"

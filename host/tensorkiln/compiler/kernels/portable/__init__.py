@@ -10,6 +10,7 @@ from tensorkiln.compiler.ir.layers import (
     PixelSum,
     Pool,
     Product,
+    RescaledAdd,
     Softmax,
     TabledAdd,
 )
@@ -17,7 +18,7 @@ from tensorkiln.compiler.kernels.cost import loop_cycles
 from tensorkiln.compiler.kernels.family import Family, only
 from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.nests import tiled
-from tensorkiln.compiler.kernels.portable.add import add
+from tensorkiln.compiler.kernels.portable.add import add, rescaled_add
 from tensorkiln.compiler.kernels.portable.conv import plain_tiles
 from tensorkiln.compiler.kernels.portable.depthwise import depthwise
 from tensorkiln.compiler.kernels.portable.elementwise import elementwise, elementwise_cycles
@@ -47,6 +48,7 @@ PORTABLE = Family(
         PixelSum: [only("portable", pixel_sum, _by_element(0))],
         Pool: [only("portable", pool, pool_cycles)],
         Product: [products],
+        RescaledAdd: [only("portable", rescaled_add, _by_element(10))],
         Softmax: [only("portable", _softmax, _by_element(40))],
         TabledAdd: [only("portable", add, _by_element(6))],
     }

@@ -1,10 +1,15 @@
 """The sum of two int8 tensors, by one product and one entry of a table."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.layers import TabledAdd
+from tensorkiln.compiler.ir.layers import RescaledAdd, TabledAdd
+from tensorkiln.compiler.ir.trained import trained
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.portable.arithmetic import MULTIPLY_HIGH
 from tensorkiln.compiler.kernels.portable.results import limited
 from tensorkiln.compiler.kernels.program import Kernel
 
@@ -26,9 +31,38 @@ def add(layer: TabledAdd) -> Kernel:
         for i, (x, term) in zip(indices, terms, strict=True):
             k.put(result + i, limited(k, x * layer.slope + term >> layer.shift, layer.output))
 
-    turns, rest = divmod(layer.count, 4)
+    _by_fours(k, layer.count, emit)
+    return k.finish("add", "a product and a table")
+
+
+def rescaled_add(layer: RescaledAdd) -> Kernel:
+    """Both roundings are one shift, as for the bounded sums of a convolution."""
+    k = KernelBuilder()
+    a, b, result, table = add_tensors(k, replace(layer, table=4 * layer.table))
+    numbers = {
+        "multiplier": layer.slope,
+        "rounding": 1 + 2**layer.shift,
+        "shift": layer.shift + 1,
+        "zero_point": layer.output.zero_point,
+    }
+    multiplier, rounding, shift, zero = (
+        k.let(name, tirx.convert(trained(number))) for name, number in numbers.items()
+    )
+
+    def emit(indices: Sequence[Expr]) -> None:
+        for i in indices:
+            x, y = (wide(codes[i].astype("uint8")) for codes in (a, b))
+            total = k.let("total", table[x] + table[y + 256])
+            rounded = k.value_of(MULTIPLY_HIGH, total, multiplier) + rounding + (total >> 31) * 2
+            k.put(result + i, limited(k, (rounded >> shift) + zero, layer.output))
+
+    _by_fours(k, layer.count, emit)
+    return k.finish("add", "two tables and a product")
+
+
+def _by_fours(k: KernelBuilder, count: int, emit: Callable[[Sequence[Expr]], None]) -> None:
+    turns, rest = divmod(count, 4)
     if turns:
         with k.loop("i", turns) as turn:
             emit([4 * turn + lane for lane in range(4)])
-    emit(range(layer.count - rest, layer.count))
-    return k.finish("add", "a product and a table")
+    emit(range(count - rest, count))

@@ -9,6 +9,7 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import Elementwise
+from tensorkiln.compiler.ir.trained import with_literals_marked
 from tensorkiln.compiler.kernels.builder import KernelBuilder
 from tensorkiln.compiler.kernels.cost import loop_cycles
 from tensorkiln.compiler.kernels.portable.arithmetic import (
@@ -36,7 +37,7 @@ def elementwise(layer: Elementwise) -> Kernel:
 
     def instance(value: Expr) -> Expr:
         rules = [(tirx.Var, lambda var: known.get(var, var)), (tvm.ir.Call, linked)]
-        return tvm_ffi.structural_map(value, rules)
+        return tvm_ffi.structural_map(with_literals_marked(value), rules)
 
     with _broadcast_loops(k, [each.shape for each in (*layer.operands, result)]) as indices:
         for variable, buffer, index in zip(formula.operands, inputs, indices, strict=False):

@@ -8,6 +8,7 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import Product
+from tensorkiln.compiler.ir.trained import Trained
 from tensorkiln.compiler.kernels.builder import KernelBuilder
 from tensorkiln.compiler.kernels.cost import TURN_CYCLES, operation_cycles
 from tensorkiln.compiler.kernels.program import Candidate, Kernel, schedule_key
@@ -35,7 +36,8 @@ def _kernel(layer: Product, height: int, width: int) -> Kernel:
         return k.let(name, tirx.min(block * size, count - size) if count % size else block * size)
 
     def centred(value: Expr, zero: int) -> Expr:
-        return k.let("x", value.astype(result.dtype) - zero if zero else value.astype(result.dtype))
+        value = value.astype(result.dtype)
+        return k.let("x", value - zero if zero or isinstance(zero, Trained) else value)
 
     with k.loop("item", layer.batch) as item, k.loop("i", -(-layer.rows // height)) as i:
         row = item * layer.rows + first("row", i, height, layer.rows)

@@ -9,6 +9,7 @@ from tensorkiln.compiler.ir.fixed_point import OutputRange
 from tensorkiln.compiler.ir.formula import clamp, to_code
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import Conv, FloatConv, Weighted
+from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.kernels.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import (
     MULTIPLY_HIGH,
@@ -42,7 +43,11 @@ class FilterTable:
 
     def __init__(self, k: KernelBuilder, dtype: str, **columns: Array) -> None:
         self._k, self._dtype, self._columns = k, dtype, columns
-        self._stored = [name for name, values in columns.items() if np.any(values != values[0])]
+        self._stored = [
+            name
+            for name, values in columns.items()
+            if np.any(values != values[0]) or is_updatable()
+        ]
         if self._stored:
             rows = np.stack([columns[name] for name in self._stored], axis=1)
             self._rows = k.constant("constants", rows.astype(dtype))

@@ -5,6 +5,7 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.fixed_point import exp_q31, multiply_q31
 from tensorkiln.compiler.ir.layers import Softmax
+from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.kernels.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import (
     HEADROOM,
@@ -52,4 +53,5 @@ def _exponentials(layer: Softmax) -> Array:
     multiplier, shift = layer.factor
     reach = min((31 << 26) >> shift, 255)
     values = [exp_q31(multiply_q31(-gap << shift, multiplier)) for gap in range(reach + 1)]
-    return np.append(np.trim_zeros(values, "b"), 0)[:256].astype(np.int32)
+    zeros = [0] * (256 if is_updatable() else 1)
+    return np.append(np.trim_zeros(values, "b"), zeros)[:256].astype(np.int32)

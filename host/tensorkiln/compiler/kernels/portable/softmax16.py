@@ -7,6 +7,7 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.formula import clamp
 from tensorkiln.compiler.ir.layers import Softmax
+from tensorkiln.compiler.ir.trained import trained
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import HEADROOM, RESCALE
 from tensorkiln.compiler.kernels.program import Helper, Kernel
@@ -38,7 +39,8 @@ def softmax16(layer: Softmax) -> Kernel:
         with k.loop("i", layer.depth) as i:
             k.store(largest, 0, tirx.max(largest[0], wide(source[start + i])))
         with k.loop("i", layer.depth) as i:
-            gap = k.value_of(RESCALE, wide(source[start + i]) - largest[0], 0, *layer.factor)
+            factor = map(trained, layer.factor)
+            gap = k.value_of(RESCALE, wide(source[start + i]) - largest[0], 0, *factor)
             k.store(result, start + i, look_up(exp, gap + 32767))
             k.store(total, 0, total[0] + wide(result[start + i]))
         spare = k.let("spare_bits", k.value_of(HEADROOM, total[0]))

@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import Conv
+from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.kernels.assembly import CFallback
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.movers import Mover
@@ -27,7 +28,7 @@ from tensorkiln.tensors import Array
 _OFFSET = 129
 _UNROLL = 256
 # Each cut takes a word of flash. Trained weights need few, but uniform noise one in eight.
-_MOST_CUT, _FREE_CUTS = 0.06, 256
+_MOST_CUT, _FREE_CUTS, _USUAL_CUT = 0.06, 256, 0.01
 
 
 class _Lanes(Widened):
@@ -43,7 +44,8 @@ def tiles(machine: type[Machine], mover: Mover) -> Callable[[Conv, Hardware], It
             return
         free = len(machine.temporaries) - max(machine.registers - hardware.registers, 0)
         order = _Lanes(layer, 1, mover).order()
-        cut = np.count_nonzero(_split(layer.matrix[:, order])[2]) / layer.weights.size
+        cut = int(np.count_nonzero(_split(layer.matrix[:, order])[2])) / layer.weights.size
+        cut = _USUAL_CUT if is_updatable() else cut
         for pixels in range(1, 10) if cut <= _MOST_CUT + _FREE_CUTS / layer.weights.size else ():
             for pairs in range(1, (layer.group_filters + 1) // 2 + 1):
                 if _operands(pixels, pairs) + 2 * pixels * pairs > free:
@@ -102,7 +104,7 @@ class _PairTile(SummingTile):
         blocks: Expr,
     ) -> None:
         k.call(self._routine(), patches.pointer(), weights.pointer(), sums.pointer(), blocks)
-        if self._halves[2].any():
+        if self._halves[2].any() or is_updatable():
             self._emit_cuts(k, patches, sums, first, blocks)
 
     @functools.cached_property
@@ -124,7 +126,8 @@ class _PairTile(SummingTile):
         entries = cut[cut != 0] * 2**24 + member * 2**16 + step
         cuts = k.constant("cuts", entries.astype(np.int32))
         starts = np.searchsorted(block, np.arange(len(cut) + 1))
-        bounds = k.constant("bounds", starts.astype(np.min_scalar_type(starts[-1])))
+        most = cut.size if is_updatable() else starts[-1]
+        bounds = k.constant("bounds", starts.astype(np.min_scalar_type(most)))
         end = k.let("end", wide(bounds[first + blocks]))
         with k.loop("i", end, k.let("start", wide(bounds[first]))) as i:
             entry = k.let("cut", cuts[i])

@@ -12,7 +12,8 @@ from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.fixed_point import Factor, rescale
 from tensorkiln.compiler.ir.formula import FormulaBuilder, to_code
 from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
-from tensorkiln.compiler.ir.layers import TabledAdd
+from tensorkiln.compiler.ir.layers import RescaledAdd, TabledAdd
+from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.passes.lowering.checks import is_exact, output_of, require_types
 from tensorkiln.compiler.passes.lowering.formulas import on_common_scale
 from tensorkiln.tensors import Array
@@ -35,8 +36,13 @@ def add(builder: Builder, node: Node) -> Tensor:
             rescale((codes - zero) << headroom, *factor)
             for codes, zero, factor in zip(_CODES, zeros, factors, strict=True)
         )
-        if layer := _tabled(node, rescale(first + sign * second, *last) + output.zero_point):
-            return builder.layer(layer, node.inputs)
+        if not is_updatable():
+            if layer := _tabled(node, rescale(first + sign * second, *last) + output.zero_point):
+                return builder.layer(layer, node.inputs)
+        elif -30 < last.shift < 0:
+            table = np.append(np.roll(first, 128), sign * second).astype(np.int32)
+            rescaled = RescaledAdd(a.count, last.multiplier, table, -last.shift, output)
+            return builder.layer(rescaled, node.inputs)
 
     def combine(m: FormulaBuilder, x: Expr, y: Expr) -> Expr:
         return to_code(m.rescale(x + y if sign > 0 else x - y, last), output)

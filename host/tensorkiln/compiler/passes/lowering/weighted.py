@@ -11,6 +11,7 @@ from tensorkiln.compiler.ir.fixed_point import factors, narrowed
 from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
 from tensorkiln.compiler.ir.layers import Conv, Product
 from tensorkiln.compiler.ir.relax_bridge import emit
+from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.windows import Window
 from tensorkiln.compiler.passes.lowering import formulas
 from tensorkiln.compiler.passes.lowering.checks import (
@@ -74,7 +75,8 @@ def weighted(
     layer = Conv(
         window, codes, sums.astype(np.int64), *rescaling, source.zero_point, output, source.dtype
     )
-    if weights.quantization and weights.quantization.bits == 4:
+    layer = replace(layer, is_symmetric=is_exact(node))
+    if weights.quantization and weights.quantization.bits == 4 and not is_updatable():
         layer = replace(layer, is_packed=bool(codes.min() >= -8 and codes.max() <= 7))
     if not is_exact(node):
         layer = _without_overflow(layer, units / result.scale)

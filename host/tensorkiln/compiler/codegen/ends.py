@@ -1,0 +1,65 @@
+"""Where a buffer is at run time: in the arena, or wherever the caller has an input or an output."""
+
+from dataclasses import dataclass
+
+from tensorkiln.compiler.codegen.literals import c_type
+from tensorkiln.compiler.kernels.moves import Relocate
+from tensorkiln.compiler.kernels.program import Buffer, Part, Step, in_arena
+from tensorkiln.compiler.memory import Plan
+
+
+@dataclass(frozen=True)
+class End:
+    name: str  # of the argument
+    element: str
+    qualifier: str
+    buffer: Buffer
+    copy_of: str | None  # an earlier one that has the same buffer
+
+    @property
+    def parameter(self) -> str:
+        return f"{self.qualifier}{self.element} *{self.name}"
+
+    @property
+    def bytes(self) -> str:
+        return f"{self.name}_bytes"
+
+
+class Addresses:
+    """The plan is the same either way, so the arena's own inputs and outputs still serve."""
+
+    def __init__(self, plan: Plan, is_external: bool) -> None:
+        self._offsets, self._bases = plan.offsets, dict[Buffer, str]()
+        self._conditions: dict[Step, str] = {}
+        self.ends: list[End] = []
+        if not is_external:
+            return
+        for kind, tensors in ("input", plan.program.inputs), ("output", plan.program.outputs):
+            for index, (spec, buffer) in enumerate(tensors):
+                qualifier, earlier = "const " * (kind == "input"), self._bases.get(buffer)
+                end = End(f"{kind}{index}", c_type(spec.dtype), qualifier, buffer, earlier)
+                self.ends.append(end)
+                self._bases.setdefault(buffer, end.bytes)
+        for step in plan.program.steps:
+            if isinstance(step.layer, Relocate):
+                self._follow(step)
+
+    def _follow(self, relocation: Step) -> None:
+        """An input that is not in the arena is in nobody's way."""
+        old, new = (part.buffer for part in in_arena(relocation.operands))
+        if base := self._bases.get(old):
+            self._conditions[relocation] = is_inside = f"{base} == memory + {self._offsets[old]}"
+            self._bases[new] = f"({is_inside} ? memory + {self._offsets[new]} : {base})"
+
+    def condition(self, step: Step) -> str | None:
+        return self._conditions.get(step)
+
+    def of(self, part: Part, step: Step) -> str:
+        start, base = part.offset, None if self.condition(step) else self._bases.get(part.buffer)
+        if base is None:
+            start, base = start + self._offsets[part.buffer], "memory"
+        if not (part.stride and (turns := step.turns)):
+            return f"{base} + {start}"
+        count = f"(turn - {turns.start})" if turns.start else "turn"
+        row = f"{count} / {turns.step}" if turns.step > 1 else count
+        return f"{base} + {start} + {row} * {part.stride}"
