@@ -20,7 +20,9 @@ def retrained(path, target, seed=1):
                     factors = random.uniform(0.8, 1.2, values.shape).astype(np.float32)
                     buffer.data = (values * factors).view(np.uint8)
             elif is_constant:
-                size = len(buffer.data) // int(np.prod(tensor.shape))
+                size = len(buffer.data) // (
+                    1 if tensor.shape is None else int(np.prod(tensor.shape))
+                )
                 buffer.data = random.permutation(buffer.data.reshape(-1, size)).ravel()
                 quantization.scale = quantization.scale * np.float32(random.uniform(0.8, 1.2))
             elif np.log2(quantization.scale[0]) % 1:  # a power of two is an operator's demand

@@ -17,6 +17,7 @@ from tensorkiln.compiler.kernels.compact import WIDENERS, read_compactly
 from tensorkiln.compiler.kernels.guards import guard_against_data
 from tensorkiln.compiler.kernels.opaque import revealed, with_opaque_data
 from tensorkiln.compiler.kernels.program import Buffer, Kernel
+from tensorkiln.compiler.kernels.settings import with_settings
 from tensorkiln.errors import UnsupportedError
 
 MAX_LOCAL_BYTES = 32  # anything larger goes to the arena, not on the stack
@@ -39,9 +40,9 @@ def general_kernel(layer: Fused, compact: Mapping[int, Tensor]) -> Kernel:
     except Exception as error:  # errors cross TVM's FFI as any built-in type
         raise UnsupportedError(reason_for(error)) from error
     helpers += tuple(WIDENERS.values())
-    return _with_scratch(
-        Kernel(layer.name, "TOPI", revealed(module["main"]), scales, helpers, layer.multiply_adds)
-    )
+    function = revealed(module["main"])
+    kernel = Kernel(layer.name, "TOPI", function, scales, helpers, layer.multiply_adds)
+    return with_settings(_with_scratch(kernel))
 
 
 def _schedule(function: Any) -> Any:
