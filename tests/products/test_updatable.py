@@ -14,7 +14,7 @@ from tests.support.harness import FAMILIES, codes, run_bundle
 from tests.support.networks import Network
 from tests.support.optional import with_sweep
 from tests.support.retraining import retrained
-from tests.support.tflite_models import RELU6, reference
+from tests.support.tflite_models import RELU6, TfliteModel, reference
 
 BOUND = """
 int drive(m_arena_t *arena) {
@@ -57,6 +57,23 @@ def test_random_graphs(assert_driven, tmp_path, seed):
     path = random_graph(np.random.default_rng(seed), tmp_path / "m.tflite")
     goal, new = ("speed", "ram")[seed // 6 % 2], retrained(path, tmp_path / "new", seed)
     assert_takes_new_weights(assert_driven, path, new, FAMILIES[seed % 6], optimize=goal)
+
+
+@pytest.mark.parametrize("cpu", with_sweep(["cortex-m4"], FAMILIES))
+def test_factors_above_one_half_keep_the_layout(assert_driven, tmp_path, cpu):
+    def saved(name, weights, scale):
+        model, scales = TfliteModel(), np.float32([1, 0.75, 0.5, 0.3, 0.1, 2.5]) * scale
+        operands = [
+            model.input((40, 2), np.int8, 1.0, 3),
+            model.constant(np.int8(weights), scales),
+            model.constant(np.int32([0, 1, -2, 3, 9, -1]), scales),
+        ]
+        result = model.tensor((40, 6), np.int8, 1.0, -7)
+        model.operator("FULLY_CONNECTED", operands, result, "FullyConnectedOptions")
+        return model.save(tmp_path / name)
+
+    old, new = saved("old", [[90, -70]] * 6, 0.002), saved("new", [[1, -1]] * 6, 1)
+    assert_takes_new_weights(assert_driven, old, new, cpu)
 
 
 @pytest.mark.parametrize("cpu", with_sweep([], FAMILIES))

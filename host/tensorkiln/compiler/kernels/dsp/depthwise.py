@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tensorkiln.compiler.ir.layers import Conv
+from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.cost import data_waits
-from tensorkiln.compiler.kernels.dsp.requantize import Requantizer
+from tensorkiln.compiler.kernels.dsp.requantize import AnyConstants, Requantizer
 from tensorkiln.compiler.kernels.movers import BlockMover
 from tensorkiln.compiler.kernels.packing import pack_halves, word_stream
 from tensorkiln.compiler.kernels.program import Candidate, Helper
@@ -42,7 +43,8 @@ class _Routine:
     """Channels that do not fill a word are the last lanes of one that overlaps the one before."""
 
     def __init__(self, layer: Conv) -> None:
-        self._layer, self._requantizer = layer, Requantizer(layer)
+        self._layer = layer
+        self._requantizer = AnyConstants(layer, False) if is_updatable() else Requantizer(layer)
         self._words, self._rest = divmod(layer.filters, 4)
 
     def emit(self, k: KernelBuilder, row: Row, windows: Place, output: Place) -> None:

@@ -18,21 +18,13 @@ class Requantizer:
     any x. The second rounding shifts by one bit too few, adds 1, and leaves the last bit to SSAT.
     """
 
-    def __init__(self, layer: Conv, scaled: Array | bool | None = False) -> None:
-        """`scaled` tells the filters whose sums come 256 times too large."""
+    def __init__(self, layer: Conv) -> None:
         self._codes, shifts, self.early_bias = layer.output, layer.shifts, layer.folded_bias
         columns = [2 * layer.multipliers - 2**32, np.maximum(-shifts - 1, 0)]
-        self._is_updatable = is_updatable()
-        if self._is_updatable:  # a shift reads only the low byte of its register
-            columns[1] += 2 * int(layer.output.zero_point) + 1 << 8
         # A factor of 0.5 or more has no second rounding: doubling first makes it exact.
         self._amplifies = bool(np.any(shifts >= 0))
         if self._amplifies:
             columns += [np.maximum(shifts, 0), shifts >= 0]
-        elif self._is_updatable and scaled is not None and np.any(scaled):
-            # Such a sum has no room for just any bias.
-            columns.append(layer.folded_bias * scaled)
-            self.early_bias = layer.folded_bias - columns[-1]
         self.constants = np.stack(columns, axis=1).astype(np.int64)
         self.gain_bits = np.zeros_like(shifts)
 
@@ -44,12 +36,15 @@ class Requantizer:
         wraps = layer.may_overflow()
         if np.any(layer.multipliers == 0) or np.any(wraps & (layer.shifts >= -1)):
             return False
+        if is_updatable():  # see AnyConstants
+            bound = 2**29 >> np.maximum(layer.shifts, 0)
+            return bool(np.all(np.abs(layer.accumulator_range()) < bound))
         ends = [np.where(wraps, 0, sums) for sums in layer.accumulator_range()]
         return bool(np.abs(rescale(np.array(ends), layer.multipliers, layer.shifts)).max() < 2**29)
 
     @property
     def is_shared(self) -> bool:
-        return bool(np.all(self.constants == self.constants[0])) and not is_updatable()
+        return bool(np.all(self.constants == self.constants[0]))
 
     @property
     def words(self) -> Array:
@@ -77,28 +72,21 @@ class Requantizer:
         self, asm: Thumb2, value: str, spare: Sequence[str], place: str, is_scaled: bool = False
     ) -> None:
         """If it `is_scaled`, the value is 256 times the sum."""
-        multiplier, right, *others = spare[: self.constants.shape[1]]
-        amplifiers, late_bias = (others, []) if self._amplifies else ([], others)
-        if is_scaled and late_bias:
-            asm(f"add {value}, {late_bias[0]}, {value}, asr #8")
-        elif is_scaled:
+        if is_scaled:
             asm(f"asr {value}, {value}, #8")
+        multiplier, right, *amplifiers = spare[: self.constants.shape[1]]
         zero, low = self._codes.zero_point, self._codes.low
         if amplifiers:
             asm(f"lsl {value}, {value}, {amplifiers[0]}")
         asm(f"smmlar {value}, {value}, {multiplier}, {value}")
         if amplifiers:
             asm(f"lsl {value}, {value}, {amplifiers[1]}")
-        # Ties round away from zero; under ReLU no negative value survives.
-        if low < zero or self._is_updatable:
+        if low < zero:  # ties round away from zero; under ReLU no negative value survives
             asm(f"add {value}, {value}, {value}, asr #31")
         elif low == zero > -128:
             asm(f"bic {value}, {value}, {value}, asr #31")
         asm(f"asr {value}, {value}, {right}")
-        if self._is_updatable:
-            asm(f"add {value}, {value}, {right}, asr #8")
-        else:
-            asm(f"{'add' if zero >= 0 else 'sub'} {value}, {value}, #{abs(2 * zero + 1)}")
+        asm(f"{'add' if zero >= 0 else 'sub'} {value}, {value}, #{abs(2 * zero + 1)}")
         self._saturate(asm, value, 1, place, has_floor=low == zero)
 
     def _saturate(self, asm: Thumb2, value: str, shift: int, place: str, has_floor: bool) -> None:
@@ -154,6 +142,42 @@ class OneShift(Requantizer):
         self._saturate(asm, value, self._shift, place, has_floor=False)
 
 
+class AnyConstants(Requantizer):
+    """The same instructions for all factors and zero points, for parameters that can be replaced.
+
+    The product is doubled, so that a factor of 0.5 or more, which has no second rounding, takes the
+    same way. A sum that is `scaled` has no room for just any bias, and gets it here.
+    """
+
+    def __init__(self, layer: Conv, scaled: Array | bool | None) -> None:
+        super().__init__(layer)
+        # A shift reads only the low byte of its register, so the zero point can have the rest.
+        right = np.maximum(-layer.shifts, 0) + (2 * int(layer.output.zero_point) + 1 << 8)
+        columns = [self.constants[:, 0], right, np.maximum(layer.shifts, 0)]
+        if scaled is not None and np.any(scaled):
+            columns.append(layer.folded_bias * scaled)
+            self.early_bias = layer.folded_bias - columns[-1]
+        self.constants = np.stack(columns, axis=1).astype(np.int64)
+
+    @property
+    def is_shared(self) -> bool:
+        return False
+
+    def store(
+        self, asm: Thumb2, value: str, spare: Sequence[str], place: str, is_scaled: bool = False
+    ) -> None:
+        multiplier, right, left, bias = spare[:4]
+        if is_scaled:
+            asm(f"add {value}, {bias}, {value}, asr #8")
+        asm(f"lsl {value}, {value}, {left}")
+        asm(f"smmlar {value}, {value}, {multiplier}, {value}")
+        asm(f"add {value}, {value}")
+        asm(f"add {value}, {value}, {value}, asr #31")
+        asm(f"asr {value}, {value}, {right}")
+        asm(f"add {value}, {value}, {right}, asr #8")
+        self._saturate(asm, value, 1, place, has_floor=False)
+
+
 def has_24_bit_sums(layer: Conv) -> bool:
     return bool(np.abs(layer.accumulator_range()).max() < 2**23)
 
@@ -162,11 +186,12 @@ def can_stack(layer: Conv) -> bool:
     """Whether its sums fit 24 bits: for any weights and with no bias, if those can be replaced."""
     if not is_updatable():
         return has_24_bit_sums(layer)
-    is_short = layer.weights[0].size * 127 * 128 < 2**23
-    return bool(layer.is_symmetric and is_short and layer.shifts.max() < 0)
+    return layer.is_symmetric and layer.weights[0].size * 127 * 128 < 2**23
 
 
 def requantizer_for(layer: Conv, scaled: Array | bool | None = False) -> Requantizer:
     """The faster, where it is exact."""
+    if is_updatable():
+        return AnyConstants(layer, scaled)
     short = OneShift(layer, scaled)
-    return short if short.is_exact and not is_updatable() else Requantizer(layer, scaled)
+    return short if short.is_exact else Requantizer(layer)
