@@ -6,6 +6,9 @@ import numpy as np
 
 from tensorkiln.tensors import Array, TensorSpec
 
+# Without a scale, these types hold PCM samples and their energies.
+_SOUND_RANGES = {"int16": 2**15 - 1, "uint32": 2**22, "uint64": 2**44}
+
 
 def seeded_inputs(specs: Sequence[TensorSpec], count: int, seed: int = 0) -> list[Array]:
     """`count` samples for each input, along a new leading axis, in the input's own type.
@@ -24,6 +27,9 @@ def _sample(spec: TensorSpec, random: np.random.Generator) -> Array:
     signal = np.asarray(amplitude * (smoothness * wave + (1 - smoothness) * noise))
     if np.dtype(spec.dtype).kind == "f":
         return np.asarray(2 * signal, spec.dtype)
+    if spec.scale is None and spec.dtype in _SOUND_RANGES:
+        is_energy = np.dtype(spec.dtype).kind == "u"
+        return np.asarray(_SOUND_RANGES[spec.dtype] * signal ** (1 + is_energy), spec.dtype)
     if spec.scale is None:  # may well be an index, so it stays small
         return np.asarray(signal > 0, spec.dtype)
     limits = np.iinfo(spec.dtype)

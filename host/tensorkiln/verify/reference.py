@@ -39,6 +39,11 @@ def ask_reference(
         from tensorkiln.verify.survey import Survey
 
         survey = Survey.of(model)
+        if survey.has_signal_operators:
+            if sys.platform != "linux":
+                raise ModelError(f"only {MICRO} runs Signal operators, and only on Linux")
+            extras.require("verify", RUNTIMES[MICRO][0])
+            return _ask(MICRO, model, inputs, samples, options)
         obstacle = survey.obstacle_to_micro
         if options.get("shapes") and survey.has_open_inputs:
             obstacle = "it cannot resize an input"

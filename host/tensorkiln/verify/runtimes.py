@@ -17,7 +17,11 @@ def tflite_micro(model: ModelFile) -> Inference:
     import tflite
     from tflite_micro.python.tflite_micro import runtime
 
-    interpreter = runtime.Interpreter.from_bytes(model.data, arena_size=64 * 2**20)
+    from tensorkiln.verify.survey import with_outputs_kept
+
+    interpreter = runtime.Interpreter.from_bytes(
+        with_outputs_kept(model).data, arena_size=64 * 2**20
+    )
     outputs = tflite.Model.GetRootAs(model.data).Subgraphs(0).OutputsLength()
 
     def infer(inputs: list[Array]) -> list[Array]:
@@ -44,7 +48,10 @@ def litert(model: ModelFile) -> Inference:
 
     def infer(inputs: list[Array]) -> list[Array]:
         nonlocal is_allocated
-        given = list(zip(interpreter.get_input_details(), inputs, strict=True))
+        given = [
+            (details, x[..., 0] + 1j * x[..., 1] if details["dtype"] == np.complex64 else x)
+            for details, x in zip(interpreter.get_input_details(), inputs, strict=True)
+        ]
         if not is_allocated:  # only once, as it resets the state
             for details, array in given:
                 if tuple(details["shape"]) != np.shape(array):
@@ -54,7 +61,8 @@ def litert(model: ModelFile) -> Inference:
         for details, array in given:
             interpreter.set_tensor(details["index"], np.array(array))
         interpreter.invoke()
-        return [interpreter.get_tensor(d["index"]) for d in interpreter.get_output_details()]
+        outputs = (interpreter.get_tensor(d["index"]) for d in interpreter.get_output_details())
+        return [np.stack([x.real, x.imag], -1) if np.iscomplexobj(x) else x for x in outputs]
 
     return infer
 
@@ -94,7 +102,8 @@ def reference_for(model: ModelFile) -> str:
     from tensorkiln.verify.survey import Survey
 
     survey = Survey.of(model)
-    return MICRO if survey.computes_codes and not survey.obstacle_to_micro else LITERT
+    suits_micro = survey.computes_codes and not survey.obstacle_to_micro
+    return MICRO if suits_micro or survey.has_signal_operators else LITERT
 
 
 def main(name: str, folder: str, count: str) -> None:

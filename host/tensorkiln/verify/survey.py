@@ -18,6 +18,7 @@ _WEIGHTED = frozenset(
 @dataclass(frozen=True)
 class Survey:
     computes_codes: bool
+    has_signal_operators: bool  # which only TensorFlow Lite Micro runs
     has_hybrid_layers: bool  # with quantized weights and float activations
     has_open_inputs: bool  # beyond the batch axis
     obstacle_to_micro: str | None  # one that TensorFlow Lite Micro might not report by itself
@@ -30,6 +31,7 @@ class Survey:
         inputs = [model.subgraphs[0].tensors[index] for index in model.subgraphs[0].inputs]
         return cls(
             any(tfl.scales(each).any() and not tfl.is_constant(model, each) for each in tensors),
+            any(_custom_kind(model, each).startswith("Signal") for _, each in operators),
             any(_hybrid_weights(model, *each) for each in operators),
             any(-1 in tfl.integers(tensor.shapeSignature)[1:] for tensor in inputs),
             next(filter(None, (_obstacle(model, *each) for each in operators)), None),
@@ -47,6 +49,22 @@ def with_float_weights(file: ModelFile) -> ModelFile:
                 real = type(tensor)(tensor.shape, tfl.Type.FLOAT32, buffer, tensor.name)
                 operator.inputs[place] = tfl.add_tensor(graph, real)
     return tfl.saved(file, model) if is_changed else file
+
+
+def with_outputs_kept(file: ModelFile) -> ModelFile:
+    """Three Signal operators can leave an output unwritten, and it then holds any other tensor's
+    bytes. As a variable it starts at zero, in memory of its own."""
+    model, is_changed = tfl.load(file), False
+    for graph in model.subgraphs:
+        for operator in graph.operators:
+            if _custom_kind(model, operator) in ("SignalEnergy", "SignalFramer", "SignalStacker"):
+                graph.tensors[operator.outputs[0]].isVariable = is_changed = True
+    return tfl.saved(file, model) if is_changed else file
+
+
+def _custom_kind(model: Any, operator: Any) -> str:
+    code: bytes = model.operatorCodes[operator.opcodeIndex].customCode or b""
+    return code.decode(errors="replace")
 
 
 def _hybrid_weights(model: Any, graph: Any, operator: Any) -> list[int]:

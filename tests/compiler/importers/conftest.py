@@ -35,11 +35,17 @@ def noted_operators(request, monkeypatch):
         monkeypatch.setattr(pipeline, "compile_model", noting)
 
 
+def type_of(tensor):
+    return "complex64" if tensor.is_complex else tensor.dtype
+
+
 def note_operators(model):
     path = Path(__file__).with_name("tflite_cases.txt")
     operators = (op for graph in read_subgraphs(model) for op in graph.operators)
     computed = ((op, [t for t in op.inputs + op.outputs if t.data is None]) for op in operators)
-    found = {f"{op.kind} {tensors[0].dtype if tensors else 'resource'}" for op, tensors in computed}
+    found = {
+        f"{op.kind} {type_of(tensors[0]) if tensors else 'resource'}" for op, tensors in computed
+    }
     with FileLock(Path(tempfile.gettempdir(), "kiln-tflite-cases.lock")):
         lines = sorted(found | set(path.read_text().splitlines()))
         path.write_text("".join(f"{line}\n" for line in lines))

@@ -13,6 +13,7 @@ import onnx
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.compiler.importers.onnx.spectra import TABLES
 from tensorkiln.errors import ModelError
 from tests.support.harness import assert_close, noise
 from tests.support.onnx_models import onnx_model
@@ -30,8 +31,9 @@ def passes(case, folder):
     """Later int64 inputs are shapes and axes, which a real model has as constants."""
     model, (given, expected), inputs = onnx.ModelProto(), case.data_sets[0], []
     model.CopyFrom(case.model)
+    is_table = model.graph.node[-1].op_type in TABLES  # all of whose inputs are settings
     for index, (value, array) in enumerate(zip(model.graph.input, given, strict=True)):
-        if index and array.dtype == np.int64:
+        if is_table or (index and array.dtype == np.int64):
             model.graph.initializer.append(
                 onnx.numpy_helper.from_array(np.array(array), value.name)
             )

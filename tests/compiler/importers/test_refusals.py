@@ -99,13 +99,9 @@ def test_every_unsupported_onnx_operator_is_listed(tmp_path):
     assert "'fine'" not in str(refusal.value)
 
 
-@pytest.mark.parametrize(
-    ("name", "operator"),
-    [("person_detect_vela", "ethos-u"), ("audio_preprocessor_int8", "SignalRfft")],
-)
-def test_real_custom_operators_are_named(name, operator):
-    with pytest.raises(UnsupportedError, match=operator):
-        tk.compile(shared(f"models/refused/{name}.tflite"))
+def test_real_custom_operators_are_named():
+    with pytest.raises(UnsupportedError, match="ethos-u"):
+        tk.compile(shared("models/refused/person_detect_vela.tflite"))
 
 
 def test_open_axes(tmp_path):

@@ -45,6 +45,10 @@ class FormulaBuilder:
         """1 / (2 * half) in Q0.31, for a half in [1/2, 1)."""
         return tirx.call_extern("int32", "reciprocal", half)
 
+    def square_root(self, value: Expr) -> Expr:
+        """Of a uint64, rounded to a uint32."""
+        return tirx.call_extern("uint32", "square_root", value)
+
 
 # Takes a FormulaBuilder and one TIR value for each operand, with narrow integers as int32.
 Recipe = Callable[..., Expr]

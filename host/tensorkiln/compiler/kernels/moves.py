@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tensorkiln.compiler.ir.layers import Layer, Pad, Tensors, flat
+from tensorkiln.compiler.ir.signal_layers import Excerpt
+from tensorkiln.compiler.ir.signals import reflected
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.program import Kernel
@@ -78,6 +80,25 @@ def _copy(layer: Copy, mover: Mover) -> Kernel:
     return k.finish("copy", "copies its input")
 
 
+def _excerpt(layer: Excerpt, mover: Mover) -> Kernel:
+    k, length, size = KernelBuilder(), layer.length, layer.size
+    source = Place(k.tensor("input", layer.dtype, layer.signals * length))
+    turn = k.tensor("turn", "int32", 1)
+    result = Place(k.tensor("output", layer.dtype, layer.signals * size))
+    mover = _aligned(mover, layer.dtype, length, size, layer.step, layer.start)
+    start = k.let("start", turn[0] * layer.step + layer.start)
+    with k.loop("signal", layer.signals) as signal:
+        samples, frame = source + signal * length, result + signal * size
+
+        def across_an_end() -> None:
+            with k.loop("i", size) as i:
+                k.put(frame + i, samples[reflected(start + i, length)])
+
+        is_inside = [start >= 0, start <= length - size] if layer.is_mirrored else []
+        k.either(is_inside, lambda: mover.copy(k, frame, samples + start, size), across_an_end)
+    return k.finish("frame", "copies one frame")
+
+
 def _relocate(layer: Relocate, mover: Mover) -> Kernel:
     k, (blocks, rest) = KernelBuilder(), divmod(layer.nbytes, Relocate.BLOCK)
     source, result = (Place(k.tensor(name, "uint8", layer.nbytes)) for name in ("input", "output"))
@@ -141,6 +162,7 @@ def emit_pad(k: KernelBuilder, layer: Pad, mover: Mover, source: Place, result: 
 
 MOVES: dict[type[Layer], Callable[[Any, Mover], Kernel]] = {
     Copy: _copy,
+    Excerpt: _excerpt,
     Fill: _fill,
     Relocate: _relocate,
     Pad: _pad,

@@ -12,6 +12,7 @@ from tensorkiln.compiler.passes.constant_filters import simplify_constant_filter
 from tensorkiln.compiler.passes.dead_channels import remove_dead_channels
 from tensorkiln.compiler.passes.epilogues import fuse_epilogues
 from tensorkiln.compiler.passes.float_formulas import fuse_float_formulas
+from tensorkiln.compiler.passes.frames import loop_over_frames
 from tensorkiln.compiler.passes.layout import choose_layouts
 from tensorkiln.compiler.passes.lowering import lower_arithmetic, lower_structure
 from tensorkiln.compiler.passes.padding import fold_padding
@@ -32,6 +33,7 @@ def _optimized(options: Options, graph: Graph) -> Graph:
     passes: list[Callable[[Graph], Graph]] = [
         fuse_epilogues,
         absorb_conversions,
+        loop_over_frames,
         choose_layouts,
         split_into_phases,
         lower_arithmetic,

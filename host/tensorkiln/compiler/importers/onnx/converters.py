@@ -15,6 +15,7 @@ from tensorkiln.compiler.ir import operators
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import Quantization, Tensor, require
 from tensorkiln.compiler.ir.relax_bridge import emit
+from tensorkiln.compiler.ir.signals import Mirror
 from tensorkiln.compiler.ir.windows import Axis, Window
 
 _CODE_TYPES = ("int8", "uint8", "int16", "uint16")
@@ -26,6 +27,7 @@ class Call:
     inputs: list[Any]  # tensors, with None for one that is left out
     attributes: dict[str, Any]
     results: int
+    opset: int
 
     def given(self, index: int) -> Tensor | None:
         return self.inputs[index] if index < len(self.inputs) else None
@@ -198,9 +200,18 @@ def _prelu(call: Call) -> Tensor:
     return call.builder.on_codes(operators.Pointwise("prelu"), call.inputs, result)
 
 
+def _mirrored_signal(builder: Builder, source: Tensor, widths: Any) -> Tensor | None:
+    if len(widths) not in (1, 2, 3) or widths[:-1].any() or widths.max() >= source.shape[-1]:
+        return None
+    (*rows, length), (before, after) = source.shape, widths[-1].tolist()
+    result = source.like((*rows, before + length + after))
+    return builder.on_codes(Mirror(before, after), [source], result)
+
+
 def _pad(call: Call) -> Tensor | None:
     source, get = call.inputs[0], call.attributes.get
-    if get("mode", b"constant") != b"constant" or not call.has_constant_settings:
+    mode = get("mode", b"constant")
+    if mode not in (b"constant", b"reflect") or not call.has_constant_settings:
         return None
     settings: list[Any] = [each and each.known for each in map(call.given, (1, 2, 3))]
     pads, fill, axes = settings
@@ -208,6 +219,8 @@ def _pad(call: Call) -> Tensor | None:
     widths[slice(None) if axes is None else axes] = np.reshape(get("pads", pads), (2, -1)).T
     if widths.min() < 0:
         return None
+    if mode == b"reflect":
+        return _mirrored_signal(call.builder, source, widths)
     value = fill.item() if fill is not None and fill.size else get("value", 0)
     return call.builder.pad(source, widths.tolist(), value)
 

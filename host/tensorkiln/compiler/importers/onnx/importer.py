@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx
 
+from tensorkiln.compiler.importers.onnx import spectra
 from tensorkiln.compiler.importers.onnx.converters import CONVERTERS, KEEPING_STORAGE, Call
 from tensorkiln.compiler.importers.onnx.expansions import (
     EXPANSIONS,
@@ -31,7 +32,7 @@ from tensorkiln.model_file import MAX_NESTING, MAX_NODES, ModelFile
 from tensorkiln.options import Options
 from tensorkiln.tensors import Shape, TensorSpec
 
-OUR_OWN = frozenset([*EXPANSIONS, *CELLS, "If"])
+OUR_OWN = frozenset([*EXPANSIONS, *CELLS, *spectra.TABLES, *spectra.TRANSFORMS, "If"])
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _UNKNOWN_CONDITION = (
     "its condition must be known at compile time; if an input decides it, "
@@ -186,7 +187,8 @@ class _Importer:
 
     def _results(self, node: onnx.NodeProto, inputs: list[Any], opset: int) -> Any:
         kind, builder = node.op_type, self._builder
-        call = Call(builder, inputs, attributes_of(node), len(list(filter(None, node.output))))
+        outputs = len(list(filter(None, node.output)))
+        call = Call(builder, inputs, attributes_of(node), outputs, opset)
         if kind in CELLS:
             return convert_recurrent(builder, node, inputs)
         if kind in RESIZES and (result := resized(builder, node, inputs, opset)):
@@ -198,7 +200,8 @@ class _Importer:
                 return builder.reshape(inputs[0], arrays[0].shape)
             constants = map(Tensor.constant, arrays)
             return [next(constants) if name else None for name in node.output]
-        own = CONVERTERS[kind](call) if kind in CONVERTERS else None
+        convert = CONVERTERS.get(kind) or spectra.CONVERTERS.get(kind)
+        own = convert(call) if convert else None
         return own or convert_with_tvm(builder, node, inputs, opset)
 
     def _take_branch(self, node: onnx.NodeProto, condition: Tensor, depth: int) -> list[Tensor]:

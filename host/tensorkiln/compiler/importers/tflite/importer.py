@@ -7,8 +7,10 @@ from tvm import relax
 
 from tensorkiln.compiler.importers.tflite import (
     arithmetic,
+    complex_numbers,
     movement,
     open_shapes,
+    signal_library,
     stateful,
     tensor_lists,
     unquantized,
@@ -54,7 +56,8 @@ def _convert_all(scope: Scope, inputs: list[Tensor]) -> list[Tensor]:
             if not op.is_custom and open_shapes.fold(scope, op):
                 continue
             convert = _converter(op)
-            open_shapes.settle_results(op)
+            if not op.is_complex:
+                open_shapes.settle_results(op)
             results = convert(scope, op)
             results = results if isinstance(results, list) else [results]
             for tensor, value in zip(op.outputs, results, strict=bool(results)):
@@ -77,9 +80,14 @@ def _refuse(scope: Scope, op: FileOperator, reason: str) -> None:
 
 
 def _converter(op: FileOperator) -> Converter:
-    require(not op.is_custom, "custom operators are not supported; export with builtin ones only")
+    is_known = not op.is_custom or op.kind in signal_library.CONVERTERS
+    require(is_known, "custom operators are not supported; export with builtin ones only")
     for tensor in op.inputs + op.outputs:
         require(not tensor.obstacle, str(tensor.obstacle))
+    if op.is_custom:
+        return signal_library.CONVERTERS[op.kind]
+    if op.is_complex:
+        return complex_numbers.convert
     if converter := ANY_TYPE.get(op.kind) or tensor_lists.CONVERTERS.get(op.kind):
         return converter
     if op.is_quantized and op.kind in arithmetic.WITHOUT_BITS:

@@ -62,7 +62,7 @@ def fold(scope: Scope, op: FileOperator) -> bool:
     operands = [scope.values.get(t.index, t).data for t in op.inputs]
     are_known = all(operand is not None for operand in operands)
     if kind == "SHAPE":
-        data = np.array(op.inputs[0].shape)
+        data = np.array(op.inputs[0].shape[: -1 if op.is_complex else None])
     elif kind == "FILL" and are_known:
         settle(op.result, known(op.inputs[0]).tolist())
         budget.spend(math.prod(op.result.shape))

@@ -26,7 +26,7 @@ _COMPRESSED = (
     "the model was compressed with TensorFlow Lite Micro's tool, which is not supported; "
     "give the file from before that"
 )
-_OPAQUE_TYPES = {"string", "variant", "bfloat16", "complex64", "complex128", "unknown"}
+_OPAQUE_TYPES = {"string", "variant", "bfloat16", "complex128", "unknown"}
 
 
 def enum_names(enum: type) -> dict[int, str]:
@@ -52,6 +52,7 @@ class FileTensor:
     obstacle: str | None  # why no operator can use it
     open_axes: tuple[bool, ...]  # whose sizes in `shape` are placeholders; see open_shapes
     bits: int  # 4 for codes that the file packs two to a byte
+    is_complex: bool  # it is read as floats, with a further axis for the two parts
     is_folded: bool = False  # its data follows from shapes, and is not in the file
 
     @property
@@ -107,6 +108,10 @@ class FileOperator:
     def is_quantized(self) -> bool:
         """Whether any of its activations is."""
         return any(t.is_quantized and t.data is None for t in self.inputs + self.outputs)
+
+    @property
+    def is_complex(self) -> bool:
+        return any(tensor.is_complex for tensor in self.inputs + self.outputs)
 
     @property
     def inputs(self) -> list[FileTensor]:
@@ -168,6 +173,8 @@ def _tensor(file: ModelFile, model: Any, graph: Any, index: int) -> FileTensor:
     if len(shape) > 16 or min(shape, default=0) < 0 or math.prod(shape) > MAX_ELEMENTS:
         problem = f"tensor {index} has the shape {list(shape[:16])}"
         raise ModelError(f"{file.path} is too large or corrupt: {problem}")
+    if is_complex := dtype == "complex64":
+        dtype, shape = "float32", (*shape, 2)
     quantization = table.Quantization()
     scales = _vector(quantization.ScaleAsNumpy() if quantization else 0)
     zero_points = _vector(quantization.ZeroPointAsNumpy() if quantization else 0)
@@ -197,6 +204,7 @@ def _tensor(file: ModelFile, model: Any, graph: Any, index: int) -> FileTensor:
     axis = quantization.QuantizedDimension() if quantization else 0
     name, is_variable = _text(table.Name()), table.IsVariable()
     signature = _vector(table.ShapeSignatureAsNumpy()).tolist() if data is None else []
+    signature += [2] * is_complex
     open_axes = tuple(size < 0 for size in signature) if len(signature) == len(shape) else ()
     return FileTensor(
         index,
@@ -211,6 +219,7 @@ def _tensor(file: ModelFile, model: Any, graph: Any, index: int) -> FileTensor:
         obstacle,
         open_axes,
         bits,
+        is_complex,
     )
 
 

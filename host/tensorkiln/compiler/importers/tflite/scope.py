@@ -37,7 +37,7 @@ class Scope:
 
     def __getitem__(self, tensor: FileTensor) -> Tensor:
         if tensor.is_variable:
-            return self.read(tensor.index, tensor)
+            return self.read(tensor.index, tensor.declared())
         if tensor.index in self.values:
             return self.values[tensor.index]
         require(tensor.data is not None, f"tensor {tensor.name!r} is read, but nothing computes it")
@@ -69,16 +69,16 @@ class Scope:
         result = builder.add(operator, values, real)
         return builder.convert(result, op.result.declared()) if op.result.is_quantized else result
 
-    def read(self, state: Any, like: FileTensor) -> Tensor:
+    def read(self, state: Any, like: Tensor) -> Tensor:
         if state not in self.first:
             require(not self.builder.depth, "state inside a loop is not supported")
-            self.first[state] = self.latest[state] = value = like.declared()
+            self.first[state] = self.latest[state] = value = like.like()
             blank = np.full(like.shape, value.zero_point, like.dtype)
             self.initial[state] = self.initial.get(state, blank).reshape(like.shape)
         return self.latest[state]
 
     def write(self, state: Any, like: FileTensor, value: Tensor) -> None:
-        self.latest[state] = self.builder.reinterpret(value, self.read(state, like))
+        self.latest[state] = self.builder.reinterpret(value, self.read(state, like.declared()))
 
 
 # Returns the operator's result, or a list of them.

@@ -45,7 +45,7 @@ def _call_once(scope: Scope, op: FileOperator) -> list[Tensor]:
 
 
 def _read_variable(scope: Scope, op: FileOperator) -> Tensor:
-    state = scope.read(scope.handles[op.inputs[0].index], op.result)
+    state = scope.read(scope.handles[op.inputs[0].index], op.result.declared())
     return scope.builder.reshape(state, op.result.shape)
 
 

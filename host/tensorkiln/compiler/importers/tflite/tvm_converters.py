@@ -25,7 +25,7 @@ REFUSED = {
         "random numbers are not supported": """MULTINOMIAL RANDOM_STANDARD_NORMAL RANDOM_UNIFORM
             STABLEHLO_RNG_BIT_GENERATOR""",
         "hash tables are not supported": "HASHTABLE HASHTABLE_FIND HASHTABLE_IMPORT HASHTABLE_SIZE",
-        "complex numbers are not supported": "COMPLEX_ABS IMAG REAL RFFT2D",
+        "it needs a complex64 tensor": "COMPLEX_ABS IMAG REAL RFFT2D",
         "the shape of its result depends on the data": "UNIQUE WHERE",
         "of the fused recurrent operators, only UNIDIRECTIONAL_SEQUENCE_LSTM is supported": """LSTM
             BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN UNIDIRECTIONAL_SEQUENCE_RNN""",

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from tvm import relax
 
-from tensorkiln.compiler.importers import scans
+from tensorkiln.compiler.importers import scans, spectra
 from tensorkiln.compiler.importers.tflite.reader import FileOperator
 from tensorkiln.compiler.importers.tflite.scope import Converter, Scope, known, required_options
 from tensorkiln.compiler.importers.tflite.tvm_converters import convert_with_tvm
@@ -44,7 +44,9 @@ def _gather(scope: Scope, op: FileOperator) -> Tensor:
     (source, places), options, builder = op.inputs, op.options("GatherOptions"), scope.builder
     axis, shared = (options.Axis(), options.BatchDims()) if options else (0, 0)
     if not shared:
-        gathered: Tensor = convert_with_tvm(scope, op)
+        is_alike = source.dtype == op.result.dtype
+        frames = is_alike and spectra.gathered_frames(builder, scope[source], scope[places], axis)
+        gathered: Tensor = frames or convert_with_tvm(scope, op)
         return gathered
     axis += len(source.shape) * (axis < 0)
     shared += len(places.shape) * (shared < 0)

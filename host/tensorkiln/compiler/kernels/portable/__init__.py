@@ -14,6 +14,7 @@ from tensorkiln.compiler.ir.layers import (
     Softmax,
     TabledAdd,
 )
+from tensorkiln.compiler.kernels import signals
 from tensorkiln.compiler.kernels.cost import loop_cycles
 from tensorkiln.compiler.kernels.family import Family, only
 from tensorkiln.compiler.kernels.movers import Mover
@@ -51,5 +52,6 @@ PORTABLE = Family(
         RescaledAdd: [only("portable", rescaled_add, _by_element(10))],
         Softmax: [only("portable", _softmax, _by_element(40))],
         TabledAdd: [only("portable", add, _by_element(6))],
+        **signals.GENERATORS,
     }
 )

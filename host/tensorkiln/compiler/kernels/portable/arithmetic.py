@@ -94,3 +94,27 @@ static int32_t $self(int32_t x) {
     return bits;
 }""",
 )
+
+SQUARE_ROOT = Helper(
+    "square_root",
+    """\
+/* The nearest square root. As in TensorFlow Lite Micro, it stays within 16 bits for an x within 32.
+ * The upper half of the root is found bit by bit, and one division gives the lower. */
+static uint32_t $self(uint64_t x) {
+    if (x == 0) return 0;
+    uint64_t full = x;
+    int32_t shift = 0;
+    for (; full >> 48 == 0; full <<= 16) shift += 8;
+    for (; full >> 62 == 0; full <<= 2) shift++;
+    uint32_t left = (uint32_t)(full >> 32), upper = 0;
+    for (uint32_t place = 1u << 30; place != 0; place >>= 2) {
+        const uint32_t step = upper | place;
+        upper >>= 1;
+        if (left >= step) left -= step, upper |= place;
+    }
+    const uint32_t lower = (left << 15 | (uint32_t)full >> 17) / upper;
+    uint32_t root = (upper << 16 | (lower < 0xffff ? lower : 0xffff)) >> shift;
+    if ((uint64_t)root * root > x) root--;
+    return root + (x - (uint64_t)root * root > root && root != 0xffff && root != 0xffffffff);
+}""",
+)

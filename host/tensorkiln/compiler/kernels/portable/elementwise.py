@@ -17,12 +17,15 @@ from tensorkiln.compiler.kernels.portable.arithmetic import (
     RECIPROCAL,
     RESCALE,
     RESCALE_WIDE,
+    SQUARE_ROOT,
 )
 from tensorkiln.compiler.kernels.program import Kernel
 from tensorkiln.hardware import Hardware
 from tensorkiln.tensors import Shape
 
-_FUNCTIONS = {helper.name: helper for helper in (HEADROOM, RECIPROCAL, RESCALE, RESCALE_WIDE)}
+_FUNCTIONS = {
+    helper.name: helper for helper in (HEADROOM, RECIPROCAL, RESCALE, RESCALE_WIDE, SQUARE_ROOT)
+}
 
 
 def elementwise(layer: Elementwise) -> Kernel:
@@ -33,7 +36,7 @@ def elementwise(layer: Elementwise) -> Kernel:
 
     def linked(call: Expr) -> Expr:
         helper = _FUNCTIONS.get(getattr(call.args[0], "value", ""))
-        return k.value_of(helper, *call.args[1:]) if helper else call
+        return k.value_of(helper, *call.args[1:], dtype=str(call.ty)) if helper else call
 
     def instance(value: Expr) -> Expr:
         rules = [(tirx.Var, lambda var: known.get(var, var)), (tvm.ir.Call, linked)]

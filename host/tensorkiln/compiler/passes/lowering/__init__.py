@@ -18,6 +18,7 @@ from tensorkiln.compiler.passes.lowering import (
     pointwise,
     recurrent,
     reducing,
+    signals,
     weighted,
 )
 from tensorkiln.errors import UnsupportedError
@@ -41,10 +42,11 @@ INTEGER_RULES: dict[type, Rule] = {
 # These return None to leave an operator to TVM.
 PLAIN_RULES: dict[type, Rule] = {
     operators.Convolution: floats.convolution,
-    operators.Dense: floats.dense,
+    operators.Dense: lambda *call: signals.banded_dense(*call) or floats.dense(*call),
     operators.MatMul: floats.matmul,
     operators.Pooling: floats.pooling,
     operators.Reduce: floats.reduce,
+    **signals.RULES,
 }
 _FLOAT = Tensor("float32", ())
 

@@ -1,0 +1,86 @@
+"""Filter banks, overlapping sums and peaks."""
+
+import itertools
+
+import numpy as np
+from tvm import tirx
+
+from tensorkiln.compiler.ir.formula import clamp
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.signal_layers import Banded, OverlappedSum, Peak
+from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.program import Kernel
+from tensorkiln.tensors import Array
+
+
+def _narrowest(values: Array) -> Array:
+    """Unsigned if they can be, so that a product with uint32 takes one instruction."""
+    if values.dtype.kind == "f":
+        return values
+    return values.astype(np.int32 if values.min() < 0 else np.min_scalar_type(values.max()))
+
+
+def banded(layer: Banded) -> Kernel:
+    k, (given,), (made,) = KernelBuilder(), layer.operands, layer.results
+    source, result = (
+        k.tensor("input", given.dtype, given.count),
+        k.tensor("output", made.dtype, made.count),
+    )
+    (filters, depth), bands = layer.weights.shape, layer.bands
+    used = np.concatenate(
+        [row[band.start : band.stop] for row, band in zip(layer.weights, bands, strict=True)]
+    )
+    weights = k.constant("weights", _narrowest(used if used.size else layer.weights[0, :1]))
+    runs = k.constant("bands", _narrowest(np.array([(band.start, len(band)) for band in bands])))
+    bias = None if layer.bias is None else k.constant("bias", layer.bias)
+    with k.loop("row", layer.rows) as row:
+        passed = k.variable("passed", 0)
+        with k.loop("filter", filters) as index:
+            first = k.let("first", row * depth + wide(runs[2 * index]))
+            width = k.let("width", wide(runs[2 * index + 1]))
+            total = k.variable("sum", 0 if bias is None else bias[index], made.dtype)
+            with k.loop("i", width) as i:
+                x, weight = source[first + i], weights[passed[0] + i]
+                k.store(total, 0, total[0] + x.astype(made.dtype) * weight.astype(made.dtype))
+            k.store(passed, 0, passed[0] + width)
+            limited = clamp(total[0], *layer.limits) if layer.is_float else total[0]
+            k.store(result, row * filters + index, limited)
+    return k.finish("filter_bank", "bands of weights, without the zeros", layer.multiply_adds)
+
+
+def peak(layer: Peak) -> Kernel:
+    k = KernelBuilder()
+    source, result = k.tensor("input", "int16", layer.count), k.tensor("output", "int16", 1)
+    found = k.variable("peak", 0, "int16")
+    with k.loop("i", layer.count) as i:
+        x, so_far = k.let("x", wide(source[i])), wide(found[0])
+        k.store(found, 0, tirx.Select(x > so_far, x, tirx.max(0 - x, so_far)))
+    k.store(result, 0, found[0])
+    return k.finish("peak", "portable")
+
+
+def overlapped_sum(layer: OverlappedSum) -> Kernel:
+    k, size, step = KernelBuilder(), layer.size, layer.step
+    tensors = zip(
+        ("frames", "earlier", "output", "left"), layer.operands + layer.results, strict=True
+    )
+    frames, earlier, output, left = (Place(k.tensor(name, t.dtype, t.count)) for name, t in tensors)
+    overlap = size - step
+
+    def added(a: Expr, b: Expr) -> Expr:
+        return clamp(wide(a) + wide(b), -(2**15), 2**15 - 1) if layer.dtype == "int16" else a + b
+
+    with k.loop("signal", layer.signals) as signal:
+        sums = left + signal * overlap
+        with k.loop("i", overlap) as i:
+            k.put(sums + i, earlier[signal * overlap + i])
+        with k.loop("frame", layer.frames) as frame:
+            number = signal * layer.frames + frame
+            samples, done = frames + number * size, output + number * step
+            # The sums move down by a step. Samples beyond them have nothing to be added to.
+            edges = sorted({0, step, overlap, size})
+            for start, stop in itertools.pairwise(edges):
+                with k.loop("i", stop, start) as i:
+                    value = added(sums[i], samples[i]) if start < overlap else samples[i]
+                    k.put(done + i if start < step else sums + (i - step), value)
+    return k.finish("overlap_add", "portable")
