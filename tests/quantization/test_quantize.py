@@ -195,3 +195,14 @@ def test_refusals_leave_no_file_and_harm_none(tmp_path):
     path.write_bytes(FLOAT.read_bytes())
     with pytest.raises(OutputError, match="will not overwrite"):
         tk.quantize(path, IMAGES, path)
+
+
+def test_a_logarithm_of_what_rounds_to_zero(tmp_path):
+    m, weights = TfliteModel(), np.eye(2, dtype=np.float32)
+    inputs = [m.input((1, 2), "float32"), m.constant(weights), -1]
+    sums = m.operator("FULLY_CONNECTED", inputs, m.tensor((1, 2), "float32"))
+    m.operator("LOG", [sums], m.tensor((1, 2), "float32"))
+    samples = np.geomspace(1e-4, 1, 100, dtype=np.float32).reshape(50, 1, 2)
+    worst = tk.quantize(m.save(tmp_path / "m.tflite"), samples, tmp_path / "q.tflite").layers[0]
+    assert "FULLY_CONNECTED" in worst.layer
+    assert -10 < worst.signal_to_noise < 10

@@ -73,4 +73,7 @@ class Trials:
         recipe = dict.fromkeys(self._quantizer.layers, FLOAT) | {layer: precision}
         with driving(self._quantizer.prepared):
             answers = self.answers(self._quantizer.quantize(recipe), self._samples)
-        return float(np.mean((answers - self._exact) ** 2))
+        # A value that rounds to zero before a logarithm gives no number. It counts as all lost.
+        lost = np.abs(self._exact).max()
+        errors = np.nan_to_num(answers - self._exact, nan=lost, posinf=lost, neginf=lost)
+        return float(np.mean(errors**2))
