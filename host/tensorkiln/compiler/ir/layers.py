@@ -476,6 +476,14 @@ class Concat(Declared):
 
 
 @dataclass(frozen=True, eq=False)
+class Overwrite(Declared):
+    """The first input, with the second one's runs of `length` written over it, in their order."""
+
+    starts: Array
+    length: int
+
+
+@dataclass(frozen=True, eq=False)
 class Fused(Declared):
     """Operators without a layer of their own, as the one TIR function that TVM made of them."""
 

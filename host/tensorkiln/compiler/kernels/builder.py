@@ -110,6 +110,18 @@ class KernelBuilder:
             otherwise()
         self._statements.append(tirx.IfThenElse(tirx.all(*conditions), _join(yes), _join(no)))
 
+    @contextlib.contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        with self._block() as body:
+            yield
+        self._statements.append(tirx.IfThenElse(condition, _join(body), None))
+
+    @contextlib.contextmanager
+    def as_long_as(self, condition: Expr) -> Iterator[None]:
+        with self._block() as body:
+            yield
+        self._statements.append(tirx.While(condition, _join(body)))
+
     def finish(self, kind: str, method: str, multiply_adds: int = 0) -> Kernel:
         function = tirx.PrimFunc(self._parameters, _join(self._statements))
         own, helpers = tuple(self._own), tuple(self._helpers)

@@ -14,6 +14,7 @@ from tensorkiln.compiler.importers import scans
 from tensorkiln.compiler.ir import operators
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import Quantization, Tensor, require
+from tensorkiln.compiler.ir.layers import Overwrite
 from tensorkiln.compiler.ir.relax_bridge import emit
 from tensorkiln.compiler.ir.signals import Mirror
 from tensorkiln.compiler.ir.windows import Axis, Window
@@ -239,13 +240,29 @@ def _number(call: Call) -> int:
 def _top(call: Call) -> list[Tensor]:
     get = call.attributes.get
     return scans.top(
-        call.builder, call.inputs[0], _number(call), get("axis", -1), get("largest", 1)
+        call.builder, call.inputs[0], _number(call), get("axis", -1), get("largest", 1), "int64"
     )
 
 
 def _cumsum(call: Call) -> Tensor:
     directions = (call.attributes.get(name, 0) for name in ("exclusive", "reverse"))
     return scans.running_sum(call.builder, call.inputs[0], _number(call), *directions)
+
+
+def _scatter(call: Call) -> Tensor | None:
+    source, indices, updates = call.inputs
+    is_plain = call.attributes.get("reduction", b"none") == b"none" and updates.count
+    if indices.data is None or not is_plain:
+        return None
+    depth = indices.shape[-1]
+    fits = updates.shape == indices.shape[:-1] + source.shape[depth:]
+    require(fits and updates.dtype == source.dtype, "its updates do not match its indices")
+    places, sizes = indices.data.reshape(-1, depth), np.array(source.shape[:depth])
+    require(np.all((-sizes <= places) & (places < sizes)), "an index is out of range")
+    length = math.prod(source.shape[depth:])
+    starts = np.ravel_multi_index(tuple(places.T), source.shape[:depth], "wrap") * length
+    layer = Overwrite((source.like(), updates.like()), (source.like(),), starts, length)
+    return call.builder.layer(layer, [source, updates])
 
 
 # These come before constants are folded, which would forget how weights were stored.
@@ -266,5 +283,6 @@ CONVERTERS: dict[str, Callable[[Call], Any]] = {
     "Pad": _pad,
     "PRelu": _prelu,
     "QuantizeLinear": _quantize,
+    "ScatterND": _scatter,
     "TopK": _top,
 }

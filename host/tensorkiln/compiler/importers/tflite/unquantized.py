@@ -91,7 +91,7 @@ def _select(scope: Scope, op: FileOperator) -> Tensor:
 
 def _top(scope: Scope, op: FileOperator) -> list[Tensor]:
     source, count = op.inputs
-    return scans.top(scope.builder, scope[source], known(count).item(), axis=-1, largest=True)
+    return scans.top(scope.builder, scope[source], known(count).item(), -1, True, "int32")
 
 
 CONVERTERS: dict[str, Converter] = {

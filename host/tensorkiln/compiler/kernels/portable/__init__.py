@@ -7,6 +7,7 @@ from tensorkiln.compiler.ir.layers import (
     Elementwise,
     FloatConv,
     Layer,
+    Overwrite,
     PixelSum,
     Pool,
     Product,
@@ -14,6 +15,7 @@ from tensorkiln.compiler.ir.layers import (
     Softmax,
     TabledAdd,
 )
+from tensorkiln.compiler.ir.scans import RunningSum, Top
 from tensorkiln.compiler.kernels import signals
 from tensorkiln.compiler.kernels.cost import loop_cycles
 from tensorkiln.compiler.kernels.family import Family, only
@@ -23,8 +25,10 @@ from tensorkiln.compiler.kernels.portable.add import add, rescaled_add
 from tensorkiln.compiler.kernels.portable.conv import plain_tiles
 from tensorkiln.compiler.kernels.portable.depthwise import depthwise
 from tensorkiln.compiler.kernels.portable.elementwise import elementwise, elementwise_cycles
+from tensorkiln.compiler.kernels.portable.overwrite import overwrite
 from tensorkiln.compiler.kernels.portable.pool import pixel_sum, pool, pool_cycles
 from tensorkiln.compiler.kernels.portable.product import products
+from tensorkiln.compiler.kernels.portable.scans import running_sum, top
 from tensorkiln.compiler.kernels.portable.softmax import softmax
 from tensorkiln.compiler.kernels.portable.softmax16 import softmax16
 from tensorkiln.compiler.kernels.program import Kernel
@@ -46,12 +50,15 @@ PORTABLE = Family(
         Conv: _CONVOLUTIONS,
         FloatConv: _CONVOLUTIONS,
         Elementwise: [only("portable", elementwise, elementwise_cycles)],
+        Overwrite: [only("portable", overwrite, _by_element(0))],
         PixelSum: [only("portable", pixel_sum, _by_element(0))],
         Pool: [only("portable", pool, pool_cycles)],
         Product: [products],
         RescaledAdd: [only("portable", rescaled_add, _by_element(10))],
+        RunningSum: [only("portable", running_sum, _by_element(2))],
         Softmax: [only("portable", _softmax, _by_element(40))],
         TabledAdd: [only("portable", add, _by_element(6))],
+        Top: [only("portable", top, _by_element(12))],
         **signals.GENERATORS,
     }
 )
