@@ -5,7 +5,7 @@ python scripts/operator_table.py > docs/operator-table.md
 
 from pathlib import Path
 
-from tensorkiln.compiler.importers.onnx.expansions import EXPANSIONS
+from tensorkiln.compiler.importers.onnx.importer import OUR_OWN
 
 CASES = Path(__file__).resolve().parents[1] / "tests/compiler/importers"
 
@@ -27,7 +27,7 @@ def main() -> None:
     print("Other types often compile too, and a form of a listed operator [may not](operators.md);")
     print("`kiln inspect` tells.")
     onnx = rows_of("onnx_cases.txt")
-    onnx["Not in ONNX's own tests"] = set(EXPANSIONS).difference(*onnx.values())
+    onnx["Not in ONNX's own tests"] = set(OUR_OWN).difference(*onnx.values())
     for title, rows in (("TFLite", rows_of("tflite_cases.txt")), ("ONNX", onnx)):
         print(f"\n## {title}\n\n| Tested on | Operators |\n|---|---|")
         for types, kinds in rows.items():

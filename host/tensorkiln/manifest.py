@@ -16,6 +16,8 @@ class TensorEntry(TypedDict):
     shape: list[int]
     scale: NotRequired[float]
     zero_point: NotRequired[int]
+    classes: NotRequired[list[str]]
+    counted: NotRequired[dict[str, int]]
     offset: int  # in the arena
     bytes: int
 

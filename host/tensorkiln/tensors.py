@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,14 @@ Shape = tuple[int, ...]
 Values = Literal["raw", "real"]
 
 
+class Counted(NamedTuple):
+    """Along `axis`, only the first rows are filled: `rows` for each that another output counts."""
+
+    output: int
+    axis: int
+    rows: int = 1
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     """An input or output. If it is quantized, real = scale * (code - zero_point)."""
@@ -25,16 +33,24 @@ class TensorSpec:
     shape: Shape
     scale: float | None = None
     zero_point: int = 0
+    classes: tuple[str, ...] = ()  # what an integer's values stand for, or a float's last axis
+    counted: Counted | None = None
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         shape, zero_point = tuple(fields["shape"]), fields.get("zero_point", 0)
-        return cls(fields["name"], fields["dtype"], shape, fields.get("scale"), zero_point)
+        counted = Counted(**fields["counted"]) if "counted" in fields else None
+        meaning = fields.get("scale"), zero_point, tuple(fields.get("classes", ())), counted
+        return cls(fields["name"], fields["dtype"], shape, *meaning)
 
     def to_json(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"name": self.name, "dtype": self.dtype, "shape": list(self.shape)}
         if self.scale is not None:
             fields |= {"scale": self.scale, "zero_point": self.zero_point}
+        if self.classes:
+            fields["classes"] = list(self.classes)
+        if self.counted:
+            fields["counted"] = self.counted._asdict()
         return fields
 
     @property

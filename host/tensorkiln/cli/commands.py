@@ -1,5 +1,6 @@
 """What each command does. Its docstring is its help."""
 
+import textwrap
 from argparse import Namespace
 from dataclasses import asdict, replace
 from functools import partial
@@ -92,8 +93,12 @@ def run_command(options: Namespace, report: Report) -> None:
         shown = spec.dequantize(array) if options.dequantize else array
         lines.append(f"{spec.name} {shown.dtype}{list(shown.shape)}")
         described = {"dtype": shown.dtype.name, "shape": shown.shape, "values": shown.tolist()}
-        if len(labels) == spec.count if labels else options.top and spec.count:
-            described["top"] = top = top_classes(spec, array, labels, options.top or 3)
+        names = labels or (spec.classes if len(spec.classes) == spec.count else None)
+        if spec.classes and shown.dtype.kind == "i":
+            described["labels"] = named = [spec.classes[index] for index in shown.flat]
+            lines.append(textwrap.fill(", ".join(named), 100))
+        elif len(names) == spec.count if names else options.top and spec.count:
+            described["top"] = top = top_classes(spec, array, names, options.top or 3)
             for name, best in zip(files.sample_names or range(len(top)), top, strict=True):
                 classes = ", ".join("{label} {score:.4g}".format(**each) for each in best)
                 lines.append(f"{name}: {classes}" if len(top) > 1 else classes)

@@ -78,7 +78,9 @@ class DataSet:
         files = {file: index for index, file in enumerate(dict.fromkeys(o.file for o in origins))}
         if len(answers) == len(files) != samples:  # one for all the windows or rows of a file
             answers = answers[[files[origin.file] for origin in origins]]
-        return targets_for(answers, source, output, samples, self._classes)
+        return targets_for(
+            answers, source, output, samples, self._classes or output.classes or None
+        )
 
     @property
     def class_names(self) -> Sequence[str] | None:

@@ -12,6 +12,7 @@ from tensorkiln.edits.constants import with_constants
 from tensorkiln.errors import ModelError
 from tensorkiln.model_file import ModelFile
 from tensorkiln.tensors import Array
+from tensorkiln.verify.alignment import aligned, with_names
 from tensorkiln.verify.comparison import EXACT, Comparison, Leeway, Verdict, distances, rows
 from tensorkiln.verify.layers import NARROW_WEIGHTS, Twin, doubtful, judge_layers
 from tensorkiln.verify.reference import ask_reference, require_references
@@ -27,12 +28,14 @@ def verify(
     editor, samples, options = editor_for(model), len(batch), options | {"weights": weights}
     inputs = [np.stack(arrays) for arrays in zip(*batch, strict=True)]
     try:
-        answers = ask_reference(model, inputs, samples, **options)
+        answers = ask_reference(model, with_names(device.inputs, inputs), samples, **options)
+        answers = replace(answers, outputs=aligned(answers, device.outputs))
     except ModelError:
         if not doubtful(editor):
             raise
         answers = None
     device.reset()
+    steps = _steps(editor, len(device.outputs))
     names = [spec.name for spec in device.outputs]
     actual = [array.reshape(samples, array.size // samples) for array in device.run_batch(batch)]
 
@@ -41,7 +44,7 @@ def verify(
 
     if answers:
         rounds_otherwise = answers.runtime != MICRO and any(p.roundings for p in editor.probes)
-        leeways = [_direct_leeway(step * rounds_otherwise, weights) for step in _steps(editor)]
+        leeways = [_direct_leeway(step * rounds_otherwise, weights) for step in steps]
         direct = Verdict(
             answers.runtime, samples, compared(answers.outputs, leeways), answers.notes
         )
@@ -54,7 +57,7 @@ def verify(
         note = f"Given the same inputs on both sides, {twin.fault}"
         return replace(verdict, notes=[*verdict.notes, note], first_differing_layer=twin.fault.name)
     outputs = compared(
-        twin.outputs, _twin_leeways(editor, twin, answers.outputs if answers else None)
+        twin.outputs, _twin_leeways(steps, twin, answers.outputs if answers else None)
     )
     note = (
         f"A build for this machine has each of {twin.layers} layers within one step of the "
@@ -63,9 +66,12 @@ def verify(
     return Verdict(twin.runtime, samples, outputs, [*twin.notes, note])
 
 
-def _steps(editor: Editor) -> list[float]:
+def _steps(editor: Editor, outputs: int) -> list[float]:
+    """The outputs beyond the file's own are counts."""
     steps = {probe.tensor: probe.step for probe in editor.probes}
-    return [steps.get(tensor, 0) for tensor in editor.outputs]
+    return [steps.get(tensor, 0) for tensor in editor.outputs] + [0] * (
+        outputs - len(editor.outputs)
+    )
 
 
 def _direct_leeway(step: float, weights: str | None) -> Leeway:
@@ -74,7 +80,7 @@ def _direct_leeway(step: float, weights: str | None) -> Leeway:
     return Leeway("within one step", step) if step else EXACT
 
 
-def _twin_leeways(editor: Editor, twin: Twin, reference: list[Array] | None) -> list[Leeway]:
+def _twin_leeways(steps: list[float], twin: Twin, reference: list[Array] | None) -> list[Leeway]:
     """Integers are the same on every core. With floats among them, the device may be as far from
     its twin as that is from the reference, since both pairs differ by their rounding alone."""
     if not (twin.has_float_layers and reference):
@@ -82,5 +88,5 @@ def _twin_leeways(editor: Editor, twin: Twin, reference: list[Array] | None) -> 
     drifts = [distances(rows(a), rows(b)) for a, b in zip(twin.outputs, reference, strict=True)]
     return [
         Leeway("layer by layer", max(step, drift.max(initial=0, where=np.isfinite(drift))))
-        for step, drift in zip(_steps(editor), drifts, strict=True)
+        for step, drift in zip(steps, drifts, strict=True)
     ]

@@ -20,6 +20,7 @@ from tensorkiln.model_file import ModelFile
 from tensorkiln.native import LoadedModel
 from tensorkiln.options import meaning_of
 from tensorkiln.tensors import Array, TensorSpec, round_half_away
+from tensorkiln.verify.alignment import in_fixed_form, with_names
 from tensorkiln.verify.comparison import Comparison, Leeway
 from tensorkiln.verify.reference import ask_reference
 from tensorkiln.verify.runtimes import MICRO
@@ -57,6 +58,8 @@ def judge_layers(
         [tensors.index(p.tensor) for p in probes],
     )
     specs = [twin.outputs[place] for place in places]
+    counted = {spec.counted.output for spec in twin.outputs[: len(editor.outputs)] if spec.counted}
+    counts = sorted(counted.difference(range(len(tensors))))  # which the file does not have
     in_float = doubtful(editor)
     apart = editor.taken_apart(dict(zip(probes, specs, strict=True)), in_float)
     manifest = twin.bundle.manifest
@@ -69,10 +72,11 @@ def judge_layers(
             min(at_once, samples - start),
         )
         ours = _run(twin, given, count)
-        outputs.append(ours[: len(editor.outputs)])
+        outputs.append([*ours[: len(editor.outputs)], *(ours[place] for place in counts)])
         fed = [ours[place] for place in places]
-        answers = ask_reference(apart, [*given, *fed], count, **options)
+        answers = ask_reference(apart, [*with_names(twin.inputs, given), *fed], count, **options)
         for probe, spec, got, wanted in zip(probes, specs, fed, answers.outputs, strict=True):
+            wanted = in_fixed_form(spec, wanted)
             is_exact = answers.runtime == MICRO and probe not in in_float
             steps = 0 if is_exact else probe.roundings * (probe.step or _least_step(wanted))
             leeway = Leeway(

@@ -23,6 +23,7 @@ _PROGRAM = "import sys; from tensorkiln.verify.runtimes import main; main(*sys.a
 class Answers:
     runtime: str
     outputs: list[Array]  # with a leading axis of samples
+    shapes: list[Array]  # of each output in each sample, before zeros made them alike
     notes: list[str] = field(default_factory=list)
 
 
@@ -88,8 +89,8 @@ def _ask(
             failure = _RuntimeFailedError(f"{runtime} cannot run {model.path}: {reason}")
             failure.log = reason
             raise failure from None
-        with np.load(folder / "outputs.npz") as archive:
-            return Answers(runtime, list(archive.values()))
+        with np.load(folder / "outputs.npz") as outputs, np.load(folder / "shapes.npz") as shapes:
+            return Answers(runtime, list(outputs.values()), list(shapes.values()))
 
 
 def _gist(runtime: str, log: str) -> str:

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tensorkiln.model_file import ModelFile
-from tensorkiln.tensors import Array
+from tensorkiln.tensors import Array, Shape
 
 MICRO, LITERT, ONNX_RUNTIME = "TensorFlow Lite Micro", "LiteRT", "ONNX Runtime"
 Inference = Callable[[list[Array]], list[Array]]
@@ -74,6 +75,7 @@ def onnx_runtime(model: ModelFile) -> Inference:
 
     proto, options = model.load_onnx(), onnxruntime.SessionOptions()
     make_unsigned(proto.graph)
+    _leave_maps_as_arrays(proto.graph)
     options.log_severity_level = 4
     options.intra_op_num_threads = 1  # the models are small
     # The optimizer swaps in kernels that round otherwise than the file says, or that wrap.
@@ -82,9 +84,22 @@ def onnx_runtime(model: ModelFile) -> Inference:
         proto.SerializeToString(), options, ["CPUExecutionProvider"]
     )
     names = [argument.name for argument in session.get_inputs()]
-    return lambda inputs: list(
-        session.run(None, dict(zip(names, map(np.array, inputs), strict=True)))
-    )
+
+    def infer(inputs: list[Array]) -> list[Array]:
+        results = session.run(None, dict(zip(names, map(np.array, inputs), strict=True)))
+        return [each.astype(str) if each.dtype == object else each for each in results]
+
+    return infer
+
+
+def _leave_maps_as_arrays(graph: Any) -> None:
+    for node in graph.node:
+        if node.op_type == "ZipMap":
+            node.op_type, node.domain = "Identity", ""
+            del node.attribute[:]
+    for value in (*graph.output, *graph.value_info):
+        if value.type.sequence_type.elem_type.HasField("map_type"):
+            value.ClearField("type")
 
 
 # By name: the module that must be installed, and how to start it.
@@ -112,4 +127,17 @@ def main(name: str, folder: str, count: str) -> None:
     with np.load(Path(folder, "inputs.npz")) as archive:
         inputs = list(archive.values())
     results = [infer([array[index] for array in inputs]) for index in range(int(count))]
-    np.savez(Path(folder, "outputs.npz"), *map(np.stack, zip(*results, strict=True)))
+    outputs = list(zip(*results, strict=True))
+    shapes = [np.array([array.shape for array in samples], np.int64) for samples in outputs]
+    stacks = (
+        np.stack([padded(array, sizes.max(axis=0)) for array in samples])
+        for samples, sizes in zip(outputs, shapes, strict=True)
+    )
+    np.savez(Path(folder, "outputs.npz"), *stacks)
+    np.savez(Path(folder, "shapes.npz"), *shapes)
+
+
+def padded(array: Array, shape: Shape) -> Array:
+    """With zeros behind it."""
+    widths = [(0, size - own) for size, own in zip(shape, array.shape, strict=True)]
+    return np.pad(array, widths) if np.any(widths) else array

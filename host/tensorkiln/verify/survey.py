@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from flatbuffers import flexbuffers
 
 from tensorkiln.edits import tflite_schema as tfl
 from tensorkiln.model_file import ModelFile
@@ -110,6 +111,19 @@ def _obstacle(model: Any, graph: Any, operator: Any) -> str | None:
         return f"it has no integer {kind}"
     if kind in ("REDUCE_MAX", "REDUCE_MIN") and result.type == tfl.Type.INT16:
         return f"it has no int16 {kind}"
+    if model.operatorCodes[operator.opcodeIndex].customCode == b"TFLite_Detection_PostProcess":
+        return _obstacle_to_detection(graph, operator)
     if kind in ("FILL", "SPACE_TO_BATCH_ND") and -1 in tfl.integers(result.shapeSignature):
         return f"it does not work out the size of a {kind} that depends on an open axis"
+    return None
+
+
+def _obstacle_to_detection(graph: Any, operator: Any) -> str | None:
+    options = flexbuffers.Loads(bytes(operator.customOptions))
+    if any(graph.tensors[index].type != tfl.Type.FLOAT32 for index in operator.inputs):
+        return "it detects only in floats"
+    if options["max_classes_per_detection"] > 1:
+        return "it misplaces the rows of a detection with several classes"
+    if tfl.integers(graph.tensors[operator.outputs[0]].shape) != [1, options["max_detections"], 4]:
+        return "it does not work out the size of the detections"
     return None

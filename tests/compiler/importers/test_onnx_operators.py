@@ -27,6 +27,12 @@ def is_plain(case):
     return are_arrays and "_expanded" not in case.name
 
 
+def as_indices(spec, array):
+    if array.dtype.kind not in "OU":
+        return array
+    return np.vectorize(lambda name: [*spec.classes, name].index(name))(array)
+
+
 def passes(case, folder):
     """Later int64 inputs are shapes and axes, which a real model has as constants."""
     model, (given, expected), inputs = onnx.ModelProto(), case.data_sets[0], []
@@ -41,12 +47,14 @@ def passes(case, folder):
             inputs.append(array)
     onnx.save(model, folder / "m.onnx")
     try:
-        results = tk.load(folder / "m.onnx")(*inputs)
+        f = tk.load(folder / "m.onnx")
     except ModelError:
         return False
-    for got, wanted in zip(
-        results if isinstance(results, tuple) else [results], expected, strict=True
-    ):
+    results = f(*map(as_indices, f.inputs, inputs))
+    results = results if isinstance(results, tuple) else [results]
+    if counted := f.outputs[0].counted:
+        results = [results[0][: results[counted.output]]]
+    for got, wanted in zip(results, map(as_indices, f.outputs, expected), strict=True):
         np.testing.assert_allclose(
             got, wanted, case.rtol, max(case.atol, 1e-6), err_msg=case.name, strict=True
         )

@@ -106,13 +106,23 @@ def _scaler(s: Expansion) -> str:
     return s("Mul", centred, s.constant(s.attributes.get("scale", 1)))
 
 
+def _normalized(s: Expansion, x: str, kind: bytes, axis: int) -> str:
+    require(kind in (b"L1", b"L2", b"MAX"), f"there is no norm {kind.decode()}")
+    axes = s.constant([axis], np.int64)
+    if kind == b"L2":
+        norm = s("Sqrt", s("ReduceSum", s("Mul", x, x), axes))
+    else:  # MAX is the greatest value, not the greatest magnitude as in scikit-learn
+        norm = s("ReduceMax", x, axes) if kind == b"MAX" else s("ReduceSum", s("Abs", x), axes)
+    return s("Div", x, s("Where", s("Equal", norm, s.constant(0)), s.constant(1), norm))
+
+
 def _normalizer(s: Expansion) -> str:
-    x, axis = _floats(s), s.constant([-1], np.int64)
-    kind = s.attributes.get("norm", b"MAX")
-    require(kind in (b"L1", b"L2"), "only the norms L1 and L2 are supported")
-    total = s("ReduceSum", s("Abs", x) if kind == b"L1" else s("Mul", x, x), axis)
-    norm = total if kind == b"L1" else s("Sqrt", total)
-    return s("Div", x, s("Where", s("Greater", norm, s.constant(0)), norm, s.constant(1)))
+    return _normalized(s, _floats(s), s.attributes.get("norm", b"MAX"), -1)
+
+
+def _lp_normalization(s: Expansion) -> str:
+    get = s.attributes.get
+    return _normalized(s, s.inputs[0], b"L%d" % get("p", 2), get("axis", -1))
 
 
 def _binarizer(s: Expansion) -> str:
@@ -127,14 +137,6 @@ def _imputer(s: Expansion) -> str:
     return s("Where", absent, s.constant(s.attributes["imputed_value_floats"]), x)
 
 
-def _array_feature_extractor(s: Expansion) -> str:
-    picked = s(
-        "Gather", s.inputs[0], s("Reshape", s.inputs[1], s.constant([-1], np.int64)), axis=-1
-    )
-    is_vector = s.rank_of(s.inputs[0]) == 1
-    return s("Reshape", picked, s.constant([1, -1], np.int64)) if is_vector else picked
-
-
 def _linear_regressor(s: Expansion) -> str:
     require(
         s.attributes.get("post_transform", b"NONE") == b"NONE", "post_transform is not supported"
@@ -146,10 +148,10 @@ def _linear_regressor(s: Expansion) -> str:
 
 
 EXPANSIONS: dict[str, Callable[[Expansion], str]] = {
-    "ArrayFeatureExtractor": _array_feature_extractor,
     "Binarizer": _binarizer,
     "Imputer": _imputer,
     "LinearRegressor": _linear_regressor,
+    "LpNormalization": _lp_normalization,
     "Normalizer": _normalizer,
     "Scaler": _scaler,
     "ConvInteger": _conv_integer,
@@ -229,9 +231,9 @@ def expansion_of_form(
 
 
 def expand(
-    node: onnx.NodeProto, write: Callable[[Expansion], str], rank_of: Callable[[str], int]
+    node: onnx.NodeProto, write: Callable[[Expansion], Any], rank_of: Callable[[str], int]
 ) -> Sequence[onnx.NodeProto]:
     expansion = Expansion(node, rank_of)
-    write(expansion)
-    expansion.nodes[-1].output[0] = node.output[0]
-    return expansion.nodes
+    results = write(expansion)
+    pairs = zip(results if isinstance(results, tuple) else [results], node.output, strict=False)
+    return expansion.nodes + [onnx.helper.make_node("Identity", [a], [b]) for a, b in pairs]

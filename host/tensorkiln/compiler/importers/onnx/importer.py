@@ -3,13 +3,18 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import onnx
 
 from tensorkiln.compiler.importers.onnx import spectra
+from tensorkiln.compiler.importers.onnx.classical import CLASSICAL
+from tensorkiln.compiler.importers.onnx.classical.isolation import merge_lone_trees
+from tensorkiln.compiler.importers.onnx.classical.neighbours import scan
+from tensorkiln.compiler.importers.onnx.classical.strings import Names
 from tensorkiln.compiler.importers.onnx.converters import CONVERTERS, KEEPING_STORAGE, Call
+from tensorkiln.compiler.importers.onnx.detection import CountedRows
 from tensorkiln.compiler.importers.onnx.expansions import (
     EXPANSIONS,
     attributes_of,
@@ -32,7 +37,18 @@ from tensorkiln.model_file import MAX_NESTING, MAX_NODES, ModelFile
 from tensorkiln.options import Options
 from tensorkiln.tensors import Shape, TensorSpec
 
-OUR_OWN = frozenset([*EXPANSIONS, *CELLS, *spectra.TABLES, *spectra.TRANSFORMS, "If"])
+_EXPANSIONS = EXPANSIONS | {"Scan": scan}
+OUR_OWN = frozenset(
+    [
+        *_EXPANSIONS,
+        *CELLS,
+        *CLASSICAL,
+        *spectra.TABLES,
+        *spectra.TRANSFORMS,
+        "If",
+        "NonMaxSuppression",
+    ]
+)
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _UNKNOWN_CONDITION = (
     "its condition must be known at compile time; if an input decides it, "
@@ -48,13 +64,16 @@ def import_onnx(file: ModelFile, options: Options) -> Model:
         raise ModelError(f"{file.path} is not a valid ONNX model: it has no outputs")
     if len(model.graph.node) > MAX_NODES:
         raise ModelError(f"{file.path} has over {MAX_NODES:,} nodes")
+    names, unused = Names(model.graph), merge_lone_trees(model.graph)
     inputs = _inputs(model.graph, options.shapes)
     # TVM's importer prints and warns about what we report ourselves.
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         importer = _Importer(
             max(versions, default=_EXPANSION_OPSET), _inferred_types(model, inputs)
         )
-        return importer.run(model.graph, inputs)
+        imported = importer.run(model.graph, inputs, unused)
+    inputs, outputs = (list(map(names.described, specs)) for specs in (inputs, imported.outputs))
+    return Model(imported.graph, inputs, outputs)
 
 
 def _inferred_types(model: onnx.ModelProto, inputs: list[TensorSpec]) -> dict[str, TensorSpec]:
@@ -132,17 +151,21 @@ class _Importer:
     def __init__(self, opset: int, expected: Mapping[str, TensorSpec]) -> None:
         self._opset, self._expected, self._builder = opset, expected, Builder()
         self._values: dict[str, Any] = {}  # tensors, and lists of them for sequences
+        self._counted = CountedRows(self._builder)
 
-    def run(self, proto: onnx.GraphProto, inputs: list[TensorSpec]) -> Model:
+    def run(
+        self, proto: onnx.GraphProto, inputs: list[TensorSpec], unused: Container[int]
+    ) -> Model:
         given = [Tensor(spec.dtype, spec.shape) for spec in inputs]
         self._values |= {spec.name: value for spec, value in zip(inputs, given, strict=True)}
         self._add_initializers(proto)
-        self._convert_all(proto)
+        self._convert_all(proto, unused)
         results = [self._output(value.name) for value in proto.output]
         outputs = [
             TensorSpec(value.name, result.dtype, result.shape)
             for value, result in zip(proto.output, results, strict=True)
         ]
+        outputs, results = self._counted.finish(outputs, results)
         return Model(self._builder.graph(given, results), inputs, outputs)
 
     def _add_initializers(self, proto: onnx.GraphProto) -> None:
@@ -153,9 +176,11 @@ class _Importer:
                 raise ModelError(f"the model's constant {tensor.name!r} is corrupt") from None
             budget.allow_for(self._values[tensor.name].count)
 
-    def _convert_all(self, proto: onnx.GraphProto) -> None:
+    def _convert_all(self, proto: onnx.GraphProto, unused: Container[int]) -> None:
         problems: list[tuple[str, str]] = []
         for index, node in enumerate(proto.node):
+            if index in unused:
+                continue
             name = (node.name or "".join(node.output[:1])).split(";")[0]
             self._builder.origins = (origin := Origin(index, node.op_type, name),)
             is_ready = all(name in self._values for name in node.input if name)
@@ -176,7 +201,7 @@ class _Importer:
         for name in filter(None, node.input):
             require(name in self._values, f"its input {name!r} is computed by no earlier node")
         inputs: list[Any] = [self._values.get(name) for name in node.input]
-        if write := EXPANSIONS.get(node.op_type) or expansion_of_form(node, inputs, opset):
+        if write := _EXPANSIONS.get(node.op_type) or expansion_of_form(node, inputs, opset):
             for part in expand(node, write, lambda name: len(self._values[name].shape)):
                 self._convert(part, _EXPANSION_OPSET, depth)
         elif node.op_type == "If":
@@ -184,6 +209,7 @@ class _Importer:
         else:
             results = self._results(node, inputs, opset)
             self._bind(node.output, results if isinstance(results, list) else [results])
+            self._counted.follow(node, self._values)
 
     def _results(self, node: onnx.NodeProto, inputs: list[Any], opset: int) -> Any:
         kind, builder = node.op_type, self._builder
@@ -191,6 +217,10 @@ class _Importer:
         call = Call(builder, inputs, attributes_of(node), outputs, opset)
         if kind in CELLS:
             return convert_recurrent(builder, node, inputs)
+        if kind in CLASSICAL:
+            return CLASSICAL[kind](call)
+        if kind == "NonMaxSuppression":
+            return self._counted.suppress(call, node.output[0])
         if kind in RESIZES and (result := resized(builder, node, inputs, opset)):
             return result
         if kind in KEEPING_STORAGE and (result := KEEPING_STORAGE[kind](call)):
@@ -211,6 +241,7 @@ class _Importer:
         self._add_initializers(branch)
         for inner in branch.node:
             self._convert(inner, self._opset, depth + 1)
+        self._counted.rename([value.name for value in branch.output], node.output)
         return [self._values[value.name] for value in branch.output]
 
     def _bind(self, names: Sequence[str], values: list[Any]) -> None:

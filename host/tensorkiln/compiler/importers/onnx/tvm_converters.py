@@ -19,8 +19,7 @@ from tensorkiln.compiler.ir.relax_bridge import emit
 
 _CONVERTERS = onnx_frontend._get_convert_map()
 KNOWN = frozenset(_CONVERTERS) - {
-    "AllClassNMS",  # these two have outputs of a size that depends on the data
-    "NonMaxSuppression",
+    "AllClassNMS",  # the size of its outputs depends on the data
     "MeanVarianceNormalization",  # it divides by zero on a constant input
 }
 _GIVE_SEQUENCES = "SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SplitToSequence"
@@ -71,7 +70,6 @@ def check_domain(node: onnx.NodeProto) -> None:
 
 def check_known(node: onnx.NodeProto) -> None:
     check_domain(node)
-    require(node.op_type != "ZipMap", "a map is no tensor; export with the option zipmap=False")
     require(node.op_type in KNOWN, "the operator is not supported")
 
 

@@ -8,6 +8,7 @@ from tvm import relax
 from tensorkiln.compiler.importers.tflite import (
     arithmetic,
     complex_numbers,
+    detection,
     movement,
     open_shapes,
     signal_library,
@@ -41,7 +42,7 @@ def import_tflite(file: ModelFile, options: Options) -> Model:
     return Model(
         scope.builder.graph([*given, *scope.first.values()], [*results, *scope.latest.values()]),
         [tensor.spec for tensor in inputs],
-        [tensor.spec for tensor in outputs],
+        detection.with_counts(scope, [tensor.spec for tensor in outputs]),
         [scope.initial[state] for state in scope.first],
     )
 
@@ -80,6 +81,8 @@ def _refuse(scope: Scope, op: FileOperator, reason: str) -> None:
 
 
 def _converter(op: FileOperator) -> Converter:
+    if op.kind in detection.CONVERTERS:
+        return detection.CONVERTERS[op.kind]
     is_known = not op.is_custom or op.kind in signal_library.CONVERTERS
     require(is_known, "custom operators are not supported; export with builtin ones only")
     for tensor in op.inputs + op.outputs:

@@ -20,7 +20,7 @@ def ascending(value: Callable[[Expr], Expr]) -> Order:
 
 
 class Heap:
-    """Where the order has ties, they fall as in the priority queue of GCC's C++ library."""
+    """Where the order has ties, they fall as in the heaps of GCC's C++ library."""
 
     def __init__(self, k: KernelBuilder, capacity: int, indices: int, is_after: Order) -> None:
         self._k, self._is_after = k, is_after
@@ -35,30 +35,44 @@ class Heap:
     def first(self) -> Expr:
         return self._item(0)
 
-    def clear(self) -> None:
-        self._k.store(self._size, 0, 0)
-
     def push(self, index: Expr) -> None:
         hole = self._k.variable("hole", self.size)
         self._k.store(self._size, 0, self.size + 1)
-        self._lift(hole, index)
+        self._lift(hole, index, 0)
 
     def pop(self, name: str) -> Expr:
-        """The hole that the first leaves sinks to the bottom, and the last item rises from it."""
+        first = self._k.let(name, self.first)
+        self._k.store(self._size, 0, self.size - 1)
+        self._refill(0, self._k.let("last", self._item(self.size)))
+        return first
+
+    def keep_last(self, count: int, indices: int) -> None:
+        """Fills it with those of all indices that come last, as C++'s partial sort does."""
         k = self._k
-        first, hole = k.let(name, self.first), k.variable("hole", 0)
-        k.store(self._size, 0, self.size - 1)
+        with k.loop("i", count) as i:
+            k.store(self._items, i, i)
+        k.store(self._size, 0, count)
+        if count > 1:
+            with k.loop("i", count // 2) as i:
+                top = k.let("top", count // 2 - 1 - i)
+                self._refill(top, k.let("item", self._item(top)))
+        if count < indices:
+            with k.loop("i", indices, count) as i, k.when(self._is_after(i, self.first)):
+                self._refill(0, i)
+
+    def _refill(self, top: Expr, index: Expr) -> None:
+        """A hole at `top` sinks to the bottom, and the index rises from there."""
+        k, hole = self._k, self._k.variable("hole", top)
         with k.as_long_as(2 * hole[0] + 1 < self.size):
             left = k.let("left", 2 * hole[0] + 1)
             is_behind = self._is_after(self._item(left + 1), self._item(left))
             is_left = tirx.any(left + 1 == self.size, is_behind)
             self._move(hole, k.let("child", tirx.Select(is_left, left, left + 1)))
-        self._lift(hole, k.let("last", self._item(self.size)))
-        return first
+        self._lift(hole, index, top)
 
-    def _lift(self, hole: Expr, index: Expr) -> None:
+    def _lift(self, hole: Expr, index: Expr, top: Expr) -> None:
         k, parent = self._k, (hole[0] - 1) >> 1
-        with k.as_long_as(tirx.all(hole[0] > 0, self._is_after(self._item(parent), index))):
+        with k.as_long_as(tirx.all(hole[0] > top, self._is_after(self._item(parent), index))):
             self._move(hole, parent)
         k.store(self._items, hole[0], index)
 

@@ -3,8 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 
-from tvm import tirx
-
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.scans import RunningSum, Scan, Top
 from tensorkiln.compiler.kernels.builder import KernelBuilder
@@ -38,11 +36,7 @@ def top(layer: Top) -> Kernel:
 
         is_worse = (descending if layer.largest else ascending)(value)
         best = Heap(k, layer.count, layer.length, lambda a, b: is_worse(b, a))  # worst on top
-        with k.loop("i", layer.length) as i:
-            with k.when(tirx.all(best.size == layer.count, is_worse(best.first, i))):
-                best.pop("worst")
-            with k.when(best.size < layer.count):
-                best.push(i)
+        best.keep_last(layer.count, layer.length)
         with k.as_long_as(best.size > 0):
             index = best.pop("index")
             at = k.let("at", (outer * layer.count + best.size) * layer.inner + inner)

@@ -1,0 +1,146 @@
+"""Walks the trees that `forest_tables` packs."""
+
+from tvm import tirx
+
+from tensorkiln.compiler.ir.classical import Forest
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.portable.forest_tables import Layout, Leaves, Tables, packed
+from tensorkiln.compiler.kernels.program import Helper, Kernel
+
+_FLOATS = {
+    "float32": ("float", 32, "0x7f800000u"),
+    "float64": ("double", 64, "0x7ff0000000000000u"),
+}
+_WALK = """\
+/* The number of the leaf that the keys lead to. Unrolled, as a split is only a few cycles. */
+$inline int32_t $self(const uint32_t *tree, const uint32_t *keys) {
+    int32_t link = $follow_split(tree, 0, keys);
+    while (link >= 0) {
+        if ((link = $follow_split(tree, link, keys)) < 0) break;
+        if ((link = $follow_split(tree, link, keys)) < 0) break;
+        link = $follow_split(tree, link, keys);
+    }
+    return ~link;
+}"""
+
+
+def forest(layer: Forest) -> Kernel:
+    k, tables = KernelBuilder(), packed(layer)
+    source = k.tensor("input", layer.dtype, layer.operands[0].count)
+    result = k.tensor("output", layer.dtype, layer.results[0].count)
+    splits, roots = k.constant("splits", tables.splits), k.constant("roots", tables.roots)
+    keys = Place(k.scratch("keys", "uint32", tables.columns.size))
+    with k.loop("row", layer.rows) as row:
+        _find_keys(k, tables, layer.dtype, Place(source, row * layer.features), keys)
+        tally = _Votes if tables.leaves.are_votes else _Sums
+        sums = tally(k, layer, tables.leaves, Place(result, row * layer.targets))
+        with k.loop("tree", len(layer.trees)) as tree:
+            root = Place(splits, wide(roots[tree]))
+            leaf = k.value_of(_walk(tables.layout), root.pointer(), keys.pointer())
+            sums.add(tree, k.let("leaf", leaf))
+        sums.finish()
+    method = "ranks" if tables.layout.rank_bits else "thresholds"
+    return k.finish("forest", f"{len(layer.trees)} trees, as tables of {method}")
+
+
+def _find_keys(k: KernelBuilder, tables: Tables, dtype: str, features: Place, keys: Place) -> None:
+    layout, columns = tables.layout, k.constant("columns", tables.columns)
+    with k.loop("i", tables.columns.size) as i:
+        column = k.let("column", wide(columns[i]))
+        key_type = tables.thresholds.dtype.name
+        key = k.value_of(_key(dtype), features[column >> 1], column & 1, dtype=key_type)
+        if layout.rank_bits:
+            thresholds = k.constant("thresholds", tables.thresholds)
+            starts = k.constant("threshold_starts", tables.threshold_starts)
+            first, count = Place(thresholds, wide(starts[i])), wide(starts[i + 1]) - wide(starts[i])
+            rank = k.value_of(_rank(key_type), first.pointer(), count, key, dtype="uint32")
+            key = rank << tirx.const(32 - layout.rank_bits, "uint32")
+        k.put(keys + i, key)
+
+
+class _Sums:
+    def __init__(self, k: KernelBuilder, layer: Forest, leaves: Leaves, result: Place) -> None:
+        self._k, self._leaves, self._result = k, leaves, result
+        with k.loop("i", layer.targets) as i:
+            k.put(result + i, 0)
+
+    def add(self, tree: Expr, leaf: Expr) -> None:
+        k, leaves, sums = self._k, self._leaves, self._result
+        if leaves.starts is not None:
+            leaf += wide(k.constant("leaf_starts", leaves.starts)[tree])
+        if leaves.first_targets is not None:
+            sums += k.let("target", wide(k.constant("targets", leaves.first_targets)[tree]))
+        width = leaves.values.shape[1]
+        values = Place(k.constant("leaves", leaves.values), leaf * width)
+        with k.loop("i", width) as i:
+            k.put(sums + i, sums[i] + values[i])
+
+    def finish(self) -> None:
+        pass
+
+
+class _Votes:
+    def __init__(self, k: KernelBuilder, layer: Forest, leaves: Leaves, result: Place) -> None:
+        self._k, self._targets, self._result = k, layer.targets, result
+        self._sums = k.constant("sums", leaves.values)
+        self._votes = k.scratch("votes", "int32", layer.targets + 1)
+        with k.loop("i", layer.targets + 1) as i:
+            k.store(self._votes, i, 0)
+
+    def add(self, tree: Expr, leaf: Expr) -> None:
+        self._k.store(self._votes, leaf, self._votes[leaf] + 1)
+
+    def finish(self) -> None:
+        with self._k.loop("i", self._targets) as i:
+            self._k.put(self._result + i, self._sums[self._votes[i]])
+
+
+def _key(dtype: str) -> Helper:
+    real, bits, infinity = _FLOATS[dtype]
+    return Helper(
+        "ordered_key",
+        f"""\
+/* An integer in the order of the floats. NaN is below them all, or above. */
+$inline uint{bits}_t $self({real} value, int32_t nan_is_high) {{
+    uint{bits}_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    const uint{bits}_t zero = (uint{bits}_t)1 << {bits - 1}, magnitude = bits & (zero - 1);
+    if (magnitude > {infinity}) return nan_is_high ? UINT{bits}_MAX : 0;
+    return bits & zero ? zero - magnitude : zero + magnitude;
+}}""",
+    )
+
+
+def _rank(dtype: str) -> Helper:
+    return Helper(
+        "rank",
+        f"""\
+/* How many of the sorted keys, of which there is at least one, are below this one. */
+$inline uint32_t $self(const {dtype}_t *sorted, uint32_t count, {dtype}_t key) {{
+    const {dtype}_t *at = sorted;
+    for (uint32_t half = count / 2; half; count -= half, half = count / 2) {{
+        if (at[half] < key) at += half;
+    }}
+    return (uint32_t)(at - sorted) + (*at < key);
+}}""",
+    )
+
+
+def _walk(layout: Layout) -> Helper:
+    """A rank is compared in the top bits of a word, where the column below it changes nothing."""
+    last, spare = layout.words - 1, 32 - layout.rank_bits - layout.column_bits
+    column, limit = (
+        ("split[0]", f"split[0] << {spare}") if layout.rank_bits else ("links", "split[0]")
+    )
+    step = Helper(
+        "follow_split",
+        f"""\
+$inline int32_t $self(const uint32_t *tree, int32_t link, const uint32_t *keys) {{
+    const uint32_t *split = tree + {layout.words} * link;
+    uint32_t links = split[{last}];
+    if (keys[{column} & {2**layout.column_bits - 1}] <= {limit}) links <<= {layout.link_bits};
+    return (int32_t)links >> {32 - layout.link_bits};
+}}""",
+    )
+    return Helper("walk", _WALK, (step,))
