@@ -10,6 +10,7 @@ import sysconfig
 import pytest
 
 from tests.support import ROOT, STRICT, kiln, run
+from tests.support.harness import ARM_GCC
 from tests.support.optional import needs_zephyr
 from tests.support.pages import blocks
 
@@ -58,11 +59,12 @@ def test_the_lines_that_export_a_model(module, setup, tmp_path):
     assert kiln("inspect", *tmp_path.glob("model.*[xe]")).returncode == 0
 
 
-def test_c_snippets(checkout):
-    shell(*blocks("docs/bundle.md", "sh"), checkout)
-    for snippet in blocks("docs/bundle.md", "c") + blocks("docs/reference.md", "c"):
+@pytest.mark.parametrize("pages", [("bundle", "reference"), ("products",)], ids="-".join)
+def test_c_snippets(checkout, pages):
+    shell(blocks(f"docs/{pages[0]}.md", "sh")[0], checkout)
+    for snippet in (block for page in pages for block in blocks(f"docs/{page}.md", "c")):
         includes = [f"-I{checkout}/digits", f"-I{ROOT}/firmware/rpc"]
-        run("gcc", *STRICT, *includes, "-fsyntax-only", "-xc", "-", input=snippet.encode())
+        run(*ARM_GCC, *STRICT, *includes, "-fsyntax-only", "-xc", "-", input=snippet.encode())
 
 
 def test_the_readme_shows_what_the_demo_prints():

@@ -57,7 +57,7 @@ def compile_model(model: ModelFile, options: Options, stopwatch: Stopwatch) -> F
                 return emit_bundle(plan, options, identity, replace(slicing, timing=timing))
             if grain == _FINEST_GRAIN:
                 raise SliceError(options.name, limit, longest, options.cpu.unit)
-            grain /= 4 if longest < 2 * limit else 16
+            grain *= 0.6 * limit / longest
 
 
 def _plan(layers: Model, catalog: Catalog, options: Options, grain: float | None = None) -> Plan:

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from tvm import tirx
@@ -48,15 +48,15 @@ def tiled(tiles: Callable[[L, Hardware], Iterator[Tile]]) -> Generator:
                 is_promising = rank < _PROMISING_TILES
                 if not is_promising and form.window != layer.window:
                     break
-                ways = [(1, False), *(_ways_past_flash(tile, hardware) if is_promising else ())]
+                ways: list[tuple[Any, ...]] = [(1, False)]
+                ways += _ways_past_flash(tile, hardware) if is_promising else ()
                 if layer.is_packed:  # they are expanded as they are staged
                     ways = [
                         (n, True) for n in _divisors(form, (256, 128, 64, 32, *_PASSES[::-1], 1))
                     ]
                 if passes > 1:  # the layer asks for short calls
-                    ways = (
-                        [(passes, True)] if layer.is_packed else [(passes, False), (passes, True)]
-                    )
+                    ways = [(passes, True)]
+                    ways += [] if layer.is_packed else [(passes, False), (passes, False, True)]
                 for way, share in itertools.product(ways, tile.shares if tile.unroll else (1,)):
                     candidate = _Nest(tile, share, *way).candidate(layer, hardware)
                     is_least = tile.pixels == 1 and form is layer and way == ways[0]
@@ -99,12 +99,14 @@ class _Nest:
     share: float = 1  # of the tile's usual unrolling
     passes: int = 1
     is_staged: bool = False  # each pass first copies its weights to RAM
+    is_inner: bool = False  # each tile is gathered once, and then gets all the passes
 
     def candidate(self, given: Weighted, hardware: Hardware) -> Candidate:
         """The tile's layer is some form of the `given` one."""
         tile, layer = self.tile, self.tile.layer
         is_ungrouped, pad = given.groups > layer.groups, _padding(given, layer)
         traits = {"ungrouped": is_ungrouped, "padded": pad, "staged": self.is_staged}
+        traits["inner"] = self.is_inner
         key = schedule_key(
             "-".join([tile.key, *filter(traits.get, traits)]),
             pixels=tile.pixels,
@@ -132,7 +134,7 @@ class _Nest:
             key,
             lambda: self._kernel(", ".join(filter(words.get, words)), given, pad),
             work + waits,
-            tile.scratch_bytes + stage + (forgone if self.passes > 1 else 0),
+            tile.scratch_bytes + stage + (forgone if self.passes > 1 and not self.is_inner else 0),
             waits,
         )
 
@@ -154,7 +156,7 @@ class _Nest:
             code = tile.loop_bytes(int(tile.unroll * self.share))
             block += code_waits(hardware, code, block)
         sums = tile.blocks_in(layer.filters // parts) * block
-        gathering = tile.pixels * patches.cycles
+        gathering = tile.pixels * patches.cycles / (self.passes if self.is_inner else 1)
         code += patches.code_bytes  # each tile fetches it all again, if it is too much to cache
         fetching = code_waits(hardware, code, code / 6)
         work = hardware.flash_cycles(code) + parts * tiles * (
@@ -163,7 +165,8 @@ class _Nest:
         if self.is_staged:
             nbytes = self._weight_bytes
             return work + copy_cycles(hardware, nbytes), hardware.flash_cycles(nbytes)
-        waits = self.passes * data_waits(hardware, self._weight_bytes / self.passes, tiles)
+        outer = 1 if self.is_inner else self.passes
+        waits = outer * data_waits(hardware, self._weight_bytes / outer, tiles)
         return work, waits + bus_waits(hardware, parts * tiles * sums)
 
     def _kernel(self, method: str, given: Weighted, pad: Pad | None) -> Kernel:
@@ -179,7 +182,8 @@ class _Nest:
         if layer.is_packed:
             packed = compressed(np.ascontiguousarray(packed).view(np.int8).reshape(self.passes, -1))
         weights = Place(k.constant("weights", packed))
-        with k.loop("pass", layer.passes) as turn:
+        outer, inner = (1, layer.passes) if self.is_inner else (layer.passes, 1)
+        with k.loop("pass", outer) as turn:
             weights += turn * (packed.size // self.passes)
             if self.is_staged:
                 weights = _staged(k, tile, weights, layer.groups * size)
@@ -189,9 +193,11 @@ class _Nest:
                     first = tirx.min(first, positions - pixels)
                 first = k.let("first", first)
                 with k.loop("group", layer.groups) as group:
-                    part, patches = turn + group, tile.patches.gather(k, source, first, group)
-                    output = result + first * layer.output_step + part * layer.group_filters
-                    tile.emit(k, patches, weights + group * size, output, part)
+                    patches = tile.patches.gather(k, source, first, group)
+                    with k.loop("pass", inner) as later:
+                        part = turn + group + later
+                        output = result + first * layer.output_step + part * layer.group_filters
+                        tile.emit(k, patches, weights + (group + later) * size, output, part)
         return k.finish("conv", method, given.multiply_adds)
 
 

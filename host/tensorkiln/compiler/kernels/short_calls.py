@@ -1,4 +1,4 @@
-"""Kernels for a model that runs in steps: no call of a routine may take longer than a `grain`."""
+"""Kernels for a model that runs in steps: a call of a routine should take a `grain` at most."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
@@ -11,6 +11,8 @@ from tensorkiln.compiler.kernels.catalog import Catalog
 from tensorkiln.compiler.kernels.effort import Effort
 from tensorkiln.compiler.kernels.program import Candidate, Part, Program, Repeat, Step, Unit
 
+_LEEWAY = 1.4  # grains that a call may take, rather than that a slower kernel is used
+
 
 class ShortCalls:
     def __init__(self, catalog: Catalog, grain: float) -> None:
@@ -21,7 +23,7 @@ class ShortCalls:
         return replace(program, units=list(self._units(program.units)))
 
     def _objection(self, layer: Layer, candidate: Candidate) -> float:
-        return self._given.objection(layer, candidate) + max(self._length(candidate) - 1, 0)
+        return self._given.objection(layer, candidate) + max(self._length(candidate) - _LEEWAY, 0)
 
     def _length(self, candidate: Candidate) -> float:
         """Of its calls, in grains."""
