@@ -15,7 +15,8 @@ from tests.support.tflite_models import reference
 FENCED_INPUT = """
 #include <stdlib.h>
 enum { ROOM = 8192, PADDED = (M_INPUT0_BYTES + 3) / 4 * 4 };
-static uint8_t room[ROOM + 32] __attribute__((aligned(ROOM), unused));
+/* QEMU's semihosting cannot reach a page that has a fence in it, so nothing else may lie there. */
+static uint8_t room[2 * ROOM] __attribute__((aligned(ROOM), unused));
 #define MPU(word) ((volatile uint32_t *)0xE000ED90)[word]
 
 static const int8_t *fenced(const int8_t *input) {

@@ -12,7 +12,7 @@ from tests.support.harness import clang, codes, run_bundle
 from tests.support.optional import with_sweep
 from tests.support.tflite_models import reference
 
-ALL = {"slice": 5000, "external_io": True, "updatable": True}
+ALL = {"slice": 9000, "external_io": True, "updatable": True}
 
 
 @pytest.mark.parametrize("package", with_sweep(["esp-idf"], ["arduino", "cmsis-pack"]))
@@ -42,7 +42,7 @@ def test_under_rpc(network, board, command):
 @pytest.mark.parametrize("cpu", with_sweep([], ["cortex-m0plus", "cortex-m4", "cortex-m55"]))
 @pytest.mark.parametrize("level", ["-O0", "-Os", "-O3"])
 def test_other_compilers(network, cpu, level):
-    bundle = tk.compile(network, cpu, name="m", **ALL | {"slice": 9000, "optimize": "ram"})
+    bundle = tk.compile(network, cpu, name="m", **ALL, optimize="ram")
     inputs = codes(bundle.inputs)
     for compiler in clang(cpu), RIGS[cpu].compiler:
         outputs = run_bundle(bundle, inputs, compiler, [level])

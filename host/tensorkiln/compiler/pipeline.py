@@ -56,7 +56,8 @@ def compile_model(model: ModelFile, options: Options, stopwatch: Stopwatch) -> F
             if (longest := max(timing.costs.values())) <= limit:
                 return emit_bundle(plan, options, identity, replace(slicing, timing=timing))
             if grain == _FINEST_GRAIN:
-                raise SliceError(options.name, limit, longest, options.cpu.unit)
+                unit = f"{options.cpu.unit} on {options.cpu.name}"
+                raise SliceError(options.name, limit, longest, unit)
             grain *= 0.6 * limit / longest
 
 
