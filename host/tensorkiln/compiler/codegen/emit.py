@@ -112,7 +112,7 @@ def emit_bundle(
     files = {f"{name}.c": render("bundle/model.c", **context)}
     if options.updatable:
         ends = [(t["dtype"], t["shape"], t["offset"]) for kind in ENDS for t in manifest[kind]]
-        layout = blob.layout_id(files[f"{name}.c"], name, ends, plan.arena_bytes)
+        layout = blob.layout_id(files[f"{name}.c"], name, ends, plan.arena_bytes, options.slice)
         files[file := f"{name}_params.bin"] = blob.blob([a.data for a in parameters.slots], layout)
         context["blob"] = manifest["blob"] = {
             "file": file,

@@ -36,6 +36,7 @@ class Timing:
         return cls(limit, costs, max(map(len, steps)), worst if is_steady else max(worst, limit))
 
     def table(self, pauses: int) -> list[int]:
+        """No pause has the number 0, so it starts with the limit, which the code is free of."""
         return [self.costs.get(pause, self.limit) for pause in range(pauses)]
 
 
