@@ -14,7 +14,7 @@ from tests.support import integer_layers as layers
 from tests.support.choices import pick, seeds
 from tests.support.harness import codes, run_bundle
 from tests.support.networks import Network
-from tests.support.tflite_models import SAME, VALID, TfliteModel, reference
+from tests.support.tflite_models import RELU, SAME, VALID, TfliteModel, reference
 
 
 @pytest.fixture(scope="module")
@@ -91,3 +91,12 @@ def test_a_network_gets_them_by_default_and_they_work_in_place(path):
     assert bundle.arena_bytes < 18 * 22 * (16 + 32)
     inputs = codes(bundle.inputs)
     np.testing.assert_array_equal(run_bundle(bundle, inputs)[0], reference(path, inputs)[0])
+
+
+@given(random=seeds)
+def test_rows_in_place(path, random):
+    model, (least, geometry) = TfliteModel(), window(random)
+    source = image(model, random, pick(random, 16, 16, 32, 48), np.add(least, (3, 9)))
+    settings = constants(random) | pick(random, {}, {"activation": RELU, "zero_point": -128})
+    layers.conv(model, random, source, pick(random, 3, 8, 12), **geometry, **settings)
+    assert_exact_with("vmladav-rows", "rows in place", model.save(path), random, "cortex-m55")

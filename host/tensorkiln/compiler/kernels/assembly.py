@@ -72,7 +72,7 @@ class Assembly:
 class Thumb2(Assembly):
     REGISTERS = ("r0", "r1", "r2", "r3", "r4", "r5", "r6", "r7", "r8", "r10", "r11", "r12", "lr")
     MAX_OFFSET = 4095  # of a load or a store
-    SAVED_BYTES = 32
+    SAVED_BYTES, SAVED_FLOAT_BYTES = 32, 64
     _SAVED = "r4-r8, r10, r11"
 
     def __init__(self, *, float_registers: bool = False) -> None:

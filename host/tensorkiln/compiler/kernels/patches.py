@@ -99,13 +99,16 @@ class Patches:
     def _start(self, patches: Place, pixel: Expr) -> Place:
         return patches.plus(pixel * self.length)
 
-    def _gather_patch(self, k: KernelBuilder, to: Place, source: Place, at: Position) -> None:
+    def _patch(self, source: Place, at: Position) -> Patch:
         window, rows, columns = self._window, self._window.rows, self._window.columns
-        patch = Patch(
+        return Patch(
             source + pixel_offset(window, at.image, origin(rows, at.y), origin(columns, at.x)),
             rows.dilation * columns.size * window.channels,
             columns.dilation * window.channels,
         )
+
+    def _gather_patch(self, k: KernelBuilder, to: Place, source: Place, at: Position) -> None:
+        rows, columns, patch = self._window.rows, self._window.columns, self._patch(source, at)
         if rows.interior and columns.interior:
             k.either(
                 [*is_interior(rows, at.y), *is_interior(columns, at.x)],
@@ -147,12 +150,15 @@ class Patches:
 
         has_short_taps = depth < 8 and self._grid[1] == 1 and bool(columns.interior)
         with k.loop("ky", rows.taps) as ky:
-            row = self._skip(to, ky, width)
+            row = self._row(to, ky, width)
             k.either(
                 is_inside(rows, k.let("row", origin(rows, at.y) + ky * rows.dilation)),
                 by_row if has_short_taps else by_taps,
                 lambda: self._fill(k, row, width),
             )
+
+    def _row(self, to: Place, ky: Expr, width: int) -> Place:
+        return self._skip(to, ky, width)
 
     def _skip(self, to: Place, runs: Expr, run: int) -> Place:
         return to.plus(runs * run)

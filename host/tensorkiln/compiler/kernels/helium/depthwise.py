@@ -22,7 +22,9 @@ from tensorkiln.compiler.kernels.rows import Row, by_single_rows, suits_rows
 from tensorkiln.hardware import Hardware
 from tensorkiln.tensors import Array
 
-_INPUT, _OUTPUT, _PIXELS, _SCALAR = "r0", "r2", "r3", "r4"
+_INPUT, _OUTPUTS, _PIXELS, _SCALAR, _ZERO_POINT = "r0", ("r2", "r5"), "r3", "r4", "r6"
+_SPARE = "q4", "q5", "q6"
+_MOST_PAIRED_TAPS = 49  # for a loop's reach
 
 
 def depthwise(layer: Conv, _: Hardware) -> Iterator[Candidate]:
@@ -66,20 +68,16 @@ class _Routine:
 
     def _routine(self, row: Row, stream: Array) -> Helper:
         asm, layer = Thumb2(float_registers=True), self._layer
-        self._requantizer.set_limits(asm, 16, _SCALAR)
         if self._rest:
             asm(f"movs {_SCALAR}, #{self._rest}")
             asm(f"vctp.16 {_SCALAR}")
+        asm.set(_ZERO_POINT, self._requantizer.zero_point & 0xFFFF)
         windows = Cursor(asm, _INPUT, REACH)
         windows.move(-REACH[0])
-        with asm.repeat(_PIXELS, row.pixels), windows.advancing(row.step - 8 * self._blocks):
-            if self._blocks:
-                with low_overhead_loop(asm, self._blocks), windows.advancing(8):
-                    self._emit_block(asm, windows, row.taps, is_partial=False)
-            if self._rest:
-                self._emit_block(asm, windows, row.taps, is_partial=True)
-            asm.add(_OUTPUT, layer.output_step - 8 * len(stream))
-            asm.add(STREAM, -stream.nbytes)
+        pairs = row.pixels // 2 if len(row.taps) <= _MOST_PAIRED_TAPS else 0
+        for outputs, turns in ((_OUTPUTS, pairs), (_OUTPUTS[:1], row.pixels - 2 * pairs)):
+            if turns:
+                self._emit_pixels(asm, row, windows, outputs, turns, stream)
         return asm.routine(
             "row",
             f"{row.pixels} window(s) of {len(row.taps)} taps on {layer.filters} channels.",
@@ -87,22 +85,60 @@ class _Routine:
             CFallback(HAS_HELIUM, self._in_c(row, stream.shape[1]), (CODE,)),
         )
 
-    def _emit_block(
-        self, asm: Thumb2, windows: Cursor, taps: Sequence[int], is_partial: bool
+    def _emit_pixels(
+        self,
+        asm: Thumb2,
+        row: Row,
+        windows: Cursor,
+        outputs: Sequence[str],
+        turns: int,
+        stream: Array,
     ) -> None:
-        for total in ("q0", "q1"):
-            asm(f"vldrw.u32 {total}, [{STREAM}], #16", "biases")
-        for offset in taps:
-            predicated(asm, is_partial, "vldrb", f".s16 q2, {windows.at(offset)}")
-            asm(f"vldrb.s16 q3, [{STREAM}], #8")
-            for half, total in (("b", "q0"), ("t", "q1")):
-                asm(f"vmull{half}.s16 q4, q2, q3")
-                asm(f"vadd.i32 {total}, {total}, q4")
-        for half, total in (("b", "q0"), ("t", "q1")):
-            self._requantizer.scale(asm, [total], ("q3", "q4", "q5"), _SCALAR)
-            asm(f"vqmovn{half}.s32 q2, {total}")
-        self._requantizer.limit(asm, ["q2"], 16, _SCALAR)
-        predicated(asm, is_partial, "vstrb", f".16 q2, [{_OUTPUT}], #8")
+        pixels, step = len(outputs), self._layer.output_step
+        with asm.repeat(_PIXELS, turns), windows.advancing(pixels * row.step - 8 * self._blocks):
+            for other in outputs[1:]:
+                asm.add(other, step, outputs[0])
+            if self._blocks:
+                with low_overhead_loop(asm, self._blocks), windows.advancing(8):
+                    self._emit_block(asm, row, windows, outputs, is_partial=False)
+            if self._rest:
+                self._emit_block(asm, row, windows, outputs, is_partial=True)
+            asm.add(outputs[0], pixels * step - 8 * len(stream))
+            asm.add(STREAM, -stream.nbytes)
+
+    def _emit_block(
+        self, asm: Thumb2, row: Row, windows: Cursor, outputs: Sequence[str], is_partial: bool
+    ) -> None:
+        """Two neighbours share the loads of the weights, and of the inputs under both."""
+        sums = [("q0", "q1"), ("q2", "q3")][: len(outputs)]
+        for total in sums[-1]:
+            asm(f"vldrw.u32 {total}, [{STREAM}], #16", "biases wait in the last pixel's sums")
+        held: list[tuple[int | None, str]] = [(None, "q6"), (None, "q7")]  # the older first
+        for tap in row.taps:
+            asm(f"vldrb.s16 q4, [{STREAM}], #8")
+            for pixel, totals in enumerate(sums):
+                if (offset := tap + pixel * row.step) not in dict(held):
+                    held = [held[1], (offset, held[0][1])]
+                    predicated(asm, is_partial, "vldrb", f".s16 {held[1][1]}, {windows.at(offset)}")
+                for half, total, bias in zip("bt", totals, sums[-1], strict=True):
+                    asm(f"vmull{half}.s16 q5, {dict(held)[offset]}, q4")
+                    asm(f"vadd.i32 {total}, {bias if tap == row.taps[0] else total}, q5")
+        for totals in zip(*sums, strict=True):
+            self._requantizer.load(asm, _SPARE, _SCALAR)
+            self._requantizer.scale(asm, totals, _SPARE, _SCALAR)
+        for even, odd in sums:
+            asm(f"vqmovnb.s32 {even}, {even}")
+            asm(f"vqmovnt.s32 {even}, {odd}")
+        results, codes = [even for even, _ in sums], self._layer.output
+        if (codes.low, codes.high) == (-128, 127):
+            for result in results:
+                asm(f"vqadd.s16 {result}, {result}, {_ZERO_POINT}")
+                asm(f"vqmovnb.s16 {result}, {result}")
+        else:
+            self._requantizer.set_limits(asm, 16, _SCALAR)
+            self._requantizer.limit(asm, results, 16, _ZERO_POINT)
+        for result, output in zip(results, outputs, strict=True):
+            predicated(asm, is_partial, "vstrb", f".16 {result}, [{output}], #8")
 
     def _in_c(self, row: Row, words: int) -> str:
         layer, taps, each = self._layer, len(row.taps), self._requantizer.words

@@ -16,7 +16,8 @@ from tensorkiln.compiler.kernels.helium.assembly import (
     low_overhead_loop,
     predicated,
 )
-from tensorkiln.compiler.kernels.helium.requantize import CODE, Requantizer
+from tensorkiln.compiler.kernels.helium.requantize import CODE, Requantizer, TopByte
+from tensorkiln.compiler.kernels.helium.rows_in_place import RowsInPlace, Scattered
 from tensorkiln.compiler.kernels.packing import bytes_as_words, word_stream
 from tensorkiln.compiler.kernels.patches import Patches
 from tensorkiln.compiler.kernels.program import Helper
@@ -24,26 +25,32 @@ from tensorkiln.compiler.kernels.tiling import Tile, split_loop
 from tensorkiln.hardware import Hardware
 from tensorkiln.tensors import Array
 
-# VMLADAV sums into even registers only, and narrowing stores take their address from low ones.
+# VMLADAV sums into even registers only, and widening loads and narrowing stores take their
+# address from low ones.
 _SUMS = ("r0", "r2", "r4", "r6", "r8", "r10")
-_PATCHES, _OUTPUT, _LEFT = ("r3", "r7", "r11"), "r5", "r12"
-_UNROLL = 66
+_PATCHES, _LEFT = ("r3", "r7", "r5"), "r12"
+_SPARE, _SPARE_WHEN_ALONE = ("q3", "q4", "q5"), ("q1", "q2", "q5")
+_UNROLL, _MOST_UNROLL = 100, 200  # within the reach of a loop around both passes
+_MIDDLE = -REACH[0]  # where the pointers rest, to reach the most of a patch
+_LANES = {16: ("u8", "s8"), 8: ("s16", "s16"), 4: ("s32", "s32")}  # of a load, and of the products
 
 
 def tiles(layer: Conv, hardware: Hardware) -> Iterator[Tile]:
     for pixels in (1, 2, 3) if layer.is_int8 and hardware.registers >= 13 else ():
         yield _VectorTile(layer, Patches(layer, pixels, VECTORS))
+        if (in_place := RowsInPlace(layer, pixels)).is_possible:
+            yield _RowTile(layer, in_place)
 
 
 class _VectorTile(Tile):
-    """With several pixels, the four filters take two passes. The last vector of a patch is loaded
-    under a predicate, so that neither patches nor weights need filling up."""
+    """With several pixels, the four filters take two passes. The last vector of a patch has fewer
+    and wider lanes, or else a predicate, so that neither patches nor weights need filling up."""
 
     key, method = "vmladav", "VMLADAV"
 
     def __init__(self, layer: Conv, patches: Patches) -> None:
         super().__init__(patches, 4, _UNROLL)
-        self._requantizer = Requantizer(layer)
+        self._requantizer = (TopByte if TopByte.can_handle(layer) else Requantizer)(layer)
         self._passes = [(0, 2, 1, 3)] if self.pixels == 1 else [(0, 2), (1, 3)]
         self._vectors, self._tail = divmod(patches.length, 16)
         width = len(self._passes[0])
@@ -57,7 +64,8 @@ class _VectorTile(Tile):
         self, k: KernelBuilder, patches: Place, weights: Place, output: Place, group: Expr
     ) -> None:
         span = (self.pixels - 1) * self.layer.output_step + self.layer.group_filters
-        k.call(self._routine(), patches.pointer(), weights.pointer(), output.pointer(span))
+        first, *others = patches.pointers if isinstance(patches, Scattered) else [patches.pointer()]
+        k.call(self._routine(len(others)), first, weights.pointer(), output.pointer(span), *others)
 
     def packed(self) -> Array:
         layer, weights, parts = self.layer, self.weights(), []
@@ -71,52 +79,96 @@ class _VectorTile(Tile):
             *self._requantizer.stream(self.blocked(layer.multipliers), self.blocked(layer.shifts)),
         )
 
-    def _routine(self) -> Helper:
-        asm, layer, length = Thumb2(float_registers=True), self.layer, self.patches.length
-        results, is_ragged = [f"q{pixel}" for pixel in range(self.pixels)], layer.group_filters % 4
-        for pixel, patch in enumerate(_PATCHES[: self.pixels]):
-            asm.add(patch, pixel * length, "r0")
-        asm(f"mov {_OUTPUT}, r2")
+    def _routine(self, others: int) -> Helper:
+        asm, filters = Thumb2(float_registers=True), self.layer.group_filters
+        self._point_at_patches(asm)
+        asm(f"mov {self._output}, r2")
         self._requantizer.set_limits(asm, 32, "r0")
-        asm.set(_LEFT, layer.group_filters)
-        if not is_ragged:
+        if self.pixels == 1:  # which leaves registers free, for what all filters share
+            asm(f"movs {_PATCHES[1]}, #{self._requantizer.zero_point & 0xFF}")
+            if self._requantizer.loads_once:
+                self._requantizer.load(asm, _SPARE_WHEN_ALONE, "r0")
+        if not filters % 4:
             self._predicate_tail(asm)
-        top = asm.label()
+        if filters % 4 or self._split()[1]:
+            asm.set(_LEFT, filters)
+            top = asm.label()
+            self._emit_block(asm, is_ragged=filters % 4 > 0)
+            asm(f"subs {_LEFT}, #4")
+            asm(f"bgt {top}")
+        else:
+            with low_overhead_loop(asm, filters // 4):
+                self._emit_block(asm, is_ragged=False)
+        parameters = ["const int8_t *patches", "const uint32_t *weights", "int8_t *output"]
+        return asm.routine(
+            "tile",
+            f"{filters} filters over {self.pixels} patch(es) of {self.patches.length} elements.",
+            [*parameters, *(f"const int8_t *patch{n + 1}" for n in range(others))],
+            CFallback(HAS_HELIUM, self._in_c(), (CODE,)),
+        )
+
+    @property
+    def _output(self) -> str:
+        return "r5" if self.pixels == 1 else "r11"
+
+    def _split(self) -> tuple[int, int, int]:
+        return split_loop(self._vectors, min(self.unroll, _MOST_UNROLL) // self._step_length)
+
+    def _emit_block(self, asm: Thumb2, is_ragged: bool) -> None:
         if is_ragged:
             self._predicate_tail(asm)
         for members in self._passes:
             self._emit_pass(asm, members)
+        results, step = self._emit_codes(asm), self.layer.output_step
+        if is_ragged:
+            asm(f"vctp.32 {_LEFT}")
+        if self.pixels == 1:
+            predicated(asm, is_ragged, "vstrb", f".32 q0, [{self._output}], #4")
+            return
+        place = Cursor(asm, "r2", REACH, min((self.pixels - 1) * step, REACH[-1]))
+        asm.add("r2", place.position, self._output)
+        for pixel, result in enumerate(results):
+            predicated(asm, is_ragged, "vstrb", f".32 {result}, {place.at(pixel * step)}")
+        asm.add(self._output, 4)
+
+    def _emit_codes(self, asm: Thumb2) -> list[str]:
+        results, requantizer = [f"q{pixel}" for pixel in range(self.pixels)], self._requantizer
+        is_alone = self.pixels == 1
+        spare, zero_point = (_SPARE_WHEN_ALONE, _PATCHES[1]) if is_alone else (_SPARE, "r0")
         asm(f"vldrw.u32 q3, [{STREAM}], #16", "biases")
         for result in results:
             asm(f"vadd.i32 {result}, {result}, q3")
-        self._requantizer.scale(asm, results, ("q3", "q4", "q5"), "r0")
-        self._requantizer.limit(asm, results, 32, "r0")
-        if is_ragged:
-            asm(f"vctp.32 {_LEFT}")
-        output = Cursor(asm, _OUTPUT, REACH)
-        with output.advancing(4):
-            for pixel, result in enumerate(results):
-                predicated(
-                    asm, is_ragged, "vstrb", f".32 {result}, {output.at(pixel * layer.output_step)}"
-                )
-        asm(f"subs {_LEFT}, #4")
-        asm(f"bgt {top}")
-        return asm.routine(
-            "tile",
-            f"{layer.group_filters} filters over {self.pixels} patch(es) of {length} elements.",
-            ["const int8_t *patches", "const uint32_t *weights", "int8_t *output"],
-            CFallback(HAS_HELIUM, self._in_c(), (CODE,)),
-        )
+        if not (is_alone and requantizer.loads_once):
+            requantizer.load(asm, spare, "r0")
+        requantizer.scale(asm, results, spare, "r0")
+        if requantizer.zero_point and not is_alone:
+            asm(f"movs {zero_point}, #{requantizer.zero_point & 0xFF}")
+        requantizer.limit(asm, results, 32, zero_point)
+        return results
+
+    def _point_at_patches(self, asm: Thumb2) -> None:
+        for pixel, patch in enumerate(_PATCHES[: self.pixels]):
+            asm.add(patch, pixel * self.patches.length + _MIDDLE, "r0")
+
+    def _element_in_c(self) -> str:
+        return f"patches[pixel * {self.patches.length} + i]"
 
     def _predicate_tail(self, asm: Thumb2) -> None:
-        if self._tail:
+        if self._tail and self._tail not in _LANES:
             asm(f"movs r0, #{self._tail}")
             asm("vctp.8 r0")
 
     def _emit_pass(self, asm: Thumb2, members: tuple[int, ...]) -> None:
         sums = np.reshape(_SUMS[: self.pixels * len(members)], (self.pixels, -1)).tolist()
-        patches = [Cursor(asm, patch, REACH) for patch in _PATCHES[: self.pixels]]
-        head, turns, unroll = split_loop(self._vectors, self.unroll // self._step_length)
+        patches = [Cursor(asm, patch, REACH, _MIDDLE) for patch in _PATCHES[: self.pixels]]
+        self._emit_products(asm, sums, patches)
+        for pixel, (patch, totals) in enumerate(zip(patches, sums, strict=True)):
+            patch.move(_MIDDLE)
+            for lane, low, high in zip(members[0::2], totals[0::2], totals[1::2], strict=True):
+                asm(f"vmov q{pixel}[{lane + 2}], q{pixel}[{lane}], {low}, {high}")
+
+    def _emit_products(self, asm: Thumb2, sums: list[list[str]], patches: list[Cursor]) -> None:
+        head, turns, unroll = self._split()
         for step in range(head):
             self._emit_step(asm, sums, [patch.at(16 * step) for patch in patches], 16, step == 0)
         if turns:
@@ -130,22 +182,19 @@ class _VectorTile(Tile):
         if self._tail:
             places = [patch.at(16 * self._vectors) for patch in patches]
             self._emit_step(asm, sums, places, self._tail, not self._vectors)
-        for pixel, (patch, totals) in enumerate(zip(patches, sums, strict=True)):
-            patch.move(0)
-            for lane, low, high in zip(members[0::2], totals[0::2], totals[1::2], strict=True):
-                asm(f"vmov q{pixel}[{lane + 2}], q{pixel}[{lane}], {low}, {high}")
 
     def _emit_step(
         self, asm: Thumb2, sums: list[list[str]], places: list[str], size: int, is_first: bool
     ) -> None:
         """Loads and products alternate, so that the core can overlap them."""
+        load, product = _LANES.get(size, _LANES[16])
         for pixel, (totals, place) in enumerate(zip(sums, places, strict=True)):
-            predicated(asm, size < 16, "vldrb", f".u8 q3, {place}")
+            predicated(asm, size not in _LANES, "vldrb", f".{load} q3, {place}")
             for index, total in enumerate(totals):
                 weights = f"q{4 + index % 2}"
                 if pixel == 0:
-                    asm(f"vldrb.u8 {weights}, [{STREAM}], #{size}")
-                asm(f"vmladav{'' if is_first else 'a'}.s8 {total}, q3, {weights}")
+                    asm(f"vldrb.{load} {weights}, [{STREAM}], #{size}")
+                asm(f"vmladav{'' if is_first else 'a'}.{product} {total}, q3, {weights}")
 
     def _in_c(self) -> str:
         layer, length, width = self.layer, self.patches.length, len(self._passes[0])
@@ -160,9 +209,43 @@ for (int32_t filter = 0; filter < {layer.group_filters}; filter++) {{
         for (int32_t i = 0; i < {length}; i++) {{
             const int32_t size = i < {whole} ? 16 : {self._tail};
             const int8_t weight = pass[i / 16 * {16 * width} + turn % {width} * size + i % 16];
-            total += (uint32_t)(patches[pixel * {length} + i] * weight);
+            total += (uint32_t)({self._element_in_c()} * weight);
         }}
         output[pixel * {layer.output_step} + filter] =
             {self._requantizer.in_c("total", f"(block + {length + 4})", "lane")};
     }}
 }}"""
+
+
+class _RowTile(_VectorTile):
+    """Takes a pointer for each patch, and steps from row to row of the image."""
+
+    key, method = "vmladav-rows", "VMLADAV on rows in place"
+    patches: RowsInPlace
+    shares = (1,)
+
+    def block_cycles(self, hardware: Hardware) -> float:
+        return super().block_cycles(hardware) + len(self._passes) * self.patches.rows * self.pixels
+
+    def _point_at_patches(self, asm: Thumb2) -> None:
+        if self.pixels > 1:
+            asm.add(_PATCHES[1], _MIDDLE, "r3")
+        if self.pixels > 2:
+            asm(f"ldr {_PATCHES[2]}, [sp, #{asm.SAVED_BYTES + asm.SAVED_FLOAT_BYTES}]")
+            asm.add(_PATCHES[2], _MIDDLE)
+        asm.add(_PATCHES[0], _MIDDLE, "r0")
+
+    def _split(self) -> tuple[int, int, int]:
+        return self._vectors, 0, 0
+
+    def _element_in_c(self) -> str:
+        starts = ["patches", "patch1", "patch2"][: self.pixels]
+        choices = "".join(f"pixel == {n} ? {start} : " for n, start in enumerate(starts[:-1]))
+        run, pitch = self.patches.run, self.patches.pitch
+        return f"({choices}{starts[-1]})[i / {run} * {pitch} + i % {run}]"
+
+    def _emit_products(self, asm: Thumb2, sums: list[list[str]], patches: list[Cursor]) -> None:
+        rows, run, pitch = self.patches.rows, self.patches.run, self.patches.pitch
+        for row, vector in np.ndindex(rows, run // 16):
+            places = [patch.at(row * pitch + 16 * vector) for patch in patches]
+            self._emit_step(asm, sums, places, 16, is_first=row == vector == 0)
