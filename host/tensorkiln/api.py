@@ -136,14 +136,14 @@ def compile(
             raise InputError("a package needs a folder as its output")
         cores = cores_for(package, cpu, is_sliced=bool(keywords.get("slice")))
         bundles = [cached_bundle(model, core, keywords) for core in cores]
-        _warn_of_fallbacks(bundles[-1])
+        _warn_of_floats(bundles[-1], keywords)
         write_folder(Path(output), package_files(package, bundles), force)
         return bundles[-1]
     is_archive = output is not None and Path(output).suffix == ".tar"
     if is_archive:
         keywords["microtvm"] = True
     bundle = cached_bundle(model, cpu or "generic", keywords)
-    _warn_of_fallbacks(bundle)
+    _warn_of_floats(bundle, keywords)
     if output is not None and is_archive:
         from tensorkiln.microtvm import save_archive
 
@@ -175,7 +175,7 @@ def build(
 
     project = fitted(model, target, keywords, around)
     if not _is_bundle(model):
-        _warn_of_fallbacks(project.bundle)
+        _warn_of_floats(project.bundle, keywords)
     for note in project.notes:
         warnings.warn(note, stacklevel=3)
     return project if output is None else project.save(output)
@@ -318,6 +318,10 @@ def _compiled(model: "PathLike | Bundle", cpu: str, keywords: Mapping[str, Any])
     return bundle
 
 
-def _warn_of_fallbacks(bundle: Bundle) -> None:
+def _warn_of_floats(bundle: Bundle, keywords: Mapping[str, Any]) -> None:
     if message := describe_fallbacks(bundle.manifest):
         warnings.warn(message, stacklevel=4)  # past the function, and the check of its keywords
+    ends = [spec.name for spec in bundle.inputs + bundle.outputs if "float" in spec.dtype]
+    if ends and keywords.get("quantized_io"):
+        message = f"these stay float, since the model does not quantize them: {', '.join(ends)}"
+        warnings.warn(message, stacklevel=4)

@@ -113,6 +113,12 @@ class Options:
         page="operators.md#smaller-float-weights",
         choices=WEIGHT_TYPES,
     )
+    quantized_io: bool = option(
+        "Drops the conversions from and to float at a quantized model's ends, so that its inputs "
+        "and outputs are integers.",
+        default=False,
+        page="operators.md#integer-inputs-and-outputs",
+    )
     microtvm: bool = option(
         "Also writes microTVM's C interface, tvmgen_NAME.h.", default=False, page="migration.md"
     )

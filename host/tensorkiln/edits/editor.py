@@ -23,6 +23,7 @@ class Probe:
 class Editor(Protocol):
     probes: list[Probe]  # in the order of computing
     outputs: list[Any]  # tensors
+    takes_floats: list[bool]  # for each input
 
     def with_outputs(self, tensors: Sequence[Any]) -> ModelFile: ...
 

@@ -40,6 +40,8 @@ class OnnxEditor:
     def __init__(self, file: ModelFile) -> None:
         self._file, self._model = file, file.load_onnx()
         self.outputs = [value.name for value in self._model.graph.output]
+        types = (value.type.tensor_type.elem_type for value in real_inputs(self._model.graph))
+        self.takes_floats = [each == onnx.TensorProto.FLOAT for each in types]
         self.probes = list(_probes(self._model.graph))
 
     def with_outputs(self, tensors: Sequence[Any]) -> ModelFile:

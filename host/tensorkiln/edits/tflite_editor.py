@@ -17,7 +17,9 @@ _BODIES = ("bodySubgraphIndex", "thenSubgraphIndex", "elseSubgraphIndex")
 class TfliteEditor:
     def __init__(self, file: ModelFile) -> None:
         self._file, model = file, tfl.load(file)
-        self.outputs = model.subgraphs[0].outputs
+        graph = model.subgraphs[0]
+        self.outputs = graph.outputs
+        self.takes_floats = [graph.tensors[i].type == tfl.Type.FLOAT32 for i in graph.inputs]
         self.probes = list(_probes(model))
 
     def with_outputs(self, tensors: Sequence[Any]) -> ModelFile:

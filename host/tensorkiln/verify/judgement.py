@@ -27,6 +27,9 @@ def verify(
     model = with_constants(model, options.pop("constants", None))
     editor, samples, options = editor_for(model), len(batch), options | {"weights": weights}
     inputs = [np.stack(arrays) for arrays in zip(*batch, strict=True)]
+    if options.get("quantized_io"):  # the file's ends are still floats
+        ends = zip(device.inputs, inputs, editor.takes_floats, strict=True)
+        inputs = [spec.dequantize(codes) if is_float else codes for spec, codes, is_float in ends]
     try:
         answers = ask_reference(model, with_names(device.inputs, inputs), samples, **options)
         answers = replace(answers, outputs=aligned(answers, device.outputs))
@@ -36,11 +39,17 @@ def verify(
         answers = None
     device.reset()
     steps = _steps(editor, len(device.outputs))
-    names = [spec.name for spec in device.outputs]
     actual = [array.reshape(samples, array.size // samples) for array in device.run_batch(batch)]
 
     def compared(expected: Sequence[Array], leeways: Sequence[Leeway]) -> list[Comparison]:
-        return [Comparison.of(*each) for each in zip(names, actual, expected, leeways, strict=True)]
+        return [
+            Comparison.of(
+                spec.name, spec.dequantize(got) if wanted.dtype.kind == "f" else got, wanted, leeway
+            )
+            for spec, got, wanted, leeway in zip(
+                device.outputs, actual, expected, leeways, strict=True
+            )
+        ]
 
     if answers:
         rounds_otherwise = answers.runtime != MICRO and any(p.roundings for p in editor.probes)

@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import tensorkiln as tk
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.meter.rig import RIGS
 from tests.support import shared
+from tests.support.harness import noise, run_bundle
 from tests.support.onnx_models import onnx_model
 
 GRAPH = "(float[1,2] x) => (float[1,N] y) { y = MatMul(x, w) }"
@@ -23,6 +27,21 @@ def test_every_finite_value_and_every_tie(tmp_path, name, dtype):
     assert f.bundle.parameter_bytes * 2 == plain.parameter_bytes
     assert f.bundle.arena_bytes == plain.arena_bytes
     assert "const uint16_t" in f.bundle.sources[1].read_text()
+
+
+@pytest.mark.parametrize("cpu", ["cortex-m4", "cortex-m55"])
+def test_the_fast_tiles_widen_them(tmp_path, cpu):
+    graph = """(float[7,37] x) => (float[7,10] y) {
+        w = DequantizeLinear(codes, scales) t = MatMul(x, w) y = MatMul(t, second) }"""
+    codes, scales, x = (noise(37, 12) * 30).astype(np.int8), noise(12) ** 2 + 0.1, noise(1, 7, 37)
+    path = onnx_model(tmp_path / "m.onnx", graph, codes=codes, scales=scales, second=noise(12, 10))
+    for name, dtype in (("bfloat16", ml_dtypes.bfloat16), ("float16", np.float16)):
+        bundle = tk.compile(path, cpu, name="m", weights=name)
+        assert all(layer["kernel"].startswith("V") for layer in bundle.manifest["layers"])
+        expected = x @ (codes * scales) @ noise(12, 10).astype(dtype).astype(np.float32)
+        soft_float = replace(RIGS[cpu], flags=["-mthumb", f"-mcpu={cpu}", "-mfloat-abi=soft"])
+        for rig in (None, soft_float):
+            np.testing.assert_allclose(run_bundle(bundle, [x], rig=rig)[0], expected, 1e-4, 1e-2)
 
 
 def test_a_weight_beyond_float16_is_an_error(tmp_path):

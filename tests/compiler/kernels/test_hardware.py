@@ -31,7 +31,11 @@ def kernel(bundle):
         ("cortex-m4", {"simd_bytes": 0}, "two products a multiply"),
         ("cortex-m55", {"simd_bytes": 4}, "SMLAD"),
         ("cortex-m4", {"flash_bytes": 60000}, "0.5 times the unrolling"),
-        ("cortex-m4", {"flash_wait_states": 5, "cache_bytes": 400}, "0.25 times the unrolling"),
+        (
+            "cortex-m4",
+            {"flash_wait_states": 5, "cache_bytes": 400},
+            "2 pixel(s) by 2 filter(s), in 4 passes, 0.375 times",
+        ),
         ("cortex-m4", {"flash_wait_states": 30}, "weights in RAM"),
         ("cortex-m0plus", {}, "passes"),
         ("cortex-m4", {"ram_bytes": 7000}, "1 pixel(s)"),

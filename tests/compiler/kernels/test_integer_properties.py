@@ -6,7 +6,7 @@ from hypothesis import given
 
 from tests.support import integer_layers as layers
 from tests.support.choices import pick, seeds
-from tests.support.harness import FAMILIES, assert_bit_exact
+from tests.support.harness import assert_bit_exact, families
 from tests.support.tflite_models import SAME, VALID, TfliteModel
 
 
@@ -52,7 +52,7 @@ def test_conv(path, random):
     source = image(model, random, groups * pick(random, 1, 2, 3, 4, 5, 7, 8, 16, 19), least)
     filters = groups * pick(random, 1, 2, 3, 5, 6, 8, 13, 50)
     layers.conv(model, random, source, filters, groups=groups, **geometry, **constants(random))
-    assert_bit_exact(model.save(path), cpus=FAMILIES)
+    assert_bit_exact(model.save(path), cpus=families(random))
 
 
 @given(random=seeds)
@@ -61,7 +61,7 @@ def test_depthwise(path, random):
     channels = pick(random, 1, 2, 3, 4, 5, 6, 7, 8, 16, 21)
     source, filters = image(model, random, channels, least), channels * pick(random, 1, 1, 2, 3)
     layers.conv(model, random, source, filters, depthwise=True, **geometry, **constants(random))
-    assert_bit_exact(model.save(path), cpus=FAMILIES)
+    assert_bit_exact(model.save(path), cpus=families(random))
 
 
 @given(random=seeds)
@@ -71,7 +71,7 @@ def test_fully_connected(path, random):
     source = model.input(shape, np.int8, 2 ** random.uniform(-8, -2), zero_point(random))
     filters, bias = int(random.integers(1, 20)), pick(random, True, True, False)
     layers.dense(model, random, source, filters, bias=bias, **constants(random))
-    assert_bit_exact(model.save(path), cpus=FAMILIES)
+    assert_bit_exact(model.save(path), cpus=families(random))
 
 
 @given(random=seeds)

@@ -1,21 +1,65 @@
-"""Short float32 functions that stand in for the C library's, which are slow on these cores."""
+"""Short float32 functions that stand in for the C library's, which are slow on these cores.
+
+Each is within 10**-6 of the true value, relative to it.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 
 from tensorkiln.compiler.kernels.program import Helper
 
 _EXP = Helper(
     "exp",
     """\
-/* 2^n times a series in what is left of x. It is within two units of the last place. */
-static float $self(float x) {
-    if (!(x > -104.0f && x < 89.0f)) return x < 0 ? 0 : x * INFINITY;
-    const int32_t n = (int32_t)(x * 1.44269504f + 254.5f); /* with twice the exponent's bias */
-    const float whole = (float)(n - 254), r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
-    const float tail = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
-    const uint32_t bits[2] = {(uint32_t)(n / 2) << 23, (uint32_t)(n - n / 2) << 23};
-    float halves[2]; /* so that the result can be subnormal */
-    memcpy(halves, bits, sizeof halves);
-    return (1.0f + (r + r * r * (0.5f + r * (1.0f / 6 + r * tail)))) * halves[0] * halves[1];
+/* 2^n times a polynomial in what is left of x. Near the ends of float, it squares exp(x / 2). */
+$inline float $self(float x) {
+    const int is_far = !(x * x < 87.0f * 87.0f);
+    if (is_far) {
+        if (x != x) return x;
+        x = x < -174 ? -87 : x > 174 ? 87 : x / 2;
+    }
+    const int32_t biased = (int32_t)(x * 1.44269504f + 127.5f);
+    const float n = (float)(biased - 127), r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    const float tail = 0.4999975f + r * (0.16666631f + r * (0.041833803f + r * 0.0083572f));
+    const uint32_t bits = (uint32_t)biased << 23;
+    float power;
+    memcpy(&power, &bits, sizeof power);
+    const float y = (1.0f + (r + r * r * tail)) * power;
+    return is_far ? y * y : y;
 }""",
 )
 
-APPROXIMATIONS = {"exp": _EXP}
+
+def _saturating(function: Callable[[float], float], end: int) -> Helper:
+    """For an odd function that is 1 from `end` on."""
+
+    def quartic(piece: int) -> str:
+        def ratio(t: float) -> float:
+            return function((piece + t) / 4) / ((piece + t) / 4)
+
+        fit = Chebyshev.interpolate(np.vectorize(ratio), 4, [0, 1]).convert(kind=Polynomial)
+        return ", ".join(f"{round(c, 9) + 0:.9f}f" for c in fit.coef.tolist())
+
+    rows = "\n".join(f"        {{{quartic(piece)}}}," for piece in range(4 * end))
+    return Helper(
+        function.__name__,
+        f"""\
+/* x times a polynomial, of which there is one for each quarter up to {end}. */
+static float $self(float x) {{
+    static const float pieces[{4 * end}][5] = {{
+{rows}
+    }};
+    const float place = 4 * fabsf(x);
+    if (!(place < {4 * end})) return x < 0 ? -1 : x > 0 ? 1 : x;
+    const int32_t piece = (int32_t)place;
+    const float *c = pieces[piece], t = place - (float)piece;
+    const float y = x * (c[0] + t * (c[1] + t * (c[2] + t * (c[3] + t * c[4]))));
+    return piece < 12 || fabsf(y) < 1 ? y : x < 0 ? -1 : 1; /* rounding must not pass 1 */
+}}""",
+    )
+
+
+APPROXIMATIONS = {"erf": _saturating(math.erf, 4), "exp": _EXP, "tanh": _saturating(math.tanh, 9)}

@@ -106,6 +106,13 @@ class Builder:
         take = operators.Take(axis, np.asarray(places, np.int32))
         return self.on_codes(take, [value], value.like(shape))
 
+    def tile(self, value: Tensor, shape: Sequence[int]) -> Tensor:
+        """Repeats it along each axis, up to the shape."""
+        value.like(shape)  # which refuses one that is too large
+        for axis, (old, new) in enumerate(zip(value.shape, shape, strict=True)):
+            value = self.take(value, np.arange(new) % old, axis) if new > old else value
+        return value
+
     def concatenate(self, values: Sequence[Tensor], axis: int) -> Tensor:
         if len(values) == 1:
             return values[0]

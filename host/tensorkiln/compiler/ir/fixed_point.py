@@ -50,6 +50,10 @@ class OutputRange:
         return cls(tensor.zero_point, trained(int(low)), trained(int(high)), tensor.dtype)
 
 
+ALL_OF_INT16 = OutputRange(0, -32768, 32767, "int16")
+BARE_SUMS = OutputRange(0, INT32_MIN, INT32_MAX, "int32")
+
+
 def narrowed(multiplier: Any, shift: Any, bits: int = 15) -> tuple[Any, Any]:
     """A factor for sums of 64 bits, as multiplier / 2**shift. TFLite keeps 15 bits of it."""
     dropped = 31 - bits

@@ -11,7 +11,7 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.fixed_point import Factor, OutputRange, narrowed
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.trained import without_marks
+from tensorkiln.compiler.ir.trained import is_updatable, without_marks
 from tensorkiln.tensors import Array
 
 
@@ -20,7 +20,7 @@ class FormulaBuilder:
 
     def __init__(self) -> None:
         self.steps: list[tuple[Expr, Expr]] = []
-        self.tables: dict[bytes, tuple[Expr, Array]] = {}
+        self.tables: dict[tuple[str, bytes], tuple[Expr, Array]] = {}
 
     def let(self, name: str, value: Expr) -> Expr:
         if isinstance(value, int | tirx.IntImm | tirx.Var):
@@ -29,13 +29,31 @@ class FormulaBuilder:
         return self.steps[-1][0]
 
     def rescale(self, value: Expr, factor: Factor) -> Expr:
-        if not isinstance(value, int) and value.ty.dtype.itemsize > 4:
+        if _is_wide(value):
             return tirx.call_extern("int32", "rescale_wide", value, 0, *map(int, narrowed(*factor)))
         return tirx.call_extern("int32", "rescale", value, 0, *factor)
 
+    def requantized(self, value: Expr, factor: Factor, codes: OutputRange) -> Expr:
+        steps = self.rescale(value, factor)
+        if factor.shift >= 0 or codes.dtype == "int32" or _is_wide(value) or is_updatable():
+            return to_code(steps, codes)
+        return clamp(steps + codes.zero_point, codes.low, codes.high)  # which may be one SSAT
+
+    def apply(self, formula: "Formula", *operands: Expr) -> Expr:
+        """Makes another formula part of this one."""
+        known = dict(zip(formula.operands, operands, strict=True))
+        known |= {buffer: self._buffer(table) for buffer, table in formula.tables}
+        rule = tirx.Var, lambda variable: known.get(variable, variable)
+        for variable, value in formula.steps:
+            known[variable] = self.let(variable.name, tvm_ffi.structural_map(value, rule))
+        return tvm_ffi.structural_map(formula.result, rule)
+
     def lookup(self, table: Array, index: Expr) -> Expr:
+        return self._buffer(table)[index].astype("int32")
+
+    def _buffer(self, table: Array) -> Expr:
         fresh = tirx.decl_buffer(table.shape, table.dtype.name, "table", layout=None)
-        return self.tables.setdefault(table.tobytes(), (fresh, table))[0][index].astype("int32")
+        return self.tables.setdefault((table.dtype.name, table.tobytes()), (fresh, table))[0]
 
     def headroom(self, positive: Expr) -> Expr:
         """How often it can be doubled."""
@@ -48,6 +66,10 @@ class FormulaBuilder:
     def square_root(self, value: Expr) -> Expr:
         """Of a uint64, rounded to a uint32."""
         return tirx.call_extern("uint32", "square_root", value)
+
+
+def _is_wide(value: Expr) -> bool:
+    return not isinstance(value, int) and value.ty.dtype.itemsize > 4
 
 
 # Takes a FormulaBuilder and one TIR value for each operand, with narrow integers as int32.
@@ -63,7 +85,7 @@ class Formula:
 
     @classmethod
     def record(cls, recipe: Recipe, dtypes: Sequence[str]) -> Self:
-        builder, operands = FormulaBuilder(), [tirx.Var("x", _promoted(each)) for each in dtypes]
+        builder, operands = FormulaBuilder(), [tirx.Var("x", promoted(each)) for each in dtypes]
         result = tirx.convert(recipe(builder, *operands))
         steps = tuple((variable, without_marks(value)) for variable, value in builder.steps)
         return cls(tuple(operands), steps, without_marks(result), tuple(builder.tables.values()))
@@ -78,7 +100,7 @@ class Formula:
         return sum(not isinstance(node, leaves) for node in nodes), calls
 
 
-def _promoted(dtype: str) -> str:
+def promoted(dtype: str) -> str:
     return "int32" if "int" in dtype and np.dtype(dtype).itemsize < 4 else dtype
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from tensorkiln.compiler.ir.fixed_point import INT32_MAX, INT32_MIN, Factor, OutputRange
+from tensorkiln.compiler.ir.fixed_point import INT32_MAX, INT32_MIN, OutputRange
 from tensorkiln.compiler.ir.formula import Formula, Recipe, clamp, mean
 from tensorkiln.compiler.ir.graph import UNLIMITED, Graph, Limits, Operation, Tensor
 from tensorkiln.compiler.ir.rows import Reading, RowForm
@@ -193,7 +193,7 @@ class FloatConv(Weighted):
 class Conv(Weighted):
     """With int8 or int16 weights. The bias, the multipliers and the shifts are int64 [filter].
 
-    They are a `Factor` for sums in int32, and `narrowed` for those in int64, which round once.
+    They are a `Factor`, or `narrowed` where it rounds once. An output of int32 is the bare sums.
     """
 
     multipliers: Array
@@ -203,6 +203,7 @@ class Conv(Weighted):
     input_dtype: str = "int8"
     sum_dtype: str = field(default="int32", kw_only=True)
     is_symmetric: bool = field(default=False, kw_only=True)  # its file's format rules out -128
+    rounds_once: bool = field(default=False, kw_only=True)  # as sums in int64 always do
 
     @property
     def dtypes(self) -> tuple[str, str]:
@@ -210,7 +211,7 @@ class Conv(Weighted):
 
     @property
     def is_int8(self) -> bool:
-        return super().is_int8 and self.sum_dtype == "int32"
+        return super().is_int8 and not self.rounds_once
 
     @property
     def padding(self) -> int:
@@ -236,10 +237,15 @@ class Conv(Weighted):
             self.bias + np.maximum(*at_ends).sum(axis=1),
         )
 
+    @property
+    def products_fit_int32(self) -> bool:
+        """Whether all sums over raw codes do, without the bias."""
+        return bool(np.abs(self.matrix).sum(axis=1).max() * -np.iinfo(self.input_dtype).min < 2**31)
+
     def may_overflow(self) -> Array:
         """For each filter, whether a sum in int32 can wrap before the multiplier applies."""
         least, greatest = self.accumulator_range()
-        left = np.maximum(self.shifts, 0)
+        left = np.maximum(self.shifts, 0) * (not self.rounds_once)
         return np.asarray((least < INT32_MIN >> left) | (greatest > INT32_MAX >> left))
 
 
@@ -358,53 +364,6 @@ class RescaledAdd(TabledAdd):
 
 
 @dataclass(frozen=True)
-class Softmax(Layer):
-    """Softmax along rows, giving codes that span [0, 1)."""
-
-    rows: int
-    depth: int
-    # Takes a difference of two codes to an exponent: in Q5.26 for int8, 10.0 to 65535 for int16.
-    factor: Factor
-    input_dtype: str
-    output_dtype: str
-
-    @property
-    def operands(self) -> Tensors:
-        return flat(self.input_dtype, self.rows * self.depth)
-
-    @property
-    def results(self) -> Tensors:
-        return flat(self.output_dtype, self.rows * self.depth)
-
-
-@dataclass(frozen=True)
-class Product(Layer):
-    """A batch of [rows, depth] by [columns, depth]: dot products of two activations' rows."""
-
-    batch: int
-    rows: int
-    columns: int
-    depth: int
-    dtype: str  # float32, or int8 for sums in int32
-    zero_points: tuple[int, int] = (0, 0)
-
-    @property
-    def operands(self) -> Tensors:
-        return tuple(
-            Tensor(self.dtype, (self.batch, n, self.depth)) for n in (self.rows, self.columns)
-        )
-
-    @property
-    def results(self) -> Tensors:
-        dtype = "float32" if self.dtype == "float32" else "int32"
-        return (Tensor(dtype, (self.batch, self.rows, self.columns)),)
-
-    @property
-    def multiply_adds(self) -> int:
-        return self.results[0].count * self.depth
-
-
-@dataclass(frozen=True)
 class PixelSum(Layer):
     """Each channel's sum over all pixels, as int32 or float32."""
 
@@ -445,6 +404,46 @@ class Pad(Layer):
     def results(self) -> Tensors:
         sizes = zip(self.shape, self.widths, strict=True)
         return (Tensor(self.dtype, tuple(size + sum(widths) for size, widths in sizes)),)
+
+
+@dataclass(frozen=True, eq=False)
+class Rearrange(Layer):
+    """Picks elements in nested loops, each of which adds one of its offsets to `start`."""
+
+    dtype: str
+    count: int  # of the input
+    start: int
+    loops: tuple[Array, ...]  # outermost first; each begins with 0
+
+    @property
+    def operands(self) -> Tensors:
+        return flat(self.dtype, self.count)
+
+    @property
+    def results(self) -> Tensors:
+        return flat(self.dtype, math.prod(map(len, self.loops)))
+
+    @property
+    def parameters(self) -> tuple[Array, ...]:
+        """The offsets of the loops whose steps are uneven."""
+        return tuple(each for each in self.loops if np.ptp(np.diff(each)))
+
+
+@dataclass(frozen=True)
+class Item(Layer):
+    """Takes a stack and the number of a loop's turn, and gives that turn's slice."""
+
+    dtype: str
+    turns: int
+    shape: Shape
+
+    @property
+    def operands(self) -> Tensors:
+        return Tensor(self.dtype, (self.turns, *self.shape)), Tensor("int32", ())
+
+    @property
+    def results(self) -> Tensors:
+        return (Tensor(self.dtype, self.shape),)
 
 
 @dataclass(frozen=True, eq=False)

@@ -125,9 +125,21 @@ def _below_zero(x: Expr, value: Expr) -> Expr:
     return relax.op.where(relax.op.less(x, _number(0, x)), value, x)
 
 
+def _dynamic_quantize(x: Expr, scale: Expr, zero_point: Expr) -> Expr:
+    steps = relax.op.round(x / scale) + zero_point.astype("float32")
+    return relax.op.clip(steps, 0, 255).astype("uint8")
+
+
+def _sum_dtype(x: Expr) -> str | None:
+    """Products of plain int16 values are summed in int32."""
+    return "int32" if str(x.ty.dtype) == "int16" else None
+
+
 COMPOSITES: dict[str, Callable[..., Expr]] = {
     "cast": relax.op.astype,
+    "centre": lambda code, zero_point: code.astype("int16") - zero_point.astype("int16"),
     "clip": lambda x: x,  # by its limits
+    "dynamic_quantize": _dynamic_quantize,
     "elu": lambda x: _below_zero(x, relax.op.exp(x) - _number(1, x)),
     "hard_swish": lambda x: x * limited(x + _number(3, x), (0, 6)) * _number(1 / 6, x),
     "leaky_relu": relax.op.nn.leakyrelu,
@@ -170,6 +182,7 @@ class Convolution(OnImages):
             groups=self.window.channels // int(weights.ty.shape[3]),
             data_layout="NHWC",
             kernel_layout="HWIO",
+            out_dtype=_sum_dtype(image),
         )
         return sum(bias, sums)
 
@@ -197,7 +210,7 @@ class Dense(Operator):
 
     def in_relax(self, *inputs: Expr) -> Expr:
         rows, weights, *bias = inputs
-        return sum(bias, relax.op.matmul(rows, relax.op.permute_dims(weights)))
+        return sum(bias, relax.op.matmul(rows, relax.op.permute_dims(weights), _sum_dtype(rows)))
 
 
 @dataclass(frozen=True, eq=False)

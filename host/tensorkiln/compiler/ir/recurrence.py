@@ -1,13 +1,12 @@
 """What recurrent operators are built from."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
-
-from tvm import relax
 
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import Tensor
-from tensorkiln.compiler.ir.relax_bridge import emit
+from tensorkiln.compiler.ir.layers import Item
+
+_MOST_STEPS_AT_ONCE = 8  # more would take RAM, and gain next to nothing
 
 
 def over_time(
@@ -15,20 +14,58 @@ def over_time(
     sequence: Tensor,
     time_axis: int,
     states: Sequence[Tensor],
+    project: Callable[..., Tensor],
     step: Callable[..., list[Tensor]],
     invariant: Sequence[Tensor] = (),
 ) -> list[Tensor]:
-    """`step` takes a builder, one item, the states and the invariant values, and gives the next
-    states. Returns the sequence of the first state's values, and then the last states."""
+    """Returns the sequence of the first state's values, and then the last states.
 
-    def body(inner: Builder, turn: Tensor, carried: list[Tensor], given: list[Tensor]) -> Any:
-        item = emit(inner, relax.op.take, given[0], turn, time_axis)
-        following = step(inner, item, *carried, *given[1:])
-        return following, following[:1]
+    `project` takes a builder, rows of the input and the invariant values, and gives their products
+    with the weights. It gets several steps' rows at once, which share the loads of each weight.
+    `step` takes a builder, one step's products, the states and the invariant values, and gives the
+    next states.
+    """
+    sequence = builder.transpose(sequence, (1, 0, 2)) if time_axis else sequence
+    (turns, batch, depth), count = sequence.shape, len(states)
+    span = max(n for n in range(1, _MOST_STEPS_AT_ONCE + 1) if turns % n == 0)
 
-    turns = sequence.shape[time_axis]
-    finals, (outputs,) = builder.loop(turns, states, [sequence, *invariant], body)
+    def one_step(inner: Builder, products: Tensor, *values: Tensor) -> list[Tensor]:
+        following = step(inner, products, *values)
+        return [following[0], *following]
+
+    def some_steps(inner: Builder, rows: Tensor, *values: Tensor) -> list[Tensor]:
+        products = project(inner, rows, *values[count:])
+        products = inner.reshape(products, (span, batch, products.count // (span * batch)))
+        return _scan(inner, products, values[:count], values[count:], one_step)
+
+    spans = builder.reshape(sequence, (turns // span, span * batch, depth))
+    outputs, *finals = _scan(builder, spans, states, invariant, some_steps)
+    outputs = builder.reshape(outputs, (turns, *states[0].shape))
     return [builder.transpose(outputs, (1, 0, 2)) if time_axis else outputs, *finals]
+
+
+def _scan(
+    builder: Builder,
+    items: Tensor,
+    states: Sequence[Tensor],
+    invariant: Sequence[Tensor],
+    step: Callable[..., list[Tensor]],
+) -> list[Tensor]:
+    """`step` gives a result and the next states. Returns all results, and the last states."""
+    turns, *shape = items.shape
+    if turns == 1:
+        values = map(builder.codes, (builder.reshape(items, shape), *states, *invariant))
+        return step(builder, *values)
+
+    def body(
+        inner: Builder, turn: Tensor, carried: list[Tensor], given: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        item = inner.layer(Item(items.dtype, turns, tuple(shape)), [given[0], turn])
+        result, *following = step(inner, item, *carried, *given[1:])
+        return following, [result]
+
+    finals, stacks = builder.loop(turns, states, [items, *invariant], body)
+    return [*stacks, *finals]
 
 
 def with_newest(builder: Builder, memory: Tensor, newest: Tensor) -> Tensor:

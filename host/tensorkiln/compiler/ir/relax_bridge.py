@@ -207,6 +207,12 @@ def _as_move(
         case "permute_dims":
             order = range(rank)[::-1] if attributes.axes is None else attributes.axes
             return builder.transpose(source, [int(axis) % rank for axis in order])
+        case "take" if inputs[1].data is not None and attributes.axis is not None:
+            axis, places = int(attributes.axis) % rank, inputs[1].data.ravel()
+            if 0 <= places.min() <= places.max() < source.shape[axis]:
+                return builder.reshape(builder.take(source, places, axis), results[0].shape)
+        case "tile" if len(results[0].shape) == rank and source.data is None:
+            return builder.tile(source, results[0].shape)
         case "split":
             ends = np.cumsum([0, *(each.shape[attributes.axis] for each in results)]).tolist()
             return [

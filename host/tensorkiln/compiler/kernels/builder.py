@@ -90,12 +90,17 @@ class KernelBuilder:
 
     def unrolled(self, name: str, count: int, by: int) -> Iterator[Expr]:
         """Each index below `count`: `by` in each turn of a loop, and the rest after it."""
+        for group in self.in_groups(name, count, by):
+            yield from group
+
+    def in_groups(self, name: str, count: int, by: int) -> Iterator[Sequence[Expr]]:
+        """As `unrolled`, for a body that does its loads first: those overlap in the pipeline."""
         if count < 2 * by:
-            yield from range(count)
+            yield range(count)
             return
         with self.loop(name, count // by) as turn:
-            yield from (turn * by + offset for offset in range(by))
-        yield from range(count - count % by, count)
+            yield [turn * by + offset for offset in range(by)]
+        yield range(count - count % by, count)
 
     def either(
         self, conditions: Sequence[Expr], then: Callable[[], None], otherwise: Callable[[], None]

@@ -1,5 +1,6 @@
 """Kernels that compute nothing: they move data, or hold loops together."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,12 +8,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tensorkiln.compiler.ir.layers import Layer, Pad, Tensors, flat
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.layers import Item, Layer, Pad, Rearrange, Tensors, flat
 from tensorkiln.compiler.ir.signal_layers import Excerpt
 from tensorkiln.compiler.ir.signals import reflected
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.program import Kernel
+from tensorkiln.tensors import Array
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,39 @@ def _slide(layer: Slide, mover: Mover) -> Kernel:
     return k.finish("slide", "slides its line buffer up")
 
 
+def _rearrange(layer: Rearrange, mover: Mover) -> Kernel:
+    k, left = KernelBuilder(), layer.results[0].count
+    source = Place(k.tensor("input", layer.dtype, layer.count), layer.start)
+    result = Place(k.tensor("output", layer.dtype, left))
+    tables = {id(each): k.constant("offsets", each) for each in layer.parameters}
+
+    def offset(loop: Array, i: Expr) -> Expr:
+        return tables[id(loop)][i] if id(loop) in tables else i * int(loop[1])
+
+    *outer, inner = layer.loops or [np.arange(1)]
+    with contextlib.ExitStack() as nest:
+        for loop in outer:
+            i, left = nest.enter_context(k.loop("i", len(loop))), left // len(loop)
+            source, result = source + offset(loop, i), result + i * left
+        if np.array_equal(inner, np.arange(left)):
+            starts = (int(np.gcd.reduce(each)) for each in outer)
+            _aligned(mover, layer.dtype, left, layer.start, *starts).copy(k, result, source, left)
+        else:
+            for group in k.in_groups("i", left, 4):
+                values = [k.let("x", source[offset(inner, i)]) for i in group]
+                for i, value in zip(group, values, strict=True):
+                    k.put(result + i, value)
+    return k.finish("rearrange", "a strided copy")
+
+
+def _item(layer: Item, mover: Mover) -> Kernel:
+    k, count = KernelBuilder(), layer.results[0].count
+    source, turn = k.tensor("input", layer.dtype, layer.turns * count), k.tensor("turn", "int32", 1)
+    result, start = Place(k.tensor("output", layer.dtype, count)), k.let("start", turn[0] * count)
+    _aligned(mover, layer.dtype, count).copy(k, result, Place(source, start), count)
+    return k.finish("item", "copies one turn's slice")
+
+
 def _pad(layer: Pad, mover: Mover) -> Kernel:
     k = KernelBuilder()
     source = Place(k.tensor("input", layer.dtype, layer.operands[0].count))
@@ -164,6 +200,8 @@ MOVES: dict[type[Layer], Callable[[Any, Mover], Kernel]] = {
     Copy: _copy,
     Excerpt: _excerpt,
     Fill: _fill,
+    Item: _item,
+    Rearrange: _rearrange,
     Relocate: _relocate,
     Pad: _pad,
     Slide: _slide,

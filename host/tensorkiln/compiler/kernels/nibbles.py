@@ -43,7 +43,7 @@ def compressed(parts: Array) -> Array:
 
 def _runs(data: Array) -> list[int]:
     words, stream = data.view("<u4").tolist(), list[int]()
-    is_small = ((data >= -8) & (data <= 7)).reshape(-1, 4).all(axis=1).tolist()
+    is_small = list(map(all, ((data >= -8) & (data <= 7)).reshape(-1, 4).tolist()))
     at, low = 0, 0x0F0F0F0F
     while at < len(words):
         whole, halved = list[int](), list[int]()

@@ -28,6 +28,7 @@ from tensorkiln.support.arithmetic import round_up
 _RAM_WEIGHT = 0.25  # by default, halving all the RAM in use is worth 19% more time
 _RAM_FLOOR = 8192  # bytes that any firmware needs besides
 _ATTEMPTS = 6
+_PRICE_SHARES = 0.25, 1, 8  # of an average step's time, for as many bytes as the peak has
 
 
 @dataclass(frozen=True)
@@ -92,15 +93,22 @@ def _balanced(tradeoffs: Tradeoffs) -> Plan:
 
 
 def _smallest(tradeoffs: Tradeoffs) -> Plan:
-    """Offsets can miss a program's peak, so programs with a slightly higher one may do better."""
+    """Offsets can miss a program's peak. Programs may do better that stay further below it
+    elsewhere, or have a slightly higher one."""
     least = tradeoffs.least_peak()
     found = tradeoffs.fastest(least)
     assert found
     best = Plan.of(found[0], tradeoffs.catalog)
-    for attempt in range(1, _ATTEMPTS if best.arena_bytes > best.lower_bound else 0):
-        found = tradeoffs.fastest(least + (best.arena_bytes - least) * attempt // _ATTEMPTS)
-        assert found
-        best = min(Plan.of(found[0], tradeoffs.catalog), best, key=lambda plan: plan.arena_bytes)
+    price, excess = found[2] / len(found[0].steps or [0]) / max(least, 1), best.arena_bytes - least
+    attempts = [(least, price * share) for share in _PRICE_SHARES]
+    attempts += [(least + excess * attempt // _ATTEMPTS, 0) for attempt in range(1, _ATTEMPTS)]
+    for limit, byte_cycles in attempts:
+        if best.arena_bytes > max(best.lower_bound, limit) and (
+            found := tradeoffs.fastest(limit, byte_cycles)
+        ):
+            best = min(
+                best, Plan.of(found[0], tradeoffs.catalog), key=lambda plan: plan.arena_bytes
+            )
     return best
 
 

@@ -58,11 +58,18 @@ class Tradeoffs:
         if may_stream:
             self._add_streams()
 
-    def fastest(self, limit: float) -> tuple[Program, int, float] | None:
-        """Among those whose peak is within `limit`. Also returns the peak and the cycles."""
+    def fastest(self, limit: float, byte_cycles: float = 0) -> tuple[Program, int, float] | None:
+        """Among those whose peak is within `limit`. Also returns the peak and the cycles.
+
+        `byte_cycles` is a price on each byte in use during each unit, which leaves room to spare.
+        """
         best: list[tuple[float, Choice | None]] = [(0, None)]
-        for choices in self._choices:
-            ways = [(best[c.start][0] + c.cycles, c) for c in choices if c.peak <= limit]
+        for stop, choices in enumerate(self._choices, 1):
+            ways = [
+                (best[c.start][0] + c.cycles + byte_cycles * c.peak * (stop - c.start), c)
+                for c in choices
+                if c.peak <= limit
+            ]
             best.append(min(ways, key=lambda way: way[0], default=(math.inf, None)))
         if best[-1][0] == math.inf:
             return None
@@ -72,7 +79,7 @@ class Tradeoffs:
             index = choice.start
         units = [unit for choice in reversed(chosen) for unit in choice.units]
         peak = max((choice.peak for choice in chosen), default=0)
-        return replace(self._program, units=units), peak, best[-1][0]
+        return replace(self._program, units=units), peak, _cycles(units)
 
     def least_peak(self) -> int:
         peaks = [0]

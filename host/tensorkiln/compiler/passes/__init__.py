@@ -10,14 +10,17 @@ from functools import partial
 from tensorkiln.compiler.ir.graph import Graph, Model
 from tensorkiln.compiler.passes.constant_filters import simplify_constant_filters
 from tensorkiln.compiler.passes.dead_channels import remove_dead_channels
+from tensorkiln.compiler.passes.ends import with_quantized_ends
 from tensorkiln.compiler.passes.epilogues import fuse_epilogues
-from tensorkiln.compiler.passes.float_formulas import fuse_float_formulas
+from tensorkiln.compiler.passes.float_formulas import lower_float_formulas
 from tensorkiln.compiler.passes.frames import loop_over_frames
+from tensorkiln.compiler.passes.fusion import fuse_elementwise
 from tensorkiln.compiler.passes.layout import choose_layouts
 from tensorkiln.compiler.passes.lowering import lower_arithmetic, lower_structure
 from tensorkiln.compiler.passes.padding import fold_padding
 from tensorkiln.compiler.passes.phases import split_into_phases
 from tensorkiln.compiler.passes.quantization import absorb_conversions
+from tensorkiln.compiler.passes.rearrangements import join_moves
 from tensorkiln.compiler.passes.tables import tabulate
 from tensorkiln.compiler.passes.tvm_fusion import fuse_with_tvm
 from tensorkiln.compiler.passes.weights import store_weights
@@ -26,6 +29,8 @@ from tensorkiln.options import Options
 
 def optimize(model: Model, options: Options) -> Model:
     """Afterwards every node is a layer."""
+    if options.quantized_io:
+        model = with_quantized_ends(model)
     return replace(model, graph=_optimized(options, model.graph))
 
 
@@ -42,7 +47,9 @@ def _optimized(options: Options, graph: Graph) -> Graph:
         fold_padding,
         simplify_constant_filters,
         remove_dead_channels,
-        fuse_float_formulas,
+        join_moves,
+        lower_float_formulas,
+        fuse_elementwise,
         fuse_with_tvm,
         partial(store_weights, dtype=options.weights),
     ]

@@ -1,4 +1,4 @@
-"""Neighbouring float operators on single values become one Elementwise layer, which can stream.
+"""Float operators on single values become Elementwise layers, which can stream.
 
 Those beside any other operator are left for TVM to fuse with that.
 """
@@ -6,14 +6,14 @@ Those beside any other operator are left for TVM to fuse with that.
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from tvm import tirx
 
-from tensorkiln.compiler.ir.formula import FormulaBuilder, clamp
+from tensorkiln.compiler.ir.formula import FormulaBuilder, Recipe, clamp
 from tensorkiln.compiler.ir.graph import Expr, Graph, Node, Tensor
 from tensorkiln.compiler.ir.layers import Elementwise, Layer
 from tensorkiln.compiler.ir.operators import Pointwise
+from tensorkiln.compiler.passes.lowering.formulas import nearest_even
 
 
 def _number(value: float) -> Expr:
@@ -28,11 +28,27 @@ def _below_zero(x: Expr, value: Expr) -> Expr:
     return tirx.Select(x < 0, value, x)
 
 
-_EXP, _ERF, _SQRT = map(_library, ("exp", "erf", "sqrt"))
+def _gelu_by_tanh(x: Expr) -> Expr:
+    inner = (x * x * _number(0.044715) + 1) * x * _number(math.sqrt(2 / math.pi))
+    return x * (_TANH(inner) * 0.5 + 0.5)
+
+
+def _dynamic_quantize(m: FormulaBuilder, x: Expr, scale: Expr, zero_point: Expr) -> Expr:
+    return clamp(nearest_even(m, tirx.Div(x, scale)) + zero_point, 0, 255)
+
+
+_EXP, _ERF, _SQRT, _TANH = map(_library, ("exp", "erf", "sqrt", "tanh"))
+_CASTS = ("int8", "uint8", "int16", "uint16", "int32")
+_POWERS: dict[float | None, Callable[[Expr], Expr]] = {2: lambda x: x * x, 3: lambda x: x * x * x}
+_CONVERSIONS: dict[str, Recipe] = {
+    "centre": lambda _, code, zero_point: code - zero_point,
+    "dynamic_quantize": _dynamic_quantize,
+}
 # TIR's constructors, since its operators fold x * 0 and the like, which is false for floats.
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "abs": _library("fabs"),
     "add": tirx.Add,
+    "cast": lambda x, dtype: x.astype(dtype),
     "clip": lambda x: x,
     "divide": tirx.Div,
     "elu": lambda x: _below_zero(x, _EXP(x) - 1),
@@ -43,6 +59,8 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "multiply": tirx.Mul,
     "negative": lambda x: x * _number(-1),
     "nn.gelu": lambda x: x * (_ERF(x * _number(math.sqrt(0.5))) * 0.5 + 0.5),
+    "nn.gelu_tanh": _gelu_by_tanh,
+    "nn.silu": lambda x: x / (1 + _EXP(x * _number(-1))),
     "prelu": lambda x, slope: _below_zero(x, tirx.Mul(x, slope)),
     "rsqrt": lambda x: 1 / _SQRT(x),
     "sigmoid": lambda x: 1 / (1 + _EXP(x * _number(-1))),
@@ -53,51 +71,63 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
 }
 
 
-def fuse_float_formulas(graph: Graph) -> Graph:
-    readers, ours = graph.readers(), _apart_from_other_operators(graph)
-    roots: dict[Node, Node] = {}  # the last node of each one's group
-    groups: dict[Node, list[Node]] = {}
-    for node in (each for each in reversed(graph.nodes) if each in ours):
-        root, *others = {reader and roots.get(reader) for reader in readers[node.result]}
-        joins = root and not others and root.result.shape == node.result.shape
-        roots[node] = root = root if root and joins else node
-        groups.setdefault(root, []).insert(0, node)
-    kept = (node for node in graph.nodes if roots.get(node, node) is node)
-    return replace(graph, nodes=[_as_layer(groups[n]) if n in groups else n for n in kept])
+def lower_float_formulas(graph: Graph) -> Graph:
+    ours = _apart_from_other_operators(graph)
+    return replace(graph, nodes=[_as_layer(n) if n in ours else n for n in graph.nodes])
 
 
 def _has_formula(node: Node) -> bool:
-    are_float = all(each.dtype == "float32" and each.count for each in node.inputs + node.outputs)
-    is_listed = isinstance(node.operation, Pointwise) and node.operation.function in _FUNCTIONS
-    return are_float and is_listed and any(each.data is None for each in node.inputs)
+    if not isinstance(node.operation, Pointwise) or all(t.data is not None for t in node.inputs):
+        return False
+    function, tensors = node.operation.function, node.inputs + node.outputs
+    if function == "cast":
+        is_listed = node.result.dtype == "float32" and node.source.dtype in _CASTS
+    elif function == "power":
+        is_listed = node.result.dtype == "float32" and _scalar(node.inputs[1]) in _POWERS
+    else:
+        are_float = all(each.dtype == "float32" for each in tensors)
+        is_listed = function in _CONVERSIONS or (are_float and function in _FUNCTIONS)
+    return is_listed and all(each.count for each in tensors)
+
+
+def _scalar(tensor: Tensor) -> float | None:
+    return float(tensor.known.item()) if tensor.data is not None and tensor.count == 1 else None
 
 
 def _apart_from_other_operators(graph: Graph) -> set[Node]:
+    """An operand that is broadcast is no reason: fusing would compute it again and again."""
     producers, readers = graph.producers(), graph.readers()
     ours = set(filter(_has_formula, graph.nodes))
     others = [n for n in graph.nodes if n not in ours and not isinstance(n.operation, Layer)]
     while others:
         node = others.pop()
-        around = [*map(producers.get, node.inputs), *(r for t in node.outputs for r in readers[t])]
-        others += (taken := ours.intersection(around))
+        after = (
+            r
+            for t in node.outputs
+            for r in readers[t]
+            if r in ours and r and r.result.count == t.count
+        )
+        others += (taken := ours.intersection([*map(producers.get, node.inputs), *after]))
         ours -= taken
     return ours
 
 
-def _as_layer(nodes: list[Node]) -> Node:
-    made = {node.result for node in nodes}
-    outer = dict.fromkeys(each for node in nodes for each in node.inputs if each not in made)
-    scalars = {t: _number(t.known.item()) for t in outer if t.data is not None and t.count == 1}
-    inputs = tuple(each for each in outer if each not in scalars)
+def _as_layer(node: Node) -> Node:
+    operator, function = node.operation, node.operation.function
+    scalars = {t: _number(x) for t in node.inputs if (x := _scalar(t)) is not None and t.is_float}
+    inputs = tuple(dict.fromkeys(each for each in node.inputs if each not in scalars))
 
     def recipe(m: FormulaBuilder, *operands: Expr) -> Expr:
-        values: dict[Tensor, Any] = scalars | dict(zip(inputs, operands, strict=True))
-        for node in nodes:
-            operator, arguments = node.operation, map(values.get, node.inputs)
-            value = m.let("value", _FUNCTIONS[operator.function](*arguments, *operator.parameters))
-            values[node.result] = m.let("value", clamp(value, *operator.limits))
-        return values[nodes[-1].result]
+        values = scalars | dict(zip(inputs, operands, strict=True))
+        arguments = [values[each] for each in node.inputs]
+        if function in _CONVERSIONS:
+            return _CONVERSIONS[function](m, *arguments)
+        if function == "power":
+            value = _POWERS[node.inputs[1].known.item()](arguments[0])
+        else:
+            value = _FUNCTIONS[function](*arguments, *operator.parameters)
+        return clamp(m.let("value", value), *operator.limits)
 
-    origins = tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))
-    name = "_".join(origin.operator.lower() for origin in origins[:3])
-    return Node(Elementwise.of(name, recipe, inputs, "float32"), inputs, nodes[-1].outputs, origins)
+    name = "_".join(origin.operator.lower() for origin in node.origins[:3])
+    layer = Elementwise.of(name, recipe, inputs, node.result.dtype)
+    return replace(node, operation=layer, inputs=inputs)

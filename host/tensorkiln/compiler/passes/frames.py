@@ -7,11 +7,10 @@ Fourier transform that treat each frame by itself become a loop, which keeps onl
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from tensorkiln.compiler.ir import operators
-from tensorkiln.compiler.ir.builder import Builder, rewritten
+from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import Graph, Node, Tensor
 from tensorkiln.compiler.ir.signal_layers import Excerpt
 from tensorkiln.compiler.ir.signals import Fourier, Frames, Mirror
@@ -57,27 +56,10 @@ class _Region:
 
 def loop_over_frames(graph: Graph) -> Graph:
     spectra = [node.result for node in graph.nodes if isinstance(node.operation, Fourier)]
-    graph = rewritten(graph, partial(_filters_on_the_right, bool(spectra)))
     for result in spectra:
         if region := next(_regions(graph, result), None):
             graph = _looped(graph, region)
     return graph
-
-
-def _filters_on_the_right(has_spectra: bool, builder: Builder, node: Node) -> list[Tensor] | None:
-    """PyTorch's spectrograms have time last, so a mel matrix multiplies them from the left."""
-    if not isinstance(node.operation, operators.MatMul):
-        return None
-    weights, columns = node.inputs
-    are_float = all(each.dtype == "float32" for each in (*node.inputs, node.result))
-    is_dense = weights.data is not None and len(weights.shape) == 2 <= len(columns.shape)
-    if not (are_float and is_dense and (has_spectra or is_banded(weights))):
-        return None
-    *batch, row, column = range(len(columns.shape))
-    rows = builder.transpose(columns, order := [*batch, column, row])
-    result = node.result.like((*rows.shape[:-1], weights.shape[0]))
-    dense = operators.Dense(limits=node.operation.limits)
-    return [builder.transpose(builder.add(dense, [rows, weights], result), order)]
 
 
 def _varying(node: Node) -> list[Tensor]:

@@ -18,6 +18,7 @@ from tensorkiln.tensors import Array
 
 _LEAST_ELEMENTS = 256  # below which the table is not worth its flash
 _LEAST_OPERATIONS = 4
+_MANY_CALLS = 8  # whose code is longer than the table
 _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     tirx.Add: operator.add,
     tirx.Sub: operator.sub,
@@ -31,6 +32,17 @@ _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     tirx.RShift: operator.rshift,
     tirx.LShift: operator.lshift,
     tirx.BitwiseAnd: operator.and_,
+}
+
+
+def _rescaled(total: Array, bias: Array, multiplier: Array, shift: Array) -> Any:
+    scaled = (total + bias << np.maximum(shift, 0)).astype(np.int32).astype(np.int64)
+    return shift_rounded(multiply_q31(scaled, multiplier), np.maximum(-shift, 0))
+
+
+_CALLS: dict[str, Callable[..., Any]] = {
+    "headroom": lambda positive: 31 - np.frexp(positive)[1],
+    "rescale": _rescaled,
 }
 
 
@@ -49,16 +61,18 @@ def tabulate(graph: Graph) -> Graph:
         if len(roots) != 1 or (root := roots.pop()).dtype != "int8" or root.data is not None:
             continue
         operands = [sources[t][1] if t in sources else t.known.ravel() for t in node.inputs]
-        is_broadcast = any(each.count not in (1, node.result.count) for each in node.inputs)
-        values = None if is_broadcast else _evaluated(layer.formula, operands)
-        if values is None or root.count != node.result.count or root.count < _LEAST_ELEMENTS:
+        operations, calls = layer.formula.operations()
+        is_broadcast = any(
+            each.count not in (1, node.result.count) for each in (root, *node.inputs)
+        )
+        is_small = root.count < _LEAST_ELEMENTS and calls < _MANY_CALLS
+        if is_broadcast or is_small or (values := _evaluated(layer.formula, operands)) is None:
             continue
         inner = (
             o for t, (_, _, origins) in sources.items() if len(readers[t]) == 1 for o in origins
         )
         origins = tuple(dict.fromkeys([*inner, *node.origins]))
         known[node.result] = root, values, origins
-        operations, calls = layer.formula.operations()
         if list(sources) != [root] or calls or operations > _LEAST_OPERATIONS:
             recipe = formulas.table(values.astype(np.int8))
             table = Elementwise.of("lookup", recipe, (root.like(node.result.shape),), "int8")
@@ -83,10 +97,8 @@ def _evaluated(formula: Formula, operands: list[Array]) -> Array | None:
             result = np.where(*map(value_of, (node.condition, node.true_value, node.false_value)))
         elif isinstance(node, tvm.ir.TensorLoad):
             result = values[node.source][value_of(node.indices[0])]
-        elif isinstance(node, tvm.ir.Call) and getattr(node.args[0], "value", "") == "rescale":
-            total, _, multiplier, shift = map(value_of, node.args[1:])
-            scaled = (total << max(shift, 0)).astype(np.int32).astype(np.int64)
-            result = shift_rounded(multiply_q31(scaled, multiplier), max(-shift, 0))
+        elif isinstance(node, tvm.ir.Call):
+            result = _CALLS[getattr(node.args[0], "value", "")](*map(value_of, node.args[1:]))
         else:
             result = _BINARY[type(node)](value_of(node.a), value_of(node.b))
         return np.asarray(result).astype(str(node.ty)).astype(np.int64)

@@ -80,17 +80,47 @@ def _dequantize(call: Call) -> Tensor | None:
 
 def _dynamic_quantize(call: Call) -> list[Tensor]:
     """Over the range of the data and 0. Where that is empty the scale is 1, as in ONNX Runtime."""
+    source = call.inputs[0]
+    maker = next((n.operation for n in reversed(call.builder.nodes) if source in n.outputs), None)
+    follows_relu = isinstance(maker, operators.Operator) and maker.limits[0] >= 0
 
     def compute(x: Any) -> list[Any]:
         op, (zero, one, top) = relax.op, (relax.const(n, "float32") for n in (0, 1, 255))
         emitted = relax.BlockBuilder.current().emit
-        low, high = emitted(op.minimum(op.min(x), zero)), emitted(op.maximum(op.max(x), zero))
+        low = zero if follows_relu else emitted(op.minimum(op.min(x), zero))
+        high = emitted(op.maximum(op.max(x), zero))
         scale = emitted(op.where(op.equal(low, high), one, (high - low) / top))
-        offset = emitted(op.round(op.clip(op.negative(low / scale), 0, 255)))
-        codes = op.clip(op.round(x / scale) + offset, 0, 255)
-        return [op.astype(codes, "uint8"), scale, op.astype(offset, "uint8")]
+        return [scale, op.astype(op.round(op.clip(op.negative(low / scale), 0, 255)), "uint8")]
 
-    return list(emit(call.builder, compute, call.inputs[0]))
+    settings = emit(call.builder, compute, source)
+    quantize, codes = operators.Pointwise("dynamic_quantize"), Tensor("uint8", source.shape)
+    return [call.builder.add(quantize, [source, *settings], codes), *settings]
+
+
+def _centred(call: Call, index: int, shape: Sequence[int]) -> Tensor:
+    """An input of ConvInteger or MatMulInteger less its zero point, which broadcasts in `shape`."""
+    codes = call.builder.codes(call.inputs[index])
+    zero = call.builder.codes(call.given(index + 2) or Tensor.constant(np.zeros((), codes.dtype)))
+    zero = call.builder.reshape(zero, shape if zero.count > 1 else ())
+    if codes.data is not None and zero.data is not None:
+        return Tensor.constant(codes.data.astype(np.int16) - zero.data)
+    centre = operators.Pointwise("centre")
+    return call.builder.add(centre, [codes, zero], Tensor("int16", codes.shape))
+
+
+def _conv_integer(call: Call) -> Tensor | None:
+    filters, *others = call.inputs[1].shape
+    sides = [_centred(call, 0, ()), _centred(call, 1, (filters, *[1] * len(others)))]
+    return _conv(replace(call, inputs=sides))
+
+
+def _matmul_integer(call: Call) -> Tensor | None:
+    (source, weights), zero = call.inputs[:2], call.given(2)
+    if len(weights.shape) != 2 or weights.data is None or (zero and zero.count > 1):
+        return None
+    rows = call.builder.transpose(_centred(call, 1, weights.shape[1:]), (1, 0))
+    result = Tensor("int32", (*source.shape[:-1], weights.shape[1]))
+    return call.builder.add(operators.Dense(), [_centred(call, 0, ()), rows], result)
 
 
 def _axes(call: Call, taps: Sequence[int]) -> list[tuple[Axis, int]]:
@@ -126,7 +156,8 @@ def _on_image(
     filters = others[0].shape[0] if others else channels
     operator = make(Window(batch, rows, columns, channels), channels_first=True)
     image = builder.reshape(source, (batch, channels, *[1, *sizes][-2:]))
-    result = Tensor(source.dtype, (batch, filters, rows.outputs, columns.outputs))
+    dtype = "int32" if others and source.dtype == "int16" else source.dtype
+    result = Tensor(dtype, (batch, filters, rows.outputs, columns.outputs))
     result = builder.on_codes(operator, [image, *others], result)
     return builder.reshape(result, (batch, filters, *(axis.outputs for axis in axes)))
 
@@ -176,23 +207,19 @@ def _pool(reduction: Literal["average", "max"], call: Call) -> Tensor | None:
 
 
 def _clip(call: Call) -> Tensor | None:
-    source = call.inputs[0]
-    if source.dtype != "float32" or not call.has_constant_settings:
+    """PyTorch clips codes to train with fewer bits. That is a clip of the values they stand for."""
+    source, builder = call.inputs[0], call.builder
+    if not (source.dtype == "float32" or source.quantization) or not call.has_constant_settings:
         return None
     low, high = (
         given.known.item() if (given := call.given(index)) else call.attributes.get(name, default)
         for index, name, default in ((1, "min", -math.inf), (2, "max", math.inf))
     )
+    if source.quantization:
+        low, high = ((code - source.zero_point) * source.scale for code in (low, high))
+    real = builder.convert(source, Tensor("float32", ()))
     clip = operators.Pointwise("clip", limits=(min(low, high), high))
-    return call.builder.add(clip, [source], source.like())
-
-
-def _cast(call: Call) -> Tensor | None:
-    """For our own expansions, where the value `fits`. TVM's cast is slow, since it wraps."""
-    if not call.attributes.get("fits"):
-        return None
-    result = Tensor("int32", call.inputs[0].shape)
-    return call.builder.on_codes(operators.Pointwise("cast", ("int32",)), call.inputs, result)
+    return builder.convert(builder.add(clip, [real], real.like()), source)
 
 
 def _prelu(call: Call) -> Tensor:
@@ -224,6 +251,18 @@ def _pad(call: Call) -> Tensor | None:
         return _mirrored_signal(call.builder, source, widths)
     value = fill.item() if fill is not None and fill.size else get("value", 0)
     return call.builder.pad(source, widths.tolist(), value)
+
+
+def _tile(call: Call) -> Tensor | None:
+    source, repeats = call.inputs[:2]
+    if (
+        repeats.data is None
+        or repeats.count != len(source.shape)
+        or repeats.data.min(initial=1) < 1
+    ):
+        return None
+    sizes = zip(source.shape, repeats.data.tolist(), strict=True)
+    return call.builder.tile(source, [size * times for size, times in sizes])
 
 
 def _transpose(call: Call) -> Tensor:
@@ -273,16 +312,18 @@ KEEPING_STORAGE: dict[str, Callable[[Call], Any]] = {
 }
 CONVERTERS: dict[str, Callable[[Call], Any]] = {
     "AveragePool": partial(_pool, "average"),
-    "Cast": _cast,
     "Clip": _clip,
     "Conv": _conv,
+    "ConvInteger": _conv_integer,
     "ConvTranspose": _conv_transpose,
     "CumSum": _cumsum,
     "DynamicQuantizeLinear": _dynamic_quantize,
+    "MatMulInteger": _matmul_integer,
     "MaxPool": partial(_pool, "max"),
     "Pad": _pad,
     "PRelu": _prelu,
     "QuantizeLinear": _quantize,
     "ScatterND": _scatter,
+    "Tile": _tile,
     "TopK": _top,
 }

@@ -72,18 +72,6 @@ def _conv(s: Expansion) -> str:
     return s.quantized(s("Conv", s.real(0), s.real(3, 0), *s.real_bias(8), **s.attributes), 6)
 
 
-def _conv_integer(s: Expansion) -> str:
-    """In float, whose sums are exact up to 2**24."""
-    x, weights, x_zero, weight_zero = s.inputs[:4]
-    image, one = s("Cast", x, to=onnx.TensorProto.FLOAT), s.constant(1)
-    if x_zero:
-        image = s("Sub", image, s("Cast", x_zero, to=onnx.TensorProto.FLOAT))
-    if weight_zero:
-        one = s("Expand", one, s("Shape", weight_zero))
-    filters = s("DequantizeLinear", weights, one, weight_zero, axis=0)
-    return s("Cast", s("Conv", image, filters, **s.attributes), to=onnx.TensorProto.INT32, fits=1)
-
-
 def _gemm(s: Expansion) -> str:
     weights = s.real(3, axis=0 if s.attributes.get("transB") else 1)
     alpha = s.attributes.get("alpha", 1.0)  # it scales the bias too
@@ -154,7 +142,6 @@ EXPANSIONS: dict[str, Callable[[Expansion], str]] = {
     "LpNormalization": _lp_normalization,
     "Normalizer": _normalizer,
     "Scaler": _scaler,
-    "ConvInteger": _conv_integer,
     "QGemm": _gemm,
     "QLinearAdd": _binary("Add"),
     "QLinearConcat": _concat,
@@ -202,6 +189,36 @@ def _batch_norm(s: Expansion) -> str:
     return s("Add", s("Mul", x, s("Reshape", scale, shape)), shift)
 
 
+def _standardized(s: Expansion, x: str, axes: Sequence[int], is_centred: bool = True) -> str:
+    """The root and the division are done once for each row, which TVM would not see to."""
+    along = s.constant(axes, np.int64)
+    centred = s("Sub", x, s("ReduceMean", x, along)) if is_centred else x
+    variance = s("ReduceMean", s("Mul", centred, centred), along)
+    root = s("Sqrt", s("Add", variance, s.constant(s.attributes.get("epsilon", 1e-5))))
+    return s("Mul", centred, s("Div", s.constant(1), root))
+
+
+def _layer_norm(is_centred: bool, s: Expansion) -> str:
+    (x, gain, offset), rank = s.inputs[:3], s.rank_of(s.inputs[0])
+    axes = range(rank)[range(rank)[s.attributes.get("axis", -1)] :]
+    scaled = s("Mul", _standardized(s, x, axes, is_centred), gain)
+    return s("Add", scaled, offset) if offset else scaled
+
+
+def _instance_norm(s: Expansion) -> str:
+    (x, *by_channel), rank = s.inputs[:3], s.rank_of(s.inputs[0])
+    shape = s.constant([-1, *[1] * (rank - 2)], np.int64)
+    gain, offset = (s("Reshape", each, shape) for each in by_channel)
+    return s("Add", s("Mul", _standardized(s, x, range(2, rank)), gain), offset)
+
+
+_NORMALIZATIONS: dict[str, Callable[[Expansion], str]] = {
+    "InstanceNormalization": _instance_norm,
+    "LayerNormalization": partial(_layer_norm, True),
+    "RMSNormalization": partial(_layer_norm, False),
+}
+
+
 def _global(operator: str, s: Expansion) -> str:
     return s(operator, s.inputs[0], s.constant(range(2, s.rank_of(s.inputs[0])), np.int64))
 
@@ -224,6 +241,9 @@ def expansion_of_form(
         return partial(_same_max_pool, inputs[0].shape[2:]) if len(node.output) == 1 else None
     if node.op_type == "BatchNormalization" and not attributes_of(node).get("training_mode"):
         return _batch_norm if len(node.output) == 1 else None
+    if node.op_type in _NORMALIZATIONS and len(node.output) == 1:
+        are_float = all(each is None or each.dtype == "float32" for each in inputs)
+        return _NORMALIZATIONS[node.op_type] if are_float else None
     if node.op_type == "Pow":
         base, exponent = (each.dtype for each in inputs)
         return _mixed_power if "float" in base and base != exponent else None

@@ -1,6 +1,6 @@
 """LSTM, GRU and RNN, each as a loop over time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,18 +21,19 @@ _ACTIVATIONS = {b"relu": relax.op.nn.relu, b"sigmoid": relax.op.sigmoid, b"tanh"
 class _Direction:
     """One direction's share of the node's inputs, by gate."""
 
-    forward: list[Expr]
     recurrent: list[Expr]
-    biases: list[Expr]  # those of the input, then those of the state
+    biases: list[Expr]  # of the state
     peepholes: list[Expr]
     activations: list[Callable[[Expr], Expr]]
     attributes: dict[str, Any]
 
     def from_input(self, gate: int, x: Expr) -> Expr:
-        return relax.op.matmul(x, self.forward[gate]) + self.biases[gate]
+        """`x` holds the input's products with the weights of all gates."""
+        units = int(x.ty.shape[1]) // len(self.recurrent)
+        return relax.op.strided_slice(x, [1], [gate * units], [(gate + 1) * units])
 
     def from_state(self, gate: int, h: Expr) -> Expr:
-        return relax.op.matmul(h, self.recurrent[gate]) + self.biases[len(self.forward) + gate]
+        return relax.op.matmul(h, self.recurrent[gate]) + self.biases[gate]
 
     def activate(self, which: int, value: Expr) -> Expr:
         clip = self.attributes.get("clip")
@@ -118,21 +119,31 @@ def _run(
     activations = [_ACTIVATIONS[name] for name in names[index * len(defaults) :]]
     _, forward, recurrent, bias, *_, peepholes = inputs
     bias = bias or Tensor.constant(np.zeros((2, 2 * forward.shape[1]), x.dtype))
-    parts = [(forward, gates), (recurrent, gates), (bias, 2 * gates), (peepholes, 3)]
-    groups = [_by_gate(builder, value, index, count) if value else [] for value, count in parts]
+    parts = [(forward, 1), (recurrent, gates), (bias, 2 * gates), (peepholes, 3)]
+    w, r, b, p = (_by_gate(builder, value, index, n) if value else [] for value, n in parts)
+    groups = [[*w, builder.concatenate(b[:gates], 0)], r, b[gates:], p]
     computed = [value for group in groups for value in group if value.data is None]
 
-    def in_relax(values: list[Expr], w: Any, r: Any, b: Any, p: Any) -> list[Expr]:
-        return cell(_Direction(w, r, b, p, activations, attributes), *values)
+    def inside(passed: Sequence[Tensor]) -> list[list[Tensor]]:
+        """The groups, as a loop's body knows them."""
+        given = iter(passed)
+        return [[next(given) if v.data is None else v for v in group] for group in groups]
+
+    def project(inner: Builder, rows: Tensor, *passed: Tensor) -> Any:
+        return emit(inner, lambda x, w, b: relax.op.matmul(x, w) + b, rows, *inside(passed)[0])
+
+    def in_relax(values: list[Expr], r: Any, b: Any, p: Any) -> list[Expr]:
+        return cell(_Direction(r, b, p, activations, attributes), *values)
 
     def step(inner: Builder, *values: Tensor) -> Any:
-        passed = iter(values[1 + len(states) :])
-        own = ([next(passed) if v.data is None else v for v in group] for group in groups)
-        return emit(inner, in_relax, list(values[: 1 + len(states)]), *own)
+        count = 1 + len(states)
+        return emit(inner, in_relax, list(values[:count]), *inside(values[count:])[1:])
 
     is_reversed = index == 1 or attributes.get("direction") == b"reverse"
     order = range(x.shape[0])[:: -1 if is_reversed else 1]
-    sequence, *finals = over_time(builder, builder.along(x, 0, order), 0, states, step, computed)
+    sequence, *finals = over_time(
+        builder, builder.along(x, 0, order), 0, states, project, step, computed
+    )
     return [builder.along(sequence, 0, order), *finals]
 
 

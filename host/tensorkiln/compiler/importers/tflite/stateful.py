@@ -69,27 +69,32 @@ def _lstm(scope: Scope, op: FileOperator) -> Tensor:
         lstm = operators.Lstm(time_axis, clip, arithmetic="tflite")
         builder.add(lstm, [source, hidden, cell, *weights], *results)
     else:
-        results = over_time(builder, source, time_axis, [hidden, cell], _float_step(weights, clip))
+        results = over_time(
+            builder, source, time_axis, [hidden, cell], *_float_steps(weights, clip)
+        )
     for state, value in zip(op.inputs[-2:], results[1:], strict=True):
         scope.write(state.index, state, value)
     return results[0]
 
 
-def _float_step(weights: list[Tensor], clip: float) -> Any:
+def _float_steps(weights: list[Tensor], clip: float) -> tuple[Any, Any]:
     forward, recurrent, bias = (
         moved(lambda *gates: np.concatenate(gates).T, *weights[at : at + 4]) for at in (0, 4, 8)
     )
     op = relax.op
 
-    def step(x: Expr, hidden: Expr, cell: Expr, w: Expr, r: Expr, b: Expr) -> list[Expr]:
+    def step(x: Expr, hidden: Expr, cell: Expr, r: Expr) -> list[Expr]:
         emitted = relax.BlockBuilder.current().emit
-        gates = emitted(op.split(op.matmul(x, w) + b + op.matmul(hidden, r), 4, axis=1))
+        gates = emitted(op.split(x + op.matmul(hidden, r), 4, axis=1))
         admit, keep, news, show = (gates[index] for index in range(4))
         cell = op.sigmoid(keep) * cell + op.sigmoid(admit) * op.tanh(news)
         cell = emitted(op.clip(cell, -clip, clip) if clip else cell)
         return [op.sigmoid(show) * op.tanh(cell), cell]
 
-    return lambda builder, *values: emit(builder, step, *values, forward, recurrent, bias)
+    return (
+        lambda builder, x: emit(builder, lambda x, w, b: op.matmul(x, w) + b, x, forward, bias),
+        lambda builder, *values: emit(builder, step, *values, recurrent),
+    )
 
 
 def _svdf(scope: Scope, op: FileOperator) -> Tensor:

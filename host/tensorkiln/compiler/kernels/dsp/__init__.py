@@ -1,6 +1,7 @@
 """Kernels for Arm cores with the DSP extension, built on SMLAD's two multiply-adds a cycle."""
 
 from tensorkiln.compiler.ir.layers import Conv, FloatConv, Pool
+from tensorkiln.compiler.ir.matrix_layers import Product
 from tensorkiln.compiler.kernels.dsp import floats, sums, tile
 from tensorkiln.compiler.kernels.dsp.channelwise import channelwise
 from tensorkiln.compiler.kernels.dsp.depthwise import depthwise
@@ -9,12 +10,14 @@ from tensorkiln.compiler.kernels.dsp.winograd import winograd
 from tensorkiln.compiler.kernels.family import Family
 from tensorkiln.compiler.kernels.nests import tiled
 from tensorkiln.compiler.kernels.portable.pool import lane_pool
+from tensorkiln.compiler.kernels.products import on_tiles
 from tensorkiln.compiler.kernels.scalar import THUMB2
 
 DSP = Family(
     {
         Conv: [depthwise, channelwise, winograd, tiled(tile.tiles), tiled(sums.tiles)],
         FloatConv: [tiled(floats.tiles)],
+        Product: [on_tiles("int8", sums.tiles), on_tiles("float32", floats.tiles)],
         Pool: [lane_pool("max", 4, LARGEST), lane_pool("average", 4, SUMS)],
     },
     fallback=THUMB2,

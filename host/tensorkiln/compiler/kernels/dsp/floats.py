@@ -8,18 +8,20 @@ from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import FloatConv
 from tensorkiln.compiler.kernels.assembly import CFallback, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.compact import WIDENERS
 from tensorkiln.compiler.kernels.movers import BlockMover
 from tensorkiln.compiler.kernels.patches import Patches
 from tensorkiln.compiler.kernels.portable.conv import SummingTile
-from tensorkiln.compiler.kernels.tiling import Tile, split_loop
+from tensorkiln.compiler.kernels.tiling import split_loop
 from tensorkiln.hardware import Hardware
 
 _UNROLL = 176
 _WEIGHTS, _SUMS, _BLOCKS, _COUNTER = "r1", "r2", "r3", "lr"
+_LOAD_CYCLES = {"float32": 1, "float16": 1.5, "bfloat16": 3, "int8": 3.5}  # for each weight
 
 
-def tiles(layer: FloatConv, hardware: Hardware) -> Iterator[Tile]:
-    if layer.weights.dtype == np.float32 and hardware.fpu:
+def tiles(layer: FloatConv, hardware: Hardware) -> Iterator[SummingTile]:
+    if hardware.fpu:
         for pixels, block in (
             (4, 4),
             (5, 4),
@@ -31,8 +33,9 @@ def tiles(layer: FloatConv, hardware: Hardware) -> Iterator[Tile]:
             (4, 1),
             (1, 2),
         ):
-            patches = Patches(layer, pixels, BlockMover())
-            yield (_FusedTile if hardware.dual_issue else _ScalarTile)(patches, block, _UNROLL)
+            if block % 2 == 0 or layer.weights.dtype == np.float32:  # others come in pairs
+                patches = Patches(layer, pixels, BlockMover())
+                yield (_FusedTile if hardware.dual_issue else _ScalarTile)(patches, block, _UNROLL)
 
 
 class FloatTile(SummingTile):
@@ -40,6 +43,10 @@ class FloatTile(SummingTile):
 
     condition: str
     step_length: int
+
+    @property
+    def stored(self) -> str:
+        return str(self.layer.weights.dtype.name)
 
     def emit_step(self, asm: Thumb2, patches: list[str], offset: int, is_first: bool) -> None:
         """The weights' pointer moves on, and `offset` counts from those of the patches."""
@@ -81,23 +88,28 @@ class FloatTile(SummingTile):
         routine = asm.routine(
             "sums",
             f"Blocks of {self.block} filters over {self.pixels} patch(es) of {length} floats.",
-            ["const float *patches", "const float *weights", "float *sums", "int32_t blocks"],
-            CFallback(self.condition, self._in_c()),
+            ["const float *patches", "const void *weights", "float *sums", "int32_t blocks"],
+            self._in_c(),
         )
         k.call(routine, patches.pointer(), weights.pointer(), sums.pointer(), blocks)
 
-    def _in_c(self) -> str:
+    def _in_c(self) -> CFallback:
         length, block, pixels = self.patches.length, self.block, self.pixels
-        return f"""\
+        widener, weight = WIDENERS.get(self.stored), f"first[j * {block}]"
+        weight = f"${widener.name}({weight})" if widener else weight
+        c_type = {"float32": "float", "int8": "int8_t"}.get(self.stored, "uint16_t")
+        body = f"""\
 for (int32_t i = 0; i < blocks * {block * pixels}; i++) {{
     const int32_t filter = i / {pixels}, pixel = i % {pixels};
-    const float *first = weights + filter / {block} * {block * length} + filter % {block};
+    const {c_type} *first = weights;
+    first += filter / {block} * {block * length} + filter % {block};
     float sum = 0;
     for (int32_t j = 0; j < {length}; j++) {{
-        sum += patches[pixel * {length} + j] * first[j * {block}];
+        sum += patches[pixel * {length} + j] * {weight};
     }}
     sums[filter * {self.sum_index(1, 0)} + pixel * {self.sum_index(0, 1)}] = sum;
 }}"""
+        return CFallback(self.condition, body, (widener,) if widener else ())
 
 
 class _ScalarTile(FloatTile):
@@ -108,15 +120,38 @@ class _ScalarTile(FloatTile):
 
     def __init__(self, patches: Patches, block: int, unroll: int) -> None:
         super().__init__(patches, block, unroll)
-        self.step_length = 1 + self.pixels + block + 2 * self.pixels * block
+        self.step_length = (
+            1 + self.pixels + round(_LOAD_CYCLES[self.stored] * block) + 2 * self.pixels * block
+        )
 
     def emit_step(self, asm: Thumb2, patches: list[str], offset: int, is_first: bool) -> None:
         count = self.pixels * self.block
         first_input = count + self.block
-        asm(f"vldm {_WEIGHTS}!, {{{_span(count, self.block)}}}")
+        self._load_weights(asm, range(count, first_input))
         for pixel, patch in enumerate(patches):
             asm(f"vldr s{first_input + pixel}, [{patch}, #{offset}]")
         self.emit_products(asm, is_first)
+
+    def _load_weights(self, asm: Thumb2, registers: range) -> None:
+        if self.stored == "float32":
+            asm(f"vldm {_WEIGHTS}!, {{{_span(registers[0], self.block)}}}")
+        elif self.stored == "float16":  # they arrive in the upper half of their registers
+            packed = registers[self.block // 2 :]
+            asm(f"vldm {_WEIGHTS}!, {{{_span(packed[0], len(packed))}}}")
+            for index, register in enumerate(registers):
+                asm(f"vcvt{'bt'[index % 2]}.f32.f16 s{register}, s{packed[index // 2]}")
+        else:
+            for register in registers[::2]:
+                if self.stored == "int8":
+                    asm(f"ldrsb r11, [{_WEIGHTS}, #1]")
+                    asm(f"ldrsb r10, [{_WEIGHTS}], #2")
+                else:
+                    asm(f"ldr r11, [{_WEIGHTS}], #4")
+                    asm("lsl r10, r11, #16")
+                    asm("bfc r11, #0, #16")
+                asm(f"vmov s{register}, s{register + 1}, r10, r11")
+            for register in registers if self.stored == "int8" else ():
+                asm(f"vcvt.f32.s32 s{register}, s{register}")
 
     def emit_products(self, asm: Thumb2, is_first: bool) -> None:
         count = self.pixels * self.block

@@ -1,10 +1,11 @@
-"""Takes sums to int8 codes in assembly, with only the steps that a layer's constants need."""
+"""Takes sums to codes in assembly, with only the steps that a layer's constants need."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from tensorkiln.compiler.ir.fixed_point import rescale
+from tensorkiln.compiler.ir.fixed_point import ALL_OF_INT16, rescale
 from tensorkiln.compiler.ir.layers import Conv
 from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
@@ -29,8 +30,13 @@ class Requantizer:
         self.gain_bits = np.zeros_like(shifts)
 
     @staticmethod
-    def can_handle(layer: Conv) -> bool:
-        """Whether it is int8, and the value before the last shift is sure to fit a register."""
+    def can_handle(layer: Conv, may_widen: bool = False) -> bool:
+        """Whether it is int8, and the value before the last shift is sure to fit a register.
+
+        If it `may_widen`, the output can also be all of int16, as that of a recurrent gate is.
+        """
+        if may_widen and layer.output == ALL_OF_INT16:
+            layer = replace(layer, output=replace(layer.output, dtype="int8"))
         if not layer.is_int8:
             return False
         wraps = layer.may_overflow()
@@ -91,6 +97,10 @@ class Requantizer:
 
     def _saturate(self, asm: Thumb2, value: str, shift: int, place: str, has_floor: bool) -> None:
         low, high = self._codes.low, self._codes.high
+        if self._codes == ALL_OF_INT16:
+            asm(f"ssat {value}, #16, {value}, asr #{shift}")
+            asm(f"strh {value}, {place}")
+            return
         asm(f"ssat {value}, #8, {value}, asr #{shift}")
         for limit, beyond, needed in (
             (low, "lt", low > -128 and not has_floor),

@@ -15,7 +15,7 @@ from tensorkiln.compiler.kernels.packing import pack_halves
 from tensorkiln.compiler.kernels.patches import Widened
 from tensorkiln.compiler.kernels.portable.conv import SummingTile
 from tensorkiln.compiler.kernels.program import Helper
-from tensorkiln.compiler.kernels.tiling import Tile, split_loop
+from tensorkiln.compiler.kernels.tiling import split_loop
 from tensorkiln.hardware import Hardware
 from tensorkiln.tensors import Array
 
@@ -23,11 +23,10 @@ _REACH = range(Thumb2.MAX_OFFSET + 1)
 _UNROLL = 144
 
 
-def tiles(layer: Conv, hardware: Hardware) -> Iterator[Tile]:
+def tiles(layer: Conv, hardware: Hardware) -> Iterator[SummingTile]:
     """The products must fit 32 bits, even where the bias and the rest take 64."""
-    largest = np.abs(layer.matrix).sum(axis=1).max() * -np.iinfo(layer.input_dtype).min
-    fits = largest < 2**31 or layer.sum_dtype == "int32"
-    if fits and hardware.registers >= 13 and not Requantizer.can_handle(layer):
+    fits = layer.products_fit_int32 or layer.sum_dtype == "int32"
+    if fits and hardware.registers >= 13 and not Requantizer.can_handle(layer, may_widen=True):
         for pixels, block in ((3, 2), (2, 2), (1, 4), (1, 2)):
             yield _SumTile(lanes_of(layer, pixels), block, _UNROLL)
 
@@ -37,6 +36,7 @@ class _SumTile(SummingTile):
 
     key, method = "smlad-sums", "SMLAD into sums"
     patches: Widened
+    lanes = 2
 
     @property
     def sum_dtype(self) -> str:
@@ -52,7 +52,7 @@ class _SumTile(SummingTile):
         return int(self.pixels + weights + self.pixels * self.block)
 
     def block_cycles(self, hardware: Hardware) -> float:
-        return float(self.patches.steps * (self._step_length + 1) + 24 * self.pixels * self.block)
+        return float(self.patches.steps * (self._step_length + 1) + 14 * self.pixels * self.block)
 
     def packed(self) -> Array:
         weights = self.weights().astype(np.int64)
@@ -115,5 +115,5 @@ class _SumTile(SummingTile):
         return asm.routine(
             "sums",
             f"Blocks of {self.block} filters on {self.pixels} patch(es) of {self.patches.length}.",
-            ["const void *patches", "const uint32_t *weights", "int32_t *sums", "int32_t blocks"],
+            ["const void *patches", "const void *weights", "int32_t *sums", "int32_t blocks"],
         )

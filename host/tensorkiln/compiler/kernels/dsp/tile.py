@@ -25,7 +25,7 @@ _REACH = range(Thumb2.MAX_OFFSET + 1)
 
 
 def tiles(layer: Conv, hardware: Hardware) -> Iterator[Tile]:
-    if not Requantizer.can_handle(layer):
+    if not Requantizer.can_handle(layer, may_widen=True):
         return
     stacked = bool(layer.weights.min() > -128) and not layer.is_packed and can_stack(layer)
     forms: list[Patches] = [lanes_of(layer, pixels) for pixels in (1, 2, 3)]
@@ -37,7 +37,8 @@ def tiles(layer: Conv, hardware: Hardware) -> Iterator[Tile]:
     for patches in forms:
         for pairs in range(1, min((layer.group_filters + 1) // 2, 3) + 1):
             spare = max(patches.pixels + pairs + (not stacked) + 1, 5)
-            in_reach = (patches.pixels - 1) * layer.output_step + 2 * pairs <= Thumb2.MAX_OFFSET
+            reach = (patches.pixels - 1) * layer.output_step + 2 * pairs
+            in_reach = reach * np.dtype(layer.output.dtype).itemsize <= Thumb2.MAX_OFFSET
             free = min(len(_FREE), hardware.registers - 2)
             if 2 * patches.pixels * pairs + spare <= free and in_reach:
                 yield _SmladTile(patches, pairs, stacked, requantizer)
@@ -61,6 +62,7 @@ class _SmladTile(Tile):
         super().__init__(patches, 2 * pairs, _UNROLL * (2 if patches.pixels == 1 else 1))
         self._requantizer, self._stacked = requantizer, stacked
         self._widens, self._result_cycles = type(patches) is Patches, requantizer.cycles
+        self._itemsize = np.dtype(self.layer.output.dtype).itemsize
         # A lone patch is loaded for two steps at once.
         self._unit = 2 if patches.pixels == 1 else 1
         self.key = "smlad-bytes" if self._widens else "smlad"
@@ -143,7 +145,7 @@ class _SmladTile(Tile):
     def _routine(self) -> Helper:
         asm, filters = Thumb2(), self.layer.group_filters
         blocks, rest = divmod(filters, self.block)
-        asm.add("r3", blocks * self.block, "r2")
+        asm.add("r3", blocks * self.block * self._itemsize, "r2")
         asm.push(["r0", "r2", "r3", "r4"], "patches, output, where whole blocks end, a spare")
         if blocks:
             self._emit_blocks(asm, self.block, is_repeated=blocks > 1 or rest > 0)
@@ -152,7 +154,11 @@ class _SmladTile(Tile):
         return asm.routine(
             "tile",
             f"{filters} filters over {self.pixels} patch(es) of {self.patches.length} elements.",
-            ["const void *patches", "const uint32_t *weights", "int8_t *output"],
+            [
+                "const void *patches",
+                "const uint32_t *weights",
+                f"{self.layer.output.dtype}_t *output",
+            ],
         )
 
     def _emit_blocks(self, asm: Thumb2, filters: int, is_repeated: bool) -> None:
@@ -187,7 +193,7 @@ class _SmladTile(Tile):
         self._emit_results(asm, sums, filters, spare, stream)
         if is_repeated:
             stream.move(stream.read)
-            asm(f"adds {output}, #{self.block}")
+            asm(f"adds {output}, #{self.block * self._itemsize}")
             asm(f"str {output}, [sp, #4]")
             asm(f"cmp {output}, {_PATCHES}")
             asm(f"bne {top}")
@@ -242,5 +248,5 @@ class _SmladTile(Tile):
         for index, totals in enumerate(sums[:filters]):
             self._requantizer.load(asm, stream, spare, is_first=index == 0)
             for pixel, total in enumerate(totals):
-                place = f"[{output}, #{pixel * self.layer.output_step + index}]"
+                place = f"[{output}, #{(pixel * self.layer.output_step + index) * self._itemsize}]"
                 self._requantizer.store(asm, total, spare, place, self._stacked and index % 2 == 1)

@@ -1,6 +1,7 @@
 """Kernels for Arm's vector extension. Each routine has a fallback in C, for soft-float builds."""
 
 from tensorkiln.compiler.ir.layers import Conv, FloatConv, Pool, RescaledAdd, TabledAdd
+from tensorkiln.compiler.ir.matrix_layers import Product
 from tensorkiln.compiler.kernels.dsp import DSP
 from tensorkiln.compiler.kernels.family import Family, only
 from tensorkiln.compiler.kernels.helium import floats, tile
@@ -10,6 +11,7 @@ from tensorkiln.compiler.kernels.helium.depthwise import depthwise
 from tensorkiln.compiler.kernels.helium.pool import LARGEST, SUMS
 from tensorkiln.compiler.kernels.nests import tiled
 from tensorkiln.compiler.kernels.portable.pool import lane_pool
+from tensorkiln.compiler.kernels.products import on_tiles
 
 HELIUM = Family(
     {
@@ -17,6 +19,7 @@ HELIUM = Family(
         FloatConv: [tiled(floats.tiles)],
         Pool: [lane_pool("max", 16, LARGEST), lane_pool("average", 8, SUMS)],
         RescaledAdd: [only("gathers", rescaled_add, lambda layer, _: 4 * layer.count)],
+        Product: [on_tiles("float32", floats.tiles)],
         TabledAdd: [only("vmla", add, lambda layer, _: 3 * layer.count)],
     },
     fallback=DSP,

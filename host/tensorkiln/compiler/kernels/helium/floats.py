@@ -10,14 +10,19 @@ from tensorkiln.compiler.kernels.assembly import Thumb2
 from tensorkiln.compiler.kernels.dsp.floats import FloatTile
 from tensorkiln.compiler.kernels.helium.assembly import STREAM, VECTORS
 from tensorkiln.compiler.kernels.patches import Patches
-from tensorkiln.compiler.kernels.tiling import Tile
 from tensorkiln.hardware import Hardware
 
 _UNROLL = 96
+_LOADS = {  # four weights, as floats
+    "float32": [f"vldrw.u32 q7, [{STREAM}], #16"],
+    "float16": [f"vldrh.u32 q7, [{STREAM}], #8", "vcvtb.f32.f16 q7, q7"],
+    "bfloat16": [f"vldrh.u32 q7, [{STREAM}], #8", "vshl.i32 q7, q7, #16"],
+    "int8": [f"vldrb.s32 q7, [{STREAM}], #4", "vcvt.f32.s32 q7, q7"],
+}
 
 
-def tiles(layer: FloatConv, hardware: Hardware) -> Iterator[Tile]:
-    if layer.weights.dtype == np.float32 and hardware.fpu:
+def tiles(layer: FloatConv, hardware: Hardware) -> Iterator[FloatTile]:
+    if hardware.fpu:
         for pixels, vectors in ((3, 2), (2, 3), (5, 1), (1, 1), (1, 2), (1, 4)):
             yield _VectorTile(Patches(layer, pixels, VECTORS), 4 * vectors, _UNROLL)
 
@@ -29,7 +34,7 @@ class _VectorTile(FloatTile):
     def __init__(self, patches: Patches, block: int, unroll: int) -> None:
         super().__init__(patches, block, unroll)
         self._vectors = block // 4
-        self.step_length = self.pixels + self._vectors + self.pixels * self._vectors
+        self.step_length = self.pixels + self._vectors * (len(_LOADS[self.stored]) + self.pixels)
 
     def sum_index(self, member: Expr, pixel: Expr) -> Expr:
         return pixel * self.chunk + member
@@ -37,8 +42,8 @@ class _VectorTile(FloatTile):
     def emit_step(self, asm: Thumb2, patches: list[str], offset: int, is_first: bool) -> None:
         inputs = ("r10", "r11", "r12")
         for vector, pixel in np.ndindex(self._vectors, self.pixels):
-            if pixel == 0:
-                asm(f"vldrw.u32 q7, [{STREAM}], #16")
+            for load in _LOADS[self.stored] if pixel == 0 else ():
+                asm(load)
             if vector == 0:
                 asm(f"ldr {inputs[pixel % 3]}, [{patches[pixel]}, #{offset}]")
             total = pixel * self._vectors + vector

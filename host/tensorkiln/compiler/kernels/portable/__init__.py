@@ -12,11 +12,10 @@ from tensorkiln.compiler.ir.layers import (
     Overwrite,
     PixelSum,
     Pool,
-    Product,
     RescaledAdd,
-    Softmax,
     TabledAdd,
 )
+from tensorkiln.compiler.ir.matrix_layers import FloatSoftmax, Product, RowReduction, Softmax
 from tensorkiln.compiler.ir.scans import RunningSum, Top
 from tensorkiln.compiler.kernels import signals
 from tensorkiln.compiler.kernels.cost import loop_cycles
@@ -32,8 +31,9 @@ from tensorkiln.compiler.kernels.portable.forest import forest
 from tensorkiln.compiler.kernels.portable.overwrite import overwrite
 from tensorkiln.compiler.kernels.portable.pool import pixel_sum, pool, pool_cycles
 from tensorkiln.compiler.kernels.portable.product import products
+from tensorkiln.compiler.kernels.portable.reductions import row_reduction
 from tensorkiln.compiler.kernels.portable.scans import running_sum, top
-from tensorkiln.compiler.kernels.portable.softmax import softmax
+from tensorkiln.compiler.kernels.portable.softmax import float_softmax, softmax
 from tensorkiln.compiler.kernels.portable.softmax16 import softmax16
 from tensorkiln.compiler.kernels.portable.suppression import class_suppression, suppression
 from tensorkiln.compiler.kernels.portable.svm import coupling, duels
@@ -53,7 +53,7 @@ def _by_tree(layer: Forest, hardware: Hardware) -> float:
 
 
 def _softmax(layer: Softmax) -> Kernel:
-    return softmax16(layer) if layer.input_dtype == "int16" else softmax(layer)
+    return softmax16(layer) if layer.dtype == "int16" else softmax(layer)
 
 
 PORTABLE = Family(
@@ -64,6 +64,7 @@ PORTABLE = Family(
         Detections: [only("portable", detections, _by_element(20))],
         Duels: [only("portable", duels, _by_element(12))],
         FloatConv: _CONVOLUTIONS,
+        FloatSoftmax: [only("portable", float_softmax, _by_element(50))],
         Elementwise: [only("portable", elementwise, elementwise_cycles)],
         Forest: [only("portable", forest, _by_tree)],
         Overwrite: [only("portable", overwrite, _by_element(0))],
@@ -71,8 +72,9 @@ PORTABLE = Family(
         Pool: [only("portable", pool, pool_cycles)],
         Product: [products],
         RescaledAdd: [only("portable", rescaled_add, _by_element(10))],
+        RowReduction: [only("portable", row_reduction, _by_element(0))],
         RunningSum: [only("portable", running_sum, _by_element(2))],
-        Softmax: [only("portable", _softmax, _by_element(40))],
+        Softmax: [only("portable", _softmax, _by_element(20))],
         Suppression: [only("portable", suppression, _by_element(20))],
         TabledAdd: [only("portable", add, _by_element(6))],
         Top: [only("portable", top, _by_element(12))],

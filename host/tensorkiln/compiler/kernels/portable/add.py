@@ -1,6 +1,6 @@
 """The sum of two int8 tensors, by one product and one entry of a table."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tvm import tirx
@@ -31,7 +31,8 @@ def add(layer: TabledAdd) -> Kernel:
         for i, (x, term) in zip(indices, terms, strict=True):
             k.put(result + i, limited(k, x * layer.slope + term >> layer.shift, layer.output))
 
-    _by_fours(k, layer.count, emit)
+    for group in k.in_groups("i", layer.count, 4):
+        emit(group)
     return k.finish("add", "a product and a table")
 
 
@@ -56,13 +57,6 @@ def rescaled_add(layer: RescaledAdd) -> Kernel:
             rounded = k.value_of(MULTIPLY_HIGH, total, multiplier) + rounding + (total >> 31) * 2
             k.put(result + i, limited(k, (rounded >> shift) + zero, layer.output))
 
-    _by_fours(k, layer.count, emit)
+    for group in k.in_groups("i", layer.count, 4):
+        emit(group)
     return k.finish("add", "two tables and a product")
-
-
-def _by_fours(k: KernelBuilder, count: int, emit: Callable[[Sequence[Expr]], None]) -> None:
-    turns, rest = divmod(count, 4)
-    if turns:
-        with k.loop("i", turns) as turn:
-            emit([4 * turn + lane for lane in range(4)])
-    emit(range(count - rest, count))

@@ -7,6 +7,12 @@ MULTIPLY_Q31 = Helper(
     """\
 /* a * b / 2^31, with ties rounded up. */
 $inline int32_t $self(int32_t a, int32_t b) {
+#if defined(__GNUC__) && defined(__thumb2__) && defined(__ARM_FEATURE_DSP)
+    if (__builtin_constant_p(b) && b >= 0x40000000) { /* a + a * (2b - 2^32) / 2^32 */
+        __asm__("smmlar %0, %1, %2, %1" : "=r"(a) : "r"(a), "r"(2 * (uint32_t)b));
+        return a;
+    }
+#endif
     return (int32_t)(((int64_t)a * b + 0x40000000) >> 31);
 }""",
 )
@@ -48,18 +54,25 @@ $inline int32_t $self(int32_t a, int32_t b) {
 }""",
 )
 
-SATURATE = Helper(
-    "saturate",
-    """\
-$inline int32_t $self(int32_t x) {
+
+def saturation(low: int, high: int) -> Helper | None:
+    """For the limits of a narrow integer type, to which Arm clamps in one instruction."""
+    if (low, high) not in ((-128, 127), (0, 255), (-32768, 32767), (0, 65535)):
+        return None
+    bits, mnemonic = (high - low).bit_length(), "ssat" if low else "usat"
+    return Helper(
+        f"saturate{bits}",
+        f"""\
+$inline int32_t $self(int32_t x) {{
 #if defined(__GNUC__) && defined(__thumb2__) && defined(__ARM_FEATURE_SAT)
-    __asm__("ssat %0, #8, %1" : "=r"(x) : "r"(x) : "cc"); /* which GCC finds only now and then */
+    __asm__("{mnemonic} %0, #{bits}, %1" : "=r"(x) : "r"(x) : "cc"); /* GCC seldom finds it */
     return x;
 #else
-    return x < -128 ? -128 : x > 127 ? 127 : x;
+    return x < {low} ? {low} : x > {high} ? {high} : x;
 #endif
-}""",
-)
+}}""",
+    )
+
 
 RESCALE_WIDE = Helper(
     "rescale_wide",
@@ -89,9 +102,13 @@ HEADROOM = Helper(
     """\
 /* How often a positive x can be doubled. */
 static int32_t $self(int32_t x) {
+#if defined(__GNUC__) && defined(__ARM_FEATURE_CLZ) && (defined(__thumb2__) || !defined(__thumb__))
+    return __builtin_clz((unsigned)x) - 1;
+#else
     int32_t bits = 0;
     for (; x < 0x40000000; x *= 2) bits++;
     return bits;
+#endif
 }""",
 )
 

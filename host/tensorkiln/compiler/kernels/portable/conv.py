@@ -14,16 +14,19 @@ from tensorkiln.compiler.kernels.compact import WIDENERS
 from tensorkiln.compiler.kernels.cost import operation_cycles
 from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.patches import Patches
-from tensorkiln.compiler.kernels.portable.results import FilterTable, finisher
+from tensorkiln.compiler.kernels.portable.results import Finisher, finisher
 from tensorkiln.compiler.kernels.tiling import Tile
 from tensorkiln.hardware import Hardware
 from tensorkiln.tensors import Array
 
 _SUMS = 96  # held at a time
+_WIDENING_CYCLES = 5
 
 
 class SummingTile(Tile):
     """Takes the filters in chunks of a few blocks."""
+
+    lanes = 1  # weights of one filter that lie side by side
 
     @property
     def sum_dtype(self) -> str:
@@ -68,10 +71,20 @@ class SummingTile(Tile):
     def emit(
         self, k: KernelBuilder, patches: Place, weights: Place, output: Place, group: Expr
     ) -> None:
+        self.emit_with(k, patches, weights, output, finisher(k, self.layer, self.surplus()), group)
+
+    def emit_with(
+        self,
+        k: KernelBuilder,
+        patches: Place,
+        weights: Place,
+        output: Place,
+        for_filter: Finisher,
+        group: Expr = 0,
+    ) -> None:
         layer, filters = self.layer, self.layer.group_filters
         sums = Place(k.scratch("sums", self.sum_dtype, self.pixels * self.chunk))
-        for_filter = finisher(k, layer, self.surplus())
-        chunk_size = self.chunk_blocks * self.packed()[0].size
+        chunk_size = self.chunk_blocks * self.packed()[0].nbytes // weights.itemsize
         with k.loop("chunk", -(-filters // self.chunk)) as chunk:
             start = chunk * self.chunk
             count = self.chunk
@@ -82,26 +95,16 @@ class SummingTile(Tile):
             self.emit_sums(k, patches, weights + chunk * chunk_size, sums, first, blocks)
             with k.loop("member", count) as member:
                 finish = for_filter(group * filters + start + member)
-                for pixel in range(self.pixels):
-                    place = output + pixel * layer.output_step + (start + member)
-                    k.put(place, finish(sums[self.sum_index(member, pixel)]))
+                totals = [k.let("sum", sums[self.sum_index(member, p)]) for p in range(self.pixels)]
+                for pixel, total in enumerate(totals):
+                    k.put(output + pixel * layer.output_step + (start + member), finish(total))
 
 
-class WeightReader:
-    """Reads weights as the type of the sums."""
-
-    def __init__(self, k: KernelBuilder, layer: Weighted, weights: Place, scales: Array | None):
-        self._k, self._stored = k, layer.weights.dtype.name
-        self._weights = weights
-        self._scales = None if scales is None else FilterTable(k, "float32", scale=scales.ravel())
-
-    def __call__(self, index: Expr, filter_index: Expr) -> Expr:
-        stored = self._weights[index]
-        if self._stored in WIDENERS:
-            return self._k.value_of(WIDENERS[self._stored], stored, dtype="float32")
-        if self._scales is not None:
-            return stored.astype("float32") * self._scales[filter_index][0]
-        return operand(stored)
+def read_weight(k: KernelBuilder, layer: Weighted, stored: Expr) -> Expr:
+    """As the type of the products."""
+    if widener := WIDENERS.get(layer.weights.dtype.name):
+        return k.let("w", k.value_of(widener, stored, dtype="float32"))
+    return k.let("w", stored.astype("float32") if layer.sum_dtype == "float32" else wide(stored))
 
 
 def operand(value: Expr) -> Expr:
@@ -115,6 +118,8 @@ class _PlainTile(SummingTile):
         products = self.pixels * self.block
         arithmetic = 2 * products * operation_cycles(hardware, self.layer.sum_dtype)
         loads = (self.pixels + self.block) * 3  # with their addresses, which C works out apart
+        is_widened = self.sum_dtype == "float32" and self.layer.weights.dtype != np.float32
+        loads += _WIDENING_CYCLES * self.block * is_widened
         return self.patches.length * (arithmetic + loads + 2) + 12 * products
 
     def emit_sums(
@@ -127,10 +132,7 @@ class _PlainTile(SummingTile):
         blocks: Expr,
     ) -> None:
         layer, length, members = self.layer, self.patches.length, range(self.block)
-        scales = None if layer.scales is None else self.blocked(layer.scales)
-        read = WeightReader(k, layer, weights, scales)
         with k.loop("block", blocks) as block:
-            number = k.let("number", first + block)
             totals = {
                 (member, pixel): k.variable("sum", 0, layer.sum_dtype)
                 for member, pixel in np.ndindex(self.block, self.pixels)
@@ -139,7 +141,7 @@ class _PlainTile(SummingTile):
                 xs = [k.let("x", operand(patches[p * length + i])) for p in range(self.pixels)]
                 for member in members:
                     index = (block * length + i) * self.block + member
-                    weight = k.let("w", read(index, number * self.block + member))
+                    weight = read_weight(k, layer, weights[index])
                     for pixel, x in enumerate(xs):
                         total = totals[member, pixel]
                         k.store(total, 0, total[0] + x * weight)

@@ -9,7 +9,7 @@ from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.cost import operation_cycles
 from tensorkiln.compiler.kernels.family import Generator
 from tensorkiln.compiler.kernels.movers import Mover
-from tensorkiln.compiler.kernels.portable.conv import WeightReader, operand
+from tensorkiln.compiler.kernels.portable.conv import operand, read_weight
 from tensorkiln.compiler.kernels.portable.results import finisher
 from tensorkiln.compiler.kernels.program import Candidate, schedule_key
 from tensorkiln.compiler.kernels.rows import Row, by_single_rows, suits_rows
@@ -41,7 +41,7 @@ def depthwise(mover: Mover, pixels: int) -> Generator:
 def _emit(
     layer: Weighted, pixels: int, k: KernelBuilder, row: Row, windows: Place, output: Place
 ) -> None:
-    read = WeightReader(k, layer, Place(k.constant("weights", layer.weights)), layer.scales)
+    weights = k.constant("weights", layer.weights)
     for_filter, taps = finisher(k, layer), len(row.taps)
     # A large window is a loop over its rows.
     width = taps if taps <= _UNROLLED_TAPS else row.width
@@ -52,7 +52,7 @@ def _emit(
         with k.loop("ky", taps // width) as ky:
             start, loaded = windows + c + first * row.step + ky * row_step, dict[int, Expr]()
             for tap in range(width):
-                weight = k.let("w", read(c * taps + ky * width + tap, c))
+                weight = read_weight(k, layer, weights[c * taps + ky * width + tap])
                 for pixel, total in enumerate(totals):
                     offset = row.taps[tap] + pixel * row.step
                     if offset not in loaded:

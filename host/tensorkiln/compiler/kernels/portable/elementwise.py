@@ -1,16 +1,17 @@
 """A formula over operands that broadcast."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 
+from tensorkiln.compiler.ir.formula import Formula, promoted
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import Elementwise
 from tensorkiln.compiler.ir.trained import with_literals_marked
-from tensorkiln.compiler.kernels.builder import KernelBuilder
+from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.cost import loop_cycles
 from tensorkiln.compiler.kernels.portable.arithmetic import (
     HEADROOM,
@@ -18,6 +19,7 @@ from tensorkiln.compiler.kernels.portable.arithmetic import (
     RESCALE,
     RESCALE_WIDE,
     SQUARE_ROOT,
+    saturation,
 )
 from tensorkiln.compiler.kernels.program import Kernel
 from tensorkiln.hardware import Hardware
@@ -26,53 +28,89 @@ from tensorkiln.tensors import Shape
 _FUNCTIONS = {
     helper.name: helper for helper in (HEADROOM, RECIPROCAL, RESCALE, RESCALE_WIDE, SQUARE_ROOT)
 }
+_MANY_ELEMENTS = 256  # for which unrolling is worth its flash
 
 
 def elementwise(layer: Elementwise) -> Kernel:
-    k, formula, (result,) = KernelBuilder(), layer.formula, layer.results
-    inputs = [k.tensor("input", each.dtype, each.count) for each in layer.operands]
-    output = k.tensor("output", result.dtype, result.count)
+    k, (result,) = KernelBuilder(), layer.results
+    places = [Place(k.tensor("input", each.dtype, each.count)) for each in layer.operands]
+    places.append(Place(k.tensor("output", result.dtype, result.count)))
+    compute = inlined(k, layer.formula)
+    *outer, (length, steps) = _loops([each.shape for each in (*layer.operands, result)])
+
+    def load(place: Place, index: Expr) -> Expr:
+        return k.let("x", place[index].astype(promoted(str(place.buffer.dtype))))
+
+    with contextlib.ExitStack() as nest:
+        for extent, strides in outer:
+            i = nest.enter_context(k.loop("i", extent))
+            places = [place + i * stride for place, stride in zip(places, strides, strict=True)]
+        *inputs, output = places
+        fixed = {at: load(place, 0) for at, place in enumerate(inputs) if not steps[at]}
+        for group in k.in_groups("i", length, _unrolling(layer)):
+            operands = [
+                [fixed[at] if at in fixed else load(place, i) for at, place in enumerate(inputs)]
+                for i in group
+            ]
+            values = [k.let("y", compute(*each)) for each in operands]
+            for i, value in zip(group, values, strict=True):
+                k.put(output + i, value)
+    return k.finish(layer.name, "portable")
+
+
+def inlined(k: KernelBuilder, formula: Formula) -> Callable[..., Expr]:
+    """Declares its tables. The function that is returned writes its steps for some operands."""
     known = {buffer: k.constant("table", table) for buffer, table in formula.tables}
 
     def linked(call: Expr) -> Expr:
         helper = _FUNCTIONS.get(getattr(call.args[0], "value", ""))
         return k.value_of(helper, *call.args[1:], dtype=str(call.ty)) if helper else call
 
-    def instance(value: Expr) -> Expr:
-        rules = [(tirx.Var, lambda var: known.get(var, var)), (tvm.ir.Call, linked)]
-        return tvm_ffi.structural_map(with_literals_marked(value), rules)
+    def saturated(least: Expr) -> Expr:
+        limits = (least.a.b, least.b) if isinstance(least.a, tirx.Max) else (None, None)
+        are_known = str(least.ty) == "int32" and all(isinstance(x, tirx.IntImm) for x in limits)
+        helper = are_known and saturation(least.a.b.value, least.b.value)
+        return k.value_of(helper, least.a.a) if helper else least
 
-    with _broadcast_loops(k, [each.shape for each in (*layer.operands, result)]) as indices:
-        for variable, buffer, index in zip(formula.operands, inputs, indices, strict=False):
-            known[variable] = k.let("x", buffer[index].astype(str(variable.ty)))
+    rules = [(tirx.Var, lambda x: known.get(x, x)), (tvm.ir.Call, linked), (tirx.Min, saturated)]
+
+    def compute(*operands: Expr) -> Expr:
+        known.update(zip(formula.operands, operands, strict=True))
         for variable, value in formula.steps:
-            known[variable] = k.let(variable.name, instance(value))
-        k.store(output, indices[-1], instance(formula.result))
-    return k.finish(layer.name, "portable")
+            known[variable] = k.let(
+                variable.name, tvm_ffi.structural_map(with_literals_marked(value), rules)
+            )
+        return tvm_ffi.structural_map(with_literals_marked(formula.result), rules)
+
+    return compute
 
 
 def elementwise_cycles(layer: Elementwise, hardware: Hardware) -> float:
     (operations, calls), (result,) = layer.formula.operations(), layer.results
-    return loop_cycles(hardware, result.count, operations, result.dtype, calls)
+    lanes = _unrolling(layer)
+    turns, work = result.count / lanes, (operations + len(layer.operands)) * lanes
+    return loop_cycles(hardware, turns, work, result.dtype, calls * lanes)
 
 
-@contextlib.contextmanager
-def _broadcast_loops(k: KernelBuilder, shapes: Sequence[Shape]) -> Iterator[list[Expr]]:
-    """Loops over the last shape, and yields a flat index into each of them."""
-    full = shapes[-1]
-    aligned = [(1,) * (len(full) - len(shape)) + shape for shape in shapes]
-    loops: list[tuple[int, list[bool]]] = []  # an extent, and which operands move along it
-    for axis, size in enumerate(full):
-        moves = [shape[axis] > 1 for shape in aligned]
-        if loops and loops[-1][1] == moves:
-            loops[-1] = (loops[-1][0] * size, moves)
-        elif size > 1:
-            loops.append((size, moves))
-    with contextlib.ExitStack() as nest:
-        indices: list[Expr] = [0] * len(shapes)
-        for extent, moves in loops:
-            i = nest.enter_context(k.loop("i", extent))
-            indices = [
-                old * extent + i if m else old for old, m in zip(indices, moves, strict=True)
-            ]
-        yield indices
+def _unrolling(layer: Elementwise) -> int:
+    operations, calls = layer.formula.operations()
+    length = operations + 4 * calls
+    if layer.results[0].count < _MANY_ELEMENTS or length > 16:
+        return 1
+    return 4 if length <= 8 else 2
+
+
+def _loops(shapes: Sequence[Shape]) -> list[tuple[int, list[int]]]:
+    """Over the last shape, outermost first: an extent, and the stride in each of the shapes."""
+    loops: list[tuple[int, list[int]]] = []
+    spans = [1] * len(shapes)
+    for axis in range(-1, -len(shapes[-1]) - 1, -1):
+        if (size := shapes[-1][axis]) == 1:
+            continue
+        moves = [len(shape) >= -axis and shape[axis] > 1 for shape in shapes]
+        if loops and list(map(bool, loops[0][1])) == moves:
+            loops[0] = (loops[0][0] * size, loops[0][1])
+        else:
+            loops.insert(0, (size, [span * m for span, m in zip(spans, moves, strict=True)]))
+        spans = [span * size if m else span for span, m in zip(spans, moves, strict=True)]
+    return loops or [(1, spans)]

@@ -7,10 +7,11 @@ import numpy as np
 from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.layers import Product
+from tensorkiln.compiler.ir.matrix_layers import Product
 from tensorkiln.compiler.ir.trained import Trained
 from tensorkiln.compiler.kernels.builder import KernelBuilder
 from tensorkiln.compiler.kernels.cost import TURN_CYCLES, operation_cycles
+from tensorkiln.compiler.kernels.portable.elementwise import inlined
 from tensorkiln.compiler.kernels.program import Candidate, Kernel, schedule_key
 from tensorkiln.hardware import Hardware
 
@@ -21,7 +22,7 @@ def products(layer: Product, hardware: Hardware) -> Iterator[Candidate]:
         if height <= layer.rows and width <= layer.columns:
             blocks = layer.batch * -(-layer.rows // height) * -(-layer.columns // width)
             arithmetic = 2 * height * width * operation_cycles(hardware, layer.dtype)
-            cycles = blocks * layer.depth * (arithmetic + 2 * (height + width) + TURN_CYCLES)
+            cycles = blocks * layer.depth * (arithmetic + 3 * (height + width) + TURN_CYCLES)
             key = schedule_key("portable", rows=height, columns=width)
             yield Candidate(key, partial(_kernel, layer, height, width), cycles)
 
@@ -31,19 +32,21 @@ def _kernel(layer: Product, height: int, width: int) -> Kernel:
     a, b = (k.tensor("input", each.dtype, each.count) for each in layer.operands)
     output, (a_zero, b_zero) = k.tensor("output", result.dtype, result.count), layer.zero_points
 
+    finish, dtype = inlined(k, layer.finish), layer.sum_dtype
+
     def first(name: str, block: Expr, size: int, count: int) -> Expr:
         """The last block steps back, to be whole."""
         return k.let(name, tirx.min(block * size, count - size) if count % size else block * size)
 
     def centred(value: Expr, zero: int) -> Expr:
-        value = value.astype(result.dtype)
+        value = value.astype(dtype)
         return k.let("x", value - zero if zero or isinstance(zero, Trained) else value)
 
     with k.loop("item", layer.batch) as item, k.loop("i", -(-layer.rows // height)) as i:
         row = item * layer.rows + first("row", i, height, layer.rows)
         with k.loop("j", -(-layer.columns // width)) as j:
             column = first("column", j, width, layer.columns)
-            sums = {at: k.variable("sum", 0, result.dtype) for at in np.ndindex(height, width)}
+            sums = {at: k.variable("sum", 0, dtype) for at in np.ndindex(height, width)}
             for d in k.unrolled("d", depth, by=max(16 // (height * width), 2)):
                 xs = [centred(a[(row + y) * depth + d], a_zero) for y in range(height)]
                 start = (item * layer.columns + column) * depth + d
@@ -51,7 +54,7 @@ def _kernel(layer: Product, height: int, width: int) -> Kernel:
                 for (y, x), total in sums.items():
                     k.store(total, 0, total[0] + xs[y] * ws[x])
             for (y, x), total in sums.items():
-                k.store(output, (row + y) * layer.columns + column + x, total[0])
+                k.store(output, (row + y) * layer.columns + column + x, finish(total[0]))
     return k.finish(
         "product", f"portable, {height} row(s) by {width} column(s)", layer.multiply_adds
     )

@@ -1,11 +1,14 @@
 """Takes a filter's sums to output values, with only the steps that a layer's constants need."""
 
+import math
+import operator
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from tvm import tirx
 
-from tensorkiln.compiler.ir.fixed_point import OutputRange
+from tensorkiln.compiler.ir.fixed_point import BARE_SUMS, OutputRange
 from tensorkiln.compiler.ir.formula import clamp, to_code
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import Conv, FloatConv, Weighted
@@ -15,7 +18,7 @@ from tensorkiln.compiler.kernels.portable.arithmetic import (
     MULTIPLY_HIGH,
     RESCALE,
     RESCALE_WIDE,
-    SATURATE,
+    saturation,
 )
 from tensorkiln.tensors import Array
 
@@ -30,12 +33,17 @@ def finisher(k: KernelBuilder, layer: Weighted, surplus: Array | int = 0) -> Fin
         return _for_floats(k, layer)
     assert isinstance(layer, Conv)
     bias = (layer.folded_bias - surplus).astype(layer.sum_dtype)
-    return (_for_bounded_sums if _is_bounded(layer) else _for_any_sums)(k, layer, bias)
+    if layer.output == BARE_SUMS:
+        table = FilterTable(k, "int32", bias=bias)
+        return lambda index: partial(operator.add, *table[index])
+    if columns := _as_one_shift(layer):
+        return _by_one_shift(k, layer.output, FilterTable(k, "int32", bias=bias, **columns))
+    return _for_any_sums(k, layer, bias)
 
 
 def limited(k: KernelBuilder, value: Expr, codes: OutputRange) -> Expr:
-    is_whole = (codes.low, codes.high) == (-128, 127)
-    return k.value_of(SATURATE, value) if is_whole else clamp(value, codes.low, codes.high)
+    helper = saturation(codes.low, codes.high)
+    return k.value_of(helper, value) if helper else clamp(value, codes.low, codes.high)
 
 
 class FilterTable:
@@ -62,41 +70,57 @@ class FilterTable:
 
 
 def _for_floats(k: KernelBuilder, layer: FloatConv) -> Finisher:
-    table = FilterTable(k, "float32", bias=layer.bias)
+    scales = {} if layer.scales is None else {"scale": layer.scales}
+    table = FilterTable(k, "float32", bias=layer.bias, **scales)
 
     def for_filter(index: Expr) -> Finish:
-        (bias,) = table[index]
-        return lambda total: clamp(k.let("value", total + bias), *layer.limits)
+        bias, *scale = table[index]
+        return lambda total: clamp(
+            k.let("value", math.prod(scale, start=total) + bias), *layer.limits
+        )
 
     return for_filter
 
 
-def _is_bounded(layer: Conv) -> bool:
-    if (*layer.dtypes, layer.sum_dtype) != ("int8", "int8", "int32"):
-        return False
-    if layer.may_overflow().any() or layer.shifts.min() < -21:
-        return False
-    return bool(np.all(np.abs(layer.accumulator_range()) < 2**29 >> np.maximum(layer.shifts, 0)))
+def _as_one_shift(layer: Conv) -> dict[str, Array] | None:
+    """Each filter's constants for the upper word of one product, a sum, and one shift, which the
+    zero point joins. None if one of those might overflow.
 
-
-def _for_bounded_sums(k: KernelBuilder, layer: Conv, bias: Array) -> Finisher:
-    """Both of the reference's roundings as one shift, which the zero point joins.
-
-    The product keeps one bit more than the first rounding does. That rounding adds 1 to it, and the
-    second adds half a step, less one unit of its own where the value is negative.
+    Where the reference rounds twice, the product keeps one bit more than its first rounding does.
+    That rounding adds 1 to it, and the second adds half a step, less one unit of its own where the
+    value is negative.
     """
-    codes, right = layer.output, np.maximum(-layer.shifts, 0)
-    table = FilterTable(
-        k,
-        "int32",
-        bias=bias,
-        gain=4 << np.maximum(layer.shifts, 0),
-        multiplier=layer.multipliers,
-        rounding=1 + (right > 0) * 2**right + codes.zero_point * 2 ** (right + 1),
-        shift=right + 1,
-        tie=(right > 0) * (codes.low < codes.zero_point),  # under ReLU no negative value survives
-    )
+    codes, none = layer.output, np.zeros_like(layer.shifts)
+    if layer.rounds_once:
+        spare = 31 - int(layer.multipliers.max()).bit_length()
+        gain, multiplier, shift, tie = (
+            none + 1,
+            layer.multipliers << spare,
+            layer.shifts + spare - 32,
+            none,
+        )
+        half = 1 << shift.clip(1, 31) - 1
+    else:
+        right = np.maximum(-layer.shifts, 0)
+        gain, multiplier, shift = 4 << np.maximum(layer.shifts, 0), layer.multipliers, right + 1
+        half = 1 + (right > 0) * 2**right
+        tie = (right > 0) * (codes.low < codes.zero_point)  # under ReLU no negative value survives
+    fits = np.all(np.abs(layer.accumulator_range()) < 2**31 // gain)
+    if layer.sum_dtype != "int32" or not fits or shift.min() < 1:
+        return None
+    if (abs(codes.zero_point) + 1) << int(shift.max()) > 2**30:
+        return None
+    rounding = half + (codes.zero_point << shift)
+    return {
+        "gain": gain,
+        "multiplier": multiplier,
+        "rounding": rounding,
+        "shift": shift,
+        "tie": tie,
+    }
 
+
+def _by_one_shift(k: KernelBuilder, codes: OutputRange, table: FilterTable) -> Finisher:
     def for_filter(index: Expr) -> Finish:
         bias, gain, multiplier, rounding, shift, tie = table[index]
 
@@ -115,7 +139,7 @@ def _for_any_sums(k: KernelBuilder, layer: Conv, bias: Array) -> Finisher:
     table = FilterTable(
         k, layer.sum_dtype, bias=bias, multiplier=layer.multipliers, shift=layer.shifts
     )
-    rescale = RESCALE if layer.sum_dtype == "int32" else RESCALE_WIDE
+    rescale = RESCALE_WIDE if layer.rounds_once else RESCALE
 
     def for_filter(index: Expr) -> Finish:
         bias, multiplier, shift = table[index]

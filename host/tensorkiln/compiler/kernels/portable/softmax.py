@@ -1,50 +1,86 @@
-"""Quantized softmax. A code is at most 255 below the largest, so exp() is a table."""
+"""Softmax on floats and on int8. A code is at most 255 below the largest, so exp() is a table."""
+
+from collections.abc import Sequence
 
 import numpy as np
 from tvm import tirx
 
-from tensorkiln.compiler.ir.fixed_point import exp_q31, multiply_q31
-from tensorkiln.compiler.ir.layers import Softmax
+from tensorkiln.compiler.ir.fixed_point import OutputRange, exp_q31, multiply_q31
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.matrix_layers import FloatSoftmax, Softmax
 from tensorkiln.compiler.ir.trained import is_updatable
-from tensorkiln.compiler.kernels.builder import KernelBuilder, wide
-from tensorkiln.compiler.kernels.portable.arithmetic import (
-    HEADROOM,
-    MULTIPLY_Q31,
-    RECIPROCAL,
-    SHIFT_ROUNDED,
-)
-from tensorkiln.compiler.kernels.program import Kernel
+from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.portable.arithmetic import HEADROOM, RECIPROCAL
+from tensorkiln.compiler.kernels.portable.reductions import largest_of, unrolling
+from tensorkiln.compiler.kernels.portable.results import limited
+from tensorkiln.compiler.kernels.program import Helper, Kernel
 from tensorkiln.tensors import Array
 
 _SUM_BITS = 12  # the integer bits of the sum of exponentials
+_SHARE = Helper(
+    "share",
+    """\
+/* term * doubled / 2^32, rounded, and then that over 2^shift, rounded again. */
+$inline int32_t $self(uint32_t term, uint32_t doubled, int32_t shift) {
+    const uint32_t product = (uint32_t)(((uint64_t)term * doubled + 0x80000000u) >> 32);
+    return (int32_t)((product + (1u << (shift - 1))) >> shift);
+}""",
+)
+
+
+def float_softmax(layer: FloatSoftmax) -> Kernel:
+    k, count = KernelBuilder(), layer.rows * layer.depth
+    source, result = (Place(k.tensor(name, "float32", count)) for name in ("input", "output"))
+    with k.loop("row", layer.rows) as row:
+        source, result = source + row * layer.depth, result + row * layer.depth
+        largest, total = largest_of(k, layer, source), k.variable("sum", 0, "float32")
+        with k.loop("i", layer.depth) as i:
+            gap = (source[i] - largest) * tirx.const(layer.gain, "float32")
+            term = k.let("term", tirx.call_pure_extern("float32", "exp", gap))
+            k.put(result + i, term)
+            k.store(total, 0, total[0] + term)
+        inverse = k.let("inverse", 1 / total[0])
+        for i in k.unrolled("i", layer.depth, unrolling(layer)):
+            k.put(result + i, result[i] * inverse)
+    return k.finish("softmax", "portable")
 
 
 def softmax(layer: Softmax) -> Kernel:
-    k, limits = KernelBuilder(), np.iinfo(layer.output_dtype)
-    source = k.tensor("input", "int8", layer.rows * layer.depth)
-    result = k.tensor("output", layer.output_dtype, layer.rows * layer.depth)
+    k, limits, lanes = KernelBuilder(), np.iinfo(layer.output_dtype), unrolling(layer)
+    source = Place(k.tensor("input", "int8", layer.rows * layer.depth))
+    result = Place(k.tensor("output", layer.output_dtype, layer.rows * layer.depth))
     table = _exponentials(layer)
+    if lanes > 1 or is_updatable():  # a whole table needs no test for its end
+        table = np.pad(table, (0, 256 - len(table)))
     exponentials = k.constant("exponentials", table)
     with k.loop("row", layer.rows) as row:
-        start = row * layer.depth
-        largest, total = k.variable("largest", -128), k.variable("sum", 0)
-        with k.loop("i", layer.depth) as i:
-            k.store(largest, 0, tirx.max(largest[0], wide(source[start + i])))
+        source, result = source + row * layer.depth, result + row * layer.depth
+        largest, total = largest_of(k, layer, source), k.variable("sum", 0)
 
-        def exponential(i: tirx.Var) -> tirx.Expr:
-            return exponentials[tirx.min(largest[0] - wide(source[start + i]), len(table) - 1)]
+        def terms(group: Sequence[Expr]) -> list[Expr]:
+            gaps = [k.let("gap", largest - wide(source[i])) for i in group]
+            ends = gaps if len(table) == 256 else [tirx.min(gap, len(table) - 1) for gap in gaps]
+            return [k.let("term", exponentials[gap]) for gap in ends]
 
-        with k.loop("i", layer.depth) as i:
-            term = k.value_of(SHIFT_ROUNDED, exponential(i), _SUM_BITS)
-            # Only rows of 4,096 or more can reach the limit, and their shares all round to 0.
-            k.store(total, 0, tirx.min(total[0], 2**31 - 2**20) + term)
+        for group in k.in_groups("i", layer.depth, lanes):
+            for term in terms(group):
+                # Only rows of 4,096 or more can reach the limit, and their shares all round to 0.
+                before = total[0] if layer.depth < 4096 else tirx.min(total[0], 2**31 - 2**20)
+                k.store(total, 0, before + wide(term + (1 << _SUM_BITS - 1) >> _SUM_BITS))
         spare = k.let("spare_bits", k.value_of(HEADROOM, total[0]))
-        inverse = k.let("inverse", k.value_of(RECIPROCAL, total[0] << spare))
         shift = k.let("shift", _SUM_BITS + 30 - limits.bits - spare)
-        with k.loop("i", layer.depth) as i:
-            share = k.value_of(MULTIPLY_Q31, inverse, exponential(i))
-            steps = tirx.if_then_else(shift < 32, k.value_of(SHIFT_ROUNDED, share, shift), 0)
-            k.store(result, start + i, tirx.min(steps + limits.min, limits.max))
+        inverse = tirx.Select(shift < 32, k.value_of(RECIPROCAL, total[0] << spare), 0)
+        doubled, shift = (
+            k.let("doubled", inverse.astype("uint32") * 2),
+            k.let("shift", tirx.min(shift, 31)),
+        )
+        codes = OutputRange(limits.min, limits.min, limits.max, layer.output_dtype)
+        for group in k.in_groups("i", layer.depth, lanes):
+            for i, term in zip(group, terms(group), strict=True):
+                k.put(
+                    result + i,
+                    limited(k, k.value_of(_SHARE, term, doubled, shift) + codes.low, codes),
+                )
     return k.finish("softmax", "table of exponentials")
 
 
@@ -53,5 +89,4 @@ def _exponentials(layer: Softmax) -> Array:
     multiplier, shift = layer.factor
     reach = min((31 << 26) >> shift, 255)
     values = [exp_q31(multiply_q31(-gap << shift, multiplier)) for gap in range(reach + 1)]
-    zeros = [0] * (256 if is_updatable() else 1)
-    return np.append(np.trim_zeros(values, "b"), zeros)[:256].astype(np.int32)
+    return np.append(np.trim_zeros(values, "b"), 0)[:256].astype(np.uint32)

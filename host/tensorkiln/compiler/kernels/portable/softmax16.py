@@ -6,7 +6,7 @@ import numpy as np
 from tvm import tirx
 
 from tensorkiln.compiler.ir.formula import clamp
-from tensorkiln.compiler.ir.layers import Softmax
+from tensorkiln.compiler.ir.matrix_layers import Softmax
 from tensorkiln.compiler.ir.trained import trained
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import HEADROOM, RESCALE

@@ -44,6 +44,7 @@ PLAIN_RULES: dict[type, Rule] = {
     operators.Convolution: floats.convolution,
     operators.Dense: lambda *call: signals.banded_dense(*call) or floats.dense(*call),
     operators.MatMul: floats.matmul,
+    operators.Normalize: floats.normalize,
     operators.Pooling: floats.pooling,
     operators.Reduce: floats.reduce,
     **signals.RULES,

@@ -10,12 +10,12 @@ import numpy as np
 
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.fixed_point import Factor, rescale
-from tensorkiln.compiler.ir.formula import FormulaBuilder, to_code
+from tensorkiln.compiler.ir.formula import FormulaBuilder, clamp
 from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
 from tensorkiln.compiler.ir.layers import RescaledAdd, TabledAdd
 from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.passes.lowering.checks import is_exact, output_of, require_types
-from tensorkiln.compiler.passes.lowering.formulas import on_common_scale
+from tensorkiln.compiler.passes.lowering.formulas import by_byte, on_common_scale
 from tensorkiln.tensors import Array
 
 _LEAST_COUNT = 256  # for fewer elements the table is not worth its kilobyte
@@ -31,28 +31,47 @@ def add(builder: Builder, node: Node) -> Tensor:
     factors = Factor.nearest(a.scale / common), Factor.nearest(b.scale / common)
     last = Factor.nearest(common / (2**headroom * result.scale))
     require(is_exact(node) or last.shift < -1, "its result is too fine for its operands")
-    if a.shape == b.shape and a.dtype == "int8" and a.count >= _LEAST_COUNT:
+    if a.dtype == "int8" and max(a.count, b.count) == result.count >= _LEAST_COUNT:
+        order = -1 if a.count < b.count else 1  # the operand that is broadcast takes the table
         first, second = (
             rescale((codes - zero) << headroom, *factor)
-            for codes, zero, factor in zip(_CODES, zeros, factors, strict=True)
+            for codes, zero, factor in zip(_CODES[::order], zeros, factors, strict=True)
         )
-        if not is_updatable():
-            if layer := _tabled(node, rescale(first + sign * second, *last) + output.zero_point):
+        results = rescale(first + sign * second, *last) + output.zero_point
+        if is_updatable():
+            if a.count == b.count and -30 < last.shift < 0:
+                table = np.append(np.roll(first, 128), sign * second).astype(np.int32)
+                rescaled = RescaledAdd(a.count, last.multiplier, table, -last.shift, output)
+                return builder.layer(rescaled, node.inputs)
+        elif layer := _tabled(node, results, a.scale if order > 0 else sign * b.scale):
+            if a.count == b.count:
                 return builder.layer(layer, node.inputs)
-        elif -30 < last.shift < 0:
-            table = np.append(np.roll(first, 128), sign * second).astype(np.int32)
-            rescaled = RescaledAdd(a.count, last.multiplier, table, -last.shift, output)
-            return builder.layer(rescaled, node.inputs)
+            return _broadcast(builder, layer, *node.inputs[::order])
 
     def combine(m: FormulaBuilder, x: Expr, y: Expr) -> Expr:
-        return to_code(m.rescale(x + y if sign > 0 else x - y, last), output)
+        return m.requantized(x + y if sign > 0 else x - y, last, output)
 
     recipe = on_common_scale(zeros, factors, headroom, combine)
     return builder.elementwise(node.operation.function, recipe, node.inputs, result.dtype)
 
 
-def _tabled(node: Node, results: Array) -> TabledAdd | None:
-    """`results` are those for all pairs of codes, before they are clamped."""
+def _broadcast(builder: Builder, line: TabledAdd, large: Tensor, small: Tensor) -> Tensor:
+    if small.data is None:
+        terms = builder.elementwise(
+            "term", lambda m, y: by_byte(m, line.table, y), [small], "int32"
+        )
+    else:
+        terms = Tensor.constant(line.table[small.data.view(np.uint8)])
+
+    def total(_: FormulaBuilder, x: Expr, term: Expr) -> Expr:
+        return clamp(x * line.slope + term >> line.shift, line.output.low, line.output.high)
+
+    return builder.elementwise("add", total, [large, terms], "int8")
+
+
+def _tabled(node: Node, results: Array, step: float) -> TabledAdd | None:
+    """`results` are those for all pairs of codes, before they are clamped. One more in the code
+    along their last axis adds `step` to the real value."""
     first, second, scale = (each.scale for each in (*node.inputs, node.result))
     a, output = _CODES[0], output_of(node)
     shift = 30 - math.ceil(math.log2(256 * (first + second) / scale + 256))
@@ -61,7 +80,7 @@ def _tabled(node: Node, results: Array) -> TabledAdd | None:
     low, high = output.low, output.high
     results = results.clip(low, high)
     for nudge in (0, 1, -1, 2, -2):
-        slope = round(first / scale * 2**shift) + nudge
+        slope = round(step / scale * 2**shift) + nudge
         floors = (results << shift) - a * slope
         least = np.where(results > low, floors, -(2**40)).max(axis=1)
         most = np.where(results < high, floors + 2**shift - 1, 2**40).min(axis=1)

@@ -1,14 +1,25 @@
 """Rules for operators on plain numbers. Each returns None for a form that it leaves to TVM."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from tensorkiln.compiler.ir.builder import Builder
+from tensorkiln.compiler.ir.formula import clamp, mean
 from tensorkiln.compiler.ir.graph import UNLIMITED, Node, Tensor, require
 from tensorkiln.compiler.ir.layers import FloatConv, Pool
+from tensorkiln.compiler.ir.matrix_layers import FloatSoftmax, RowReduction
 from tensorkiln.compiler.ir.windows import Axis, Window
-from tensorkiln.compiler.passes.lowering.weighted import as_dense, check_grouping, product
+from tensorkiln.compiler.passes.lowering.weighted import (
+    as_dense,
+    check_grouping,
+    fits_nibbles,
+    integer_sums,
+    product,
+)
+
+_LONG_ROW = 8  # shorter ones gain more from being fused with their neighbours
 
 
 def convolution(builder: Builder, node: Node) -> Tensor | None:
@@ -21,14 +32,34 @@ def dense(builder: Builder, node: Node) -> Tensor | None:
 
 
 def matmul(builder: Builder, node: Node) -> Tensor | None:
-    are_float = all(t.dtype == "float32" and t.count and t.data is None for t in node.inputs)
-    is_plain = are_float and node.operation.limits == UNLIMITED
-    return product(builder, *node.inputs) if is_plain else None
+    are_float = all(t.dtype == "float32" and t.count and not t.stored for t in node.inputs)
+    if not are_float or all(each.data is not None for each in node.inputs):
+        return None
+    a, b = node.inputs
+    return product(builder, a, b, lambda _, total: clamp(total, *node.operation.limits))
+
+
+def normalize(builder: Builder, node: Node) -> Tensor | None:
+    source, operator = node.source, node.operation
+    is_softmax = operator.function == "softmax" and operator.gain > 0
+    if not (is_softmax and (depth := _row_length(source, [operator.axis]))):
+        return None
+    layer = FloatSoftmax(source.count // depth, depth, "float32", operator.gain)
+    return builder.layer(layer, [source])
+
+
+def _row_length(source: Tensor, axes: Sequence[int]) -> int:
+    """The elements along the axes, if they are the last of a float activation. Otherwise 0."""
+    count = math.prod(source.shape[axis] for axis in axes)
+    is_last = count == math.prod(source.shape[min(axes, default=0) :])
+    is_activation = source.dtype == "float32" and source.data is None and source.count
+    return count if is_last and is_activation else 0
 
 
 def _has_layer(node: Node) -> bool:
-    are_float = all(t.dtype == "float32" and t.count for t in node.inputs + node.outputs)
-    return are_float and all(each.data is not None for each in node.inputs[1:])
+    is_typed = (node.source.dtype, node.result.dtype) in (("float32",) * 2, ("int16", "int32"))
+    is_typed &= all(each.dtype == node.source.dtype and each.count for each in node.inputs)
+    return is_typed and bool(node.result.count) and all(t.data is not None for t in node.inputs[1:])
 
 
 def _weighted(
@@ -36,6 +67,8 @@ def _weighted(
 ) -> Tensor:
     """The weights stay as the file stores them, if a kernel can widen that form."""
     check_grouping(window, weights)
+    if source.dtype == "int16":
+        return builder.layer(integer_sums(window, weights.known), [source])
     filters, stored, scales = weights.shape[0], weights.stored or weights, None
     bias = node.inputs[2].known.ravel() if node.inputs[2:] else np.zeros(filters, np.float32)
     require(bias.size == filters, "the bias does not match the weights")
@@ -50,7 +83,11 @@ def _weighted(
             stored = weights
     elif not np.isfinite(stored.known).all():
         stored = weights
-    layer = FloatConv(window, stored.known, bias, node.operation.limits, scales=scales)
+    limits, is_packed = (
+        node.operation.limits,
+        scales is not None and fits_nibbles(stored, stored.known),
+    )
+    layer = FloatConv(window, stored.known, bias, limits, scales=scales, is_packed=is_packed)
     return builder.layer(layer, [source])
 
 
@@ -65,9 +102,17 @@ def pooling(builder: Builder, node: Node) -> Tensor:
 
 def reduce(builder: Builder, node: Node) -> Tensor | None:
     """The mean of each channel of an image is a pool, which can stream."""
-    shape, axes = node.source.shape, node.operation.axes
+    shape, axes, function = node.source.shape, node.operation.axes, node.operation.function
+    if (depth := _row_length(node.source, axes)) >= _LONG_ROW:
+        reduction = RowReduction(
+            node.result.count, depth, "float32", function.replace("mean", "sum")
+        )
+        found = builder.reshape(builder.layer(reduction, node.inputs), node.result.shape)
+        if function != "mean":
+            return found
+        return builder.elementwise("mean", lambda _, total: mean(total, depth), [found], "float32")
     is_over_pixels = axes == tuple(range(1, len(shape) - 1)) != () and node.source.count
-    if node.operation.function != "mean" or node.source.dtype != "float32" or not is_over_pixels:
+    if function != "mean" or node.source.dtype != "float32" or not is_over_pixels:
         return None
     rows, columns = (Axis(size, 1, size) for size in (shape[1], math.prod(shape[2:-1])))
     layer = Pool(Window(shape[0], rows, columns, shape[-1]), "average", "float32", UNLIMITED)

@@ -6,16 +6,18 @@ import numpy as np
 from tvm import tirx
 
 from tensorkiln.compiler.ir.fixed_point import Factor, OutputRange
-from tensorkiln.compiler.ir.formula import FormulaBuilder, Recipe, to_code
+from tensorkiln.compiler.ir.formula import FormulaBuilder, Recipe, clamp
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.tensors import Array
 
 _HALF = Factor.nearest(0.5)
+_LIFT = np.float32(3 * 2**22)  # a sum with this has no bits for a fraction
+_INFINITY_BITS = 0x7F800000
 
 
 def requantize(zero_point: int, factor: Factor, output: OutputRange) -> Recipe:
-    return lambda m, x: to_code(m.rescale(x - zero_point, factor), output)
+    return lambda m, x: m.requantized(x - zero_point, factor, output)
 
 
 def on_common_scale(
@@ -39,6 +41,13 @@ def on_common_scale(
     return formula
 
 
+def nearest_even(m: FormulaBuilder, x: Expr) -> Expr:
+    """An int32 that is exact up to 2**22, and saturates beyond. NaN gives the least."""
+    bits = m.let("bits", tirx.reinterpret("uint32", tirx.Add(x, tirx.const(_LIFT, "float32"))))
+    is_number = bits <= tirx.const(_INFINITY_BITS, "uint32")  # and not negative
+    return tirx.Select(is_number, bits.astype("int32"), 0) - int(_LIFT.view(np.int32))
+
+
 def quantize(scale: float, output: OutputRange, rounding: str) -> Recipe:
     """`rounding` is "away" or "even", for ties. The C library's functions for them are slow."""
     low, high = (
@@ -47,6 +56,8 @@ def quantize(scale: float, output: OutputRange, rounding: str) -> Recipe:
 
     def formula(m: FormulaBuilder, x: Expr) -> Expr:
         steps = m.let("steps", x / tirx.const(scale, "float32"))
+        if rounding == "even" and np.dtype(output.dtype).itemsize <= 2:
+            return clamp(nearest_even(m, steps) + output.zero_point, output.low, output.high)
         limited = tirx.Select(steps > low, tirx.Select(steps < high, steps, high), low)  # NaN too
         limited = m.let("limited", limited)
         if np.dtype(output.dtype).itemsize > 2:
@@ -54,9 +65,6 @@ def quantize(scale: float, output: OutputRange, rounding: str) -> Recipe:
             return (
                 tirx.call_pure_extern("float32", name, limited).astype("int32") + output.zero_point
             )
-        if rounding == "even":  # a sum this large has no bits for a fraction
-            lifted = m.let("lifted", tirx.Add(limited, tirx.const(3 * 2**22, "float32")))
-            return lifted.astype("int32") + (output.zero_point - 3 * 2**22)
         doubled = m.let("doubled", (limited + limited).astype("int32"))
         return doubled - tirx.truncdiv(doubled, 2) + output.zero_point
 
@@ -69,7 +77,12 @@ def dequantize(scale: float, zero_point: int) -> Recipe:
 
 def table(values: Array) -> Recipe:
     """For an int8 operand: `values` are the results for -128 to 127."""
-    return lambda m, x: m.lookup(values, x + 128)
+    return lambda m, x: by_byte(m, np.roll(values, 128), x)
+
+
+def by_byte(m: FormulaBuilder, values: Array, code: Expr) -> Expr:
+    """Indexes a table by an int8 code's bits, which takes no addition."""
+    return m.lookup(values, code.astype("uint8").astype("int32"))
 
 
 def _sigmoid_table() -> Array:

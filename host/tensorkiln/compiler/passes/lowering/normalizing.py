@@ -19,7 +19,7 @@ from tensorkiln.compiler.ir.fixed_point import (
 )
 from tensorkiln.compiler.ir.formula import FormulaBuilder, Recipe, clamp, to_code
 from tensorkiln.compiler.ir.graph import Expr, Node, Quantization, Tensor, require
-from tensorkiln.compiler.ir.layers import Softmax
+from tensorkiln.compiler.ir.matrix_layers import Softmax
 from tensorkiln.compiler.ir.relax_bridge import emit
 from tensorkiln.compiler.passes.lowering import formulas
 from tensorkiln.compiler.passes.lowering.checks import is_exact, output_of, require_types
@@ -50,7 +50,7 @@ def _softmax(builder: Builder, node: Node) -> Tensor:
         zero, factor = np.iinfo(result.dtype).min, Factor.nearest(min(real * 2**26, 2.0**31 - 1))
     span = result.scale * (np.iinfo(result.dtype).max + 1 - zero)
     require(result.zero_point == zero and abs(span - 1) < 1e-3, "the output must span [0, 1)")
-    layer = Softmax(source.count // depth, depth, factor, source.dtype, result.dtype)
+    layer = Softmax(source.count // depth, depth, source.dtype, factor, result.dtype)
     return builder.layer(layer, [source])
 
 

@@ -86,7 +86,7 @@ def _multiply(node: Node) -> Recipe:
     a, b, (a0, b0) = _binary(node)
     largest = largest_step(a) * largest_step(b)
     factor = safe_factor(node, a.scale * b.scale / node.result.scale, largest)
-    return lambda m, x, y: to_code(m.rescale((x - a0) * (y - b0), factor), output_of(node))
+    return lambda m, x, y: m.requantized((x - a0) * (y - b0), factor, output_of(node))
 
 
 def _squared_difference(node: Node) -> Recipe:
@@ -95,7 +95,7 @@ def _squared_difference(node: Node) -> Recipe:
     last = Factor.nearest(common**2 / (4**headroom * node.result.scale))
 
     def combine(m: FormulaBuilder, x: Expr, y: Expr) -> Expr:
-        return to_code(m.rescale((x - y) * (x - y), last), output_of(node))
+        return m.requantized((x - y) * (x - y), last, output_of(node))
 
     factors = Factor.nearest(a.scale / common), Factor.nearest(b.scale / common)
     return formulas.on_common_scale(zeros, factors, headroom, combine)
@@ -146,7 +146,7 @@ def _clip(node: Node) -> Recipe:
 def _abs(node: Node) -> Recipe:
     source, result = node.source, node.result
     factor = safe_factor(node, source.scale / result.scale, largest_step(source))
-    return lambda m, x: to_code(m.rescale(tirx.abs(x - source.zero_point), factor), output_of(node))
+    return lambda m, x: m.requantized(tirx.abs(x - source.zero_point), factor, output_of(node))
 
 
 def _sigmoidal(node: Node, is_tanh: bool) -> Recipe:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from tvm import relax
 
 from tensorkiln.compiler.ir.builder import Builder
-from tensorkiln.compiler.ir.fixed_point import Factor, OutputRange, factors
+from tensorkiln.compiler.ir.fixed_point import ALL_OF_INT16, Factor, OutputRange, factors
 from tensorkiln.compiler.ir.formula import FormulaBuilder, clamp, to_code
 from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
 from tensorkiln.compiler.ir.layers import Conv
@@ -20,7 +21,6 @@ from tensorkiln.compiler.passes.lowering.formulas import logistic16, tanh16
 from tensorkiln.compiler.passes.lowering.weighted import int8_weights
 from tensorkiln.tensors import Array
 
-_INT16 = OutputRange(0, -32768, 32767, "int16")
 _GATE_SCALE = 2.0**-12
 
 
@@ -32,18 +32,18 @@ def lstm(builder: Builder, node: Node) -> list[Tensor]:
     require(-20 < power < -4, "the cell state's scale is out of range")
     limit = int(min(clip / cell.scale, 32767))
     bias = np.concatenate([tensor.known for tensor in weights[8:]])
-    forward = _dense(source, rows, weights[:4], bias, _GATE_SCALE, _INT16)
-    recurrent = _dense(hidden, rows, weights[4:8], 0 * bias, _GATE_SCALE, _INT16)
+    forward = _dense(source, rows, weights[:4], bias, _GATE_SCALE, ALL_OF_INT16)
+    recurrent = _dense(hidden, rows, weights[4:8], 0 * bias, _GATE_SCALE, ALL_OF_INT16)
 
     def product(
-        m: FormulaBuilder, a: Expr, b: Expr, scale: float, to: OutputRange = _INT16
+        m: FormulaBuilder, a: Expr, b: Expr, scale: float, to: OutputRange = ALL_OF_INT16
     ) -> Expr:
-        return to_code(m.rescale(a * b, Factor.nearest(scale)), to)
+        return m.requantized(a * b, Factor.nearest(scale), to)
 
     def next_cell(m: FormulaBuilder, admit: Expr, keep: Expr, news: Expr, old: Expr) -> Expr:
         kept = m.let("kept", product(m, logistic16(m, 3 * keep), old, 2.0**-15))
         added = product(m, logistic16(m, 3 * admit), tanh16(m, 3 * news), 2.0**-30 / cell.scale)
-        return clamp(kept + added, -limit, limit) if clip else to_code(kept + added, _INT16)
+        return clamp(kept + added, -limit, limit) if clip else to_code(kept + added, ALL_OF_INT16)
 
     def next_hidden(m: FormulaBuilder, show: Expr, new: Expr) -> Expr:
         left, right = max(power + 12, 0), max(-power - 12, 0)
@@ -51,15 +51,19 @@ def lstm(builder: Builder, node: Node) -> list[Tensor]:
         scale, output = 2.0**-30 / hidden.scale, OutputRange.of(hidden)
         return product(m, squashed, logistic16(m, 3 * show), scale, output)
 
+    def project(inner: Builder, x: Tensor) -> Tensor:
+        return inner.layer(replace(forward, window=Window.dense(*x.shape)), [x])
+
     def step(inner: Builder, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        parts = [inner.layer(forward, [x]), inner.layer(recurrent, [h])]
-        sums = inner.elementwise("add", lambda _, a, b: to_code(a + b, _INT16), parts, "int16")
-        sums = inner.reshape(sums, (rows, 4 * units))
+        parts = [x, inner.reshape(inner.layer(recurrent, [h]), x.shape)]
+        sums = inner.elementwise(
+            "add", lambda _, a, b: to_code(a + b, ALL_OF_INT16), parts, "int16"
+        )
         *gates, show = (inner.along(sums, 1, range(i * units, (i + 1) * units)) for i in range(4))
         c = inner.elementwise("lstm_cell", next_cell, [*gates, c], "int16")
         return [inner.elementwise("lstm_output", next_hidden, [show, c], "int8"), c]
 
-    return over_time(builder, source, node.operation.time_axis, [hidden, cell], step)
+    return over_time(builder, source, node.operation.time_axis, [hidden, cell], project, step)
 
 
 def _dense(

@@ -11,6 +11,7 @@ from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.fixed_point import Factor, OutputRange
 from tensorkiln.compiler.ir.graph import Node, Quantization, Tensor, require
 from tensorkiln.compiler.ir.layers import PixelSum, Pool
+from tensorkiln.compiler.ir.matrix_layers import RowReduction
 from tensorkiln.compiler.ir.relax_bridge import emit, emit_te
 from tensorkiln.compiler.passes.lowering import formulas
 from tensorkiln.compiler.passes.lowering.checks import (
@@ -65,8 +66,11 @@ def reduce(builder: Builder, node: Node) -> Tensor | None:
         bits = min(count.bit_length() - 1, 32, 31 + shift)
         factor = Factor((multiplier << bits) // count, shift - bits)
     channels = math.prod(source.shape[max(axes, default=-1) + 1 :])
-    if count * channels == source.count:
+    if count * channels == source.count and (channels > 1 or count == 1):
         sums = builder.layer(PixelSum(count, channels, source.dtype), [source])
+    elif math.prod(source.shape[min(axes, default=0) :]) == count:
+        layer = RowReduction(source.count // count, count, source.dtype, "sum")
+        sums = builder.layer(layer, [source])
     else:
         sums = emit(
             builder, lambda x: relax.op.sum(relax.op.astype(x, "int32"), list(axes)), source

@@ -7,9 +7,11 @@ import numpy as np
 from tvm import relax
 
 from tensorkiln.compiler.ir.builder import Builder
-from tensorkiln.compiler.ir.fixed_point import factors, narrowed
+from tensorkiln.compiler.ir.fixed_point import BARE_SUMS, factors, narrowed
+from tensorkiln.compiler.ir.formula import Formula, Recipe
 from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
-from tensorkiln.compiler.ir.layers import Conv, Product
+from tensorkiln.compiler.ir.layers import Conv
+from tensorkiln.compiler.ir.matrix_layers import Product
 from tensorkiln.compiler.ir.relax_bridge import emit
 from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.windows import Window
@@ -75,14 +77,24 @@ def weighted(
     layer = Conv(
         window, codes, sums.astype(np.int64), *rescaling, source.zero_point, output, source.dtype
     )
-    layer = replace(layer, is_symmetric=is_exact(node))
-    if weights.quantization and weights.quantization.bits == 4 and not is_updatable():
-        layer = replace(layer, is_packed=bool(codes.min() >= -8 and codes.max() <= 7))
+    layer = replace(layer, is_symmetric=is_exact(node), is_packed=fits_nibbles(weights, codes))
     if not is_exact(node):
         layer = _without_overflow(layer, units / result.scale)
     elif source.dtype == "int16" and (not bias or bias.dtype == "int64"):
         layer = _widened(layer, bits=15)
     return builder.layer(layer, [image])
+
+
+def fits_nibbles(weights: Tensor, codes: Array) -> bool:
+    is_declared_so = weights.quantization and weights.quantization.bits == 4 and not is_updatable()
+    return bool(is_declared_so and codes.min() >= -8 and codes.max() <= 7)
+
+
+def integer_sums(window: Window, weights: Array) -> Conv:
+    """Of int16 values, as int32."""
+    narrow, zeros = weights.astype(np.int8), np.zeros(len(weights), np.int64)
+    codes = narrow if np.array_equal(narrow, weights) else weights
+    return Conv(window, codes, zeros, *factors(np.ones(1), len(codes)), 0, BARE_SUMS, "int16")
 
 
 def _in_units(node: Node, bias: Tensor, units: Array) -> Array:
@@ -101,8 +113,7 @@ def _without_overflow(layer: Conv, reals: Array) -> Conv:
     """Proves that no sum wraps, with 64 bits for them if 32 are too few."""
     largest = np.abs(layer.accumulator_range()).max(axis=0)
     require(np.all(largest * reals < 2**30), "its scales are too far apart")
-    products = np.abs(layer.matrix).sum(axis=1) * -np.iinfo(layer.input_dtype).min
-    if not layer.may_overflow().any() and products.max() < 2**31:
+    if not layer.may_overflow().any() and layer.products_fit_int32:
         return layer
     return _widened(layer, bits=min(61 - int(largest.max()).bit_length(), 30))
 
@@ -110,7 +121,9 @@ def _without_overflow(layer: Conv, reals: Array) -> Conv:
 def _widened(layer: Conv, bits: int) -> Conv:
     multipliers, shifts = narrowed(layer.multipliers, layer.shifts, bits)
     require(shifts.min() > 0, "its scales are too far apart")
-    return replace(layer, multipliers=multipliers, shifts=shifts, sum_dtype="int64")
+    layer = replace(layer, multipliers=multipliers, shifts=shifts, rounds_once=True)
+    fits = layer.products_fit_int32 and not layer.may_overflow().any()
+    return layer if fits else replace(layer, sum_dtype="int64")
 
 
 def matmul(builder: Builder, node: Node) -> Tensor:
@@ -136,18 +149,22 @@ def _products(builder: Builder, node: Node, b: Tensor, *bias: Tensor) -> Tensor:
         return sum(biases, relax.op.matmul(*centred, out_dtype=wide))
 
     recipe = formulas.requantize(0, factor, output_of(node))
-    totals = None if bias or dtype != "int8" else product(builder, a, b)
-    totals = totals or emit(builder, sums, a, b, *bias)
-    return builder.elementwise("rescale", recipe, [totals], dtype)
+    if not bias and dtype == "int8" and (result := product(builder, a, b, recipe)):
+        return result
+    return builder.elementwise("rescale", recipe, [emit(builder, sums, a, b, *bias)], dtype)
 
 
-def product(builder: Builder, a: Tensor, b: Tensor) -> Tensor | None:
-    """Unless a side is a vector, or is broadcast along the batch."""
+def product(builder: Builder, a: Tensor, b: Tensor, finish: Recipe) -> Tensor | None:
+    """Unless `b` is a vector, or a side is broadcast along some of the batch."""
+    if len(b.shape) >= 2 and math.prod(b.shape[:-2]) == 1:  # every row of `a` meets one matrix
+        b, a = (
+            builder.reshape(b, b.shape[-2:]),
+            builder.reshape(a, (a.count // a.shape[-1], a.shape[-1])),
+        )
     if len(a.shape) < 2 or len(a.shape) != len(b.shape) or a.shape[:-2] != b.shape[:-2]:
         return None
     *batch, rows, depth = a.shape
-    layer = Product(
-        math.prod(batch), rows, b.shape[-1], depth, a.dtype, (a.zero_point, b.zero_point)
-    )
+    zeros, formula = (a.zero_point, b.zero_point), Formula.record(finish, [a.dtype])
+    layer = Product(math.prod(batch), rows, b.shape[-1], depth, a.dtype, zeros, formula)
     flipped = builder.transpose(b, (*range(len(batch)), len(batch) + 1, len(batch)))
     return builder.reshape(builder.layer(layer, [a, flipped]), (*batch, rows, b.shape[-1]))

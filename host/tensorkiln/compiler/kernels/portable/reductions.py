@@ -1,0 +1,57 @@
+"""Takes a row to one value."""
+
+from tvm import tirx
+
+from tensorkiln.compiler.ir.formula import promoted
+from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.matrix_layers import AlongRows, RowReduction
+from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.program import Kernel
+
+_MANY_ELEMENTS = 128  # for which unrolling is worth its flash
+
+
+def unrolling(layer: AlongRows) -> int:
+    return 4 if layer.rows * layer.depth >= _MANY_ELEMENTS else 1
+
+
+def row_reduction(layer: RowReduction) -> Kernel:
+    k, (result,) = KernelBuilder(), layer.results
+    source = Place(k.tensor("input", layer.dtype, layer.rows * layer.depth))
+    output = k.tensor("output", result.dtype, result.count)
+    with k.loop("row", layer.rows) as row:
+        values = source + row * layer.depth
+        if layer.function == "sum":
+            k.store(output, row, _sum(k, layer, values))
+        else:
+            k.store(output, row, _float_extreme(k, layer, values))
+    return k.finish(layer.function, "portable")
+
+
+def largest_of(k: KernelBuilder, layer: AlongRows, row: Place) -> Expr:
+    """It may or may not pass over a NaN."""
+    dtype = promoted(layer.dtype)
+    largest = k.variable("largest", row[0], dtype)
+    for group in k.in_groups("i", layer.depth, unrolling(layer)):
+        for x in [k.let("x", row[i].astype(dtype)) for i in group]:
+            k.store(largest, 0, tirx.Select(x > largest[0], x, largest[0]))
+    return largest[0]
+
+
+def _sum(k: KernelBuilder, layer: AlongRows, row: Place) -> Expr:
+    dtype = promoted(layer.dtype)
+    total = k.variable("sum", 0, dtype)
+    for group in k.in_groups("i", layer.depth, unrolling(layer)):
+        for x in [k.let("x", row[i].astype(dtype)) for i in group]:
+            k.store(total, 0, total[0] + x)
+    return total[0]
+
+
+def _float_extreme(k: KernelBuilder, layer: RowReduction, row: Place) -> Expr:
+    """Most values are no new extreme, and take a single comparison."""
+    best = k.variable(layer.function, row[0], "float32")
+    is_within, extreme = (tirx.LE, tirx.Max) if layer.function == "max" else (tirx.GE, tirx.Min)
+    for group in k.in_groups("i", layer.depth, unrolling(layer)):
+        for x in [k.let("x", row[i]) for i in group]:
+            k.store(best, 0, tirx.Select(is_within(x, best[0]), best[0], extreme(best[0], x)))
+    return best[0]

@@ -1,0 +1,49 @@
+"""Elementwise layers that feed only each other become one, with no tensors between them."""
+
+from dataclasses import replace
+
+from tensorkiln.compiler.ir.formula import FormulaBuilder, promoted
+from tensorkiln.compiler.ir.graph import Expr, Graph, Node
+from tensorkiln.compiler.ir.layers import Elementwise
+
+
+def fuse_elementwise(graph: Graph) -> Graph:
+    readers = graph.readers()
+    roots: dict[Node, Node] = {}  # the last node of each one's group
+    groups: dict[Node, list[Node]] = {}
+    for node in (n for n in reversed(graph.nodes) if isinstance(n.operation, Elementwise)):
+        root, *others = {reader and roots.get(reader) for reader in readers[node.result]}
+        joins = root and not others and _shape(root) == _shape(node)
+        roots[node] = root = root if root and joins else node
+        groups.setdefault(root, []).insert(0, node)
+    kept = (node for node in graph.nodes if roots.get(node, node) is node)
+    return replace(graph, nodes=[_joined(groups[n]) if groups.get(n, [])[1:] else n for n in kept])
+
+
+def _shape(node: Node) -> tuple[int, ...]:
+    return tuple(node.operation.results[0].shape)
+
+
+def _joined(nodes: list[Node]) -> Node:
+    made = {node.result for node in nodes}
+    outer = {
+        tensor: operand
+        for node in nodes
+        for tensor, operand in zip(node.inputs, node.operation.operands, strict=True)
+        if tensor not in made
+    }
+
+    def recipe(m: FormulaBuilder, *operands: Expr) -> Expr:
+        values = dict(zip(outer, operands, strict=True))
+        for node in nodes:
+            value, dtype = (
+                m.apply(node.operation.formula, *map(values.get, node.inputs)),
+                node.result.dtype,
+            )
+            values[node.result] = m.let("value", value.astype(dtype).astype(promoted(dtype)))
+        return values[nodes[-1].result]
+
+    origins = tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))
+    name = "_".join(list(dict.fromkeys(node.operation.name for node in nodes))[:3])
+    layer = Elementwise.of(name, recipe, tuple(outer.values()), nodes[-1].result.dtype)
+    return Node(layer, tuple(outer), nodes[-1].outputs, origins)
