@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from cases import CHIP, GROUPS, HERE, LEAST_RAM, RIVAL, SHARED, SINGLES, Case
+from cases import CHIP, GROUPS, HERE, LEAST_RAM, RIVAL, SINGLES, Case, is_quick, models_folder
 from rival import rival_bundle
 
 import tensorkiln as tk
@@ -21,7 +22,8 @@ from tensorkiln.meter.rig import RIGS
 from tensorkiln.support.tools import locate, run_tool
 
 Figures = dict[str, int]
-COMMITTED, TOLERANCE = HERE / "figures.json", 0.01
+COMMITTED = HERE / "figures.json"
+TOLERANCE, TOLERANCE_FOR_OTHER_COMPILERS = 0.01, 0.25
 KEYWORDS: dict[str, Any] = {
     "--keep-dead-channels": {"keep_dead_channels": True},
     LEAST_RAM: {"optimize": "ram"},
@@ -32,24 +34,31 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help="only these")
     parser.add_argument("--cpu", help="only this one")
+    parser.add_argument("--folder", help="where the real models are, at any depth (or KILN_MODELS)")
+    parser.add_argument("--quick", action="store_true", help="only the cases of scripts/check")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--check", action="store_true", help="fail on a figure 1%% above the committed one")
     mode("--update", action="store_true", help="rewrite the figures, their table and the chart")
-    mode("--yardstick", action="store_true", help="measure with ../shared/yardstick instead")
+    mode("--yardstick", action="store_true", help="measure with the folder's own meter instead")
     options = parser.parse_args()
+    if options.folder:
+        os.environ["KILN_MODELS"] = options.folder
     every = [*(case for group in GROUPS.values() for case in group), *SINGLES]
     cases = [
         case
         for case in every
         if case.is_available
+        and (is_quick(case) or not options.quick)
         and options.cpu in (None, case.cpu)
         and (not options.models or case.model in options.models)
         and (case.options != RIVAL or (locate(RIVAL) and not (options.check or options.yardstick)))
     ]
-    if not SHARED.is_dir():
-        print(f"Skipping the models in {SHARED}, which is absent.", file=sys.stderr)
+    if absent := sorted({case.model for case in every if not case.is_available}):
+        print(f"Skipping what is not in {models_folder()}: {', '.join(absent)}", file=sys.stderr)
+    if not cases:
+        parser.error("there is no such case to measure")
     if options.update and cases != every:
-        parser.error("--update needs every case, ../shared and the `benchmarks` extra")
+        parser.error("--update needs every model and the `benchmarks` extra")
     if options.check:
         sys.exit(check(cases))
     results = measure_all(cases, options.yardstick)
@@ -74,7 +83,7 @@ def measure(by_yardstick: bool, case: Case) -> Figures:
             ours, bundle = meter.measure(bundle), rival_bundle(path, Path(scratch))
         if by_yardstick:
             sys.dont_write_bytecode = True
-            sys.path.append(str(SHARED / "yardstick"))
+            sys.path.append(str(models_folder() / "yardstick"))
             import measure as yardstick
 
             result = yardstick.measure(bundle.path, case.cpu)
@@ -102,7 +111,10 @@ def table(results: dict[Case, Figures]) -> str:
         for case in measured:
             ours, name = results[case], f"`{case.model}` {case.options}".strip()
             sizes = f"{ours['ram']:,}", f"{ours['flash']:,}"
-            cycles = f"{ours['cycles']:,}", f"{ours['cycles'] / ours['work']:.2f}"
+            cycles = (
+                f"{ours['cycles']:,}",
+                f"{ours['cycles'] / ours['work']:.2f}" if ours["work"] else "",
+            )
             shares = [f"{ratio:.2f}" for ratio in ratios(case, ours)] or [""] * 3
             rows.append([name, case.cpu, *cycles, *sizes, *shares])
         if title and measured == group:
@@ -118,16 +130,21 @@ def compiler_version(cpu: str) -> str:
 
 def check(cases: list[Case]) -> int:
     committed = json.loads(COMMITTED.read_text())
-    comparable = [c for c in cases if compiler_version(c.core) == committed["compilers"][c.core]]
-    if skipped := len(cases) - len(comparable):
-        print(f"Skipping {skipped} cases: their figures are from another version of the compiler.")
+    versions = {core: compiler_version(core) for core in {case.core for case in cases}}
+    others = {core for core, version in versions.items() if version != committed["compilers"][core]}
+    if others:
+        print(
+            f"The figures for {', '.join(sorted(others))} are from another compiler, "
+            f"so only a rise of over {TOLERANCE_FOR_OTHER_COMPILERS:.0%} counts."
+        )
     regressions = [
         f"{case}: {name} rose from {before:,} to {ours[name]:,}"
-        for case, ours in measure_all(comparable).items()
+        for case, ours in measure_all(cases).items()
         for name, before in committed["figures"][str(case)].items()
-        if ours[name] > before * (1 + TOLERANCE)
+        if ours[name]
+        > before * (1 + (TOLERANCE_FOR_OTHER_COMPILERS if case.core in others else TOLERANCE))
     ]
-    print("\n".join(regressions) or f"No regression in {len(comparable)} cases.")
+    print("\n".join(regressions) or f"No regression in {len(cases)} cases.")
     return bool(regressions)
 
 

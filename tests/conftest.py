@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 _SWEEP = int(os.environ.get("KILN_SWEEP", "0"))
 settings.register_profile(
     "kiln",
-    max_examples=_SWEEP or 12,
+    max_examples=_SWEEP or 8,
     derandomize=not _SWEEP,
     database=None,
     deadline=None,

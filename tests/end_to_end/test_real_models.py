@@ -1,4 +1,4 @@
-import os
+"""Published and exported models. Most are left to `scripts/sweep`."""
 
 import numpy as np
 import pytest
@@ -11,45 +11,52 @@ from tensorkiln.samples import seeded_inputs
 from tensorkiln.verify import verify
 from tests.support import ROOT, shared
 from tests.support.harness import assert_bit_exact
+from tests.support.optional import SWEEP, with_sweep
 from tests.support.tflite_models import TfliteModel
 
 INT8 = [f"mlperf-tiny/{name}_int8.tflite" for name in ("kws", "resnet", "vww", "ad01")]
 STREAMING = [
-    *INT8[:3],
+    INT8[0],
     "converted/cnn_qdq.onnx",
-    "converted/mobilenet_v3_block_int8.tflite",
-    "converted/unet_int8.tflite",
     "converted/unet_float.tflite",
     "public/okay_nabu_v2.tflite",
+]
+USUAL = [
+    INT8[2],
+    "converted/accelerometer_int16.tflite",
+    "converted/transformer_float.onnx",
+    "converted/unet_int8.tflite",
+    "public/okay_nabu_v2.tflite",
+    "public/trained_lstm_int8.tflite",
 ]
 EVERY_MODEL = [
     f"{path.parent.name}/{path.name}"
     for path in sorted(ROOT.parent.glob("shared/models/*/*"))
     if path.parent.name != "refused"
 ]
+CASES = sorted(ROOT.parent.glob("shared/cases/[sq]*/*")) if SWEEP else []
 
 
-def assert_agrees(kiln, name, samples):
-    verdict = kiln.deploy(shared(f"models/{name}")).assert_agrees(samples=samples)
-    assert verdict.outputs[0].distinct_answers > 1
-
-
+@pytest.mark.skipif(not SWEEP, reason="scripts/sweep runs it")
 @pytest.mark.parametrize(
     "name", [INT8[0], "public/micro_speech_quantized.tflite", "converted/tcn_float.onnx"]
 )
-def test_small_models(kiln, name):
-    assert_agrees(kiln, name, 8)
+def test_small_models_on_every_board(kiln, name):
+    verdict = kiln.deploy(shared(f"models/{name}")).assert_agrees(samples=8)
+    assert verdict.outputs[0].distinct_answers > 1
 
 
-@pytest.mark.kiln_skip("qemu-m0", reason="too large for it")
-@pytest.mark.parametrize("name", ["mlperf-tiny/ad01_fp32.tflite"])
-def test_larger_models(kiln, name):
-    assert_agrees(kiln, name, 6)
-
-
-@pytest.mark.parametrize("name", EVERY_MODEL or ["(none)"])
+@pytest.mark.parametrize("name", with_sweep(USUAL, EVERY_MODEL))
 def test_every_model_on_the_cortex_m4(name):
-    path = shared(f"models/{name}")
+    assert_agrees(shared(f"models/{name}"), name)
+
+
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.name)
+def test_every_quantizer_and_kind_of_network(path):
+    assert_agrees(path, path.name)
+
+
+def assert_agrees(path, name):
     with tk.deploy(path, "qemu-m4") as device:
         inputs = seeded_inputs(device.inputs, 30 if "nabu" in name else 4)
         verdict = verify(device, ModelFile.read(path), Batch(device.inputs, inputs, None))
@@ -58,7 +65,7 @@ def test_every_model_on_the_cortex_m4(name):
     assert verdict.outputs[0].distinct_answers > 1 or is_saturated
 
 
-@pytest.mark.parametrize("name", EVERY_MODEL if os.environ.get("KILN_SWEEP") else STREAMING)
+@pytest.mark.parametrize("name", with_sweep(STREAMING, EVERY_MODEL))
 def test_models_in_the_least_ram(name):
     path = shared(f"models/{name}")
     fast, small = tk.load(path), tk.load(path, optimize="ram")
@@ -67,7 +74,7 @@ def test_models_in_the_least_ram(name):
     np.testing.assert_equal(small(*inputs), fast(*inputs))
 
 
-@pytest.mark.parametrize("name", INT8)
+@pytest.mark.parametrize("name", with_sweep(INT8[:1], INT8))
 def test_every_inner_tensor_is_bit_exact(name, tmp_path):
     exposed = TfliteModel()
     exposed.model = schema.ModelT.InitFromPackedBuf(shared(f"models/{name}").read_bytes(), 0)

@@ -36,7 +36,7 @@ def leading_code(bundle, assembly):
 @pytest.mark.parametrize("cpu", CORES)
 def test_no_flag_gives_a_routine_a_prologue(tmp_path, monkeypatch, cpu, compiler):
     monkeypatch.chdir(tmp_path)  # for the notes of --coverage
-    bundle = tk.compile(DIGITS, cpu)
+    bundle = tk.compile(DIGITS, cpu, hardware={"flash_wait_states": 0})  # or M0+ takes plain C
     command = RIGS[cpu].compiler if compiler == "gcc" else clang(cpu)
     done = compiled(bundle, *command, *STRICT, *PROLOGUES.split(), OF_ONE_COMPILER[compiler])
     assert done.returncode == 0, done.stderr

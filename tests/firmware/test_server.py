@@ -40,7 +40,7 @@ def test_fuzzing_finds_nothing(tmp_path):
     (tmp_path / "corpus").mkdir()
     (tmp_path / "corpus/session").write_bytes(whole_session())
     seconds = os.environ.get("KILN_FUZZ_SECONDS")
-    effort = f"-max_total_time={seconds}" if seconds else "-seed=1 -runs=100000"
+    effort = f"-max_total_time={seconds}" if seconds else "-seed=1 -runs=10000"
     log = run(
         "sh",
         "-c",

@@ -10,12 +10,19 @@ import tensorkiln as tk
 from tensorkiln.meter.rig import RIGS, Image
 from tensorkiln.samples import seeded_inputs
 from tests.support import STRICT, run
+from tests.support.optional import SWEEP
 from tests.support.tflite_models import reference
 
 ARM_GCC = RIGS["cortex-m4"].compiler
 SANITIZED = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # One core of each family of kernels.
 FAMILIES = ("generic", "cortex-m0plus", "cortex-m3", "cortex-m4", "cortex-m55", "rv32imc")
+
+
+def families(random):
+    """Three of them, or all under `scripts/sweep`."""
+    others = random.permutation([cpu for cpu in FAMILIES if cpu != "cortex-m4"]).tolist()
+    return FAMILIES if SWEEP else ["cortex-m4", *others[:2]]
 
 
 @functools.cache

@@ -18,6 +18,11 @@ def zephyr_module(path):
     return Path(os.environ["ZEPHYR_BASE"]).parent / "modules" / path
 
 
+def some(cases, every):
+    """One case in so many, or all under `scripts/sweep`."""
+    return list(cases)[:: 1 if SWEEP else every]
+
+
 def with_sweep(usual, further):
     """The cases of a test: the further ones only under `scripts/sweep`."""
     return [*usual, *(each for each in further if each not in usual and SWEEP)]

@@ -1,5 +1,6 @@
 """Each core's kernels give the same results however they are built."""
 
+import itertools
 import re
 from dataclasses import replace
 
@@ -9,7 +10,10 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.meter.rig import RIGS
 from tests.support.harness import FAMILIES, clang, codes, run_bundle
+from tests.support.optional import some
 from tests.support.tflite_models import reference
+
+LEVELS = "-O0", "-O1", "-Os", "-O2", "-O3 -flto"
 
 
 def assert_right(network, compiled_for, compiler=None, flags=None, rig=None):
@@ -21,9 +25,10 @@ def assert_right(network, compiled_for, compiler=None, flags=None, rig=None):
     return bundle
 
 
-@pytest.mark.parametrize("flags", ["-O0", "-O1", "-Os", "-O2", "-O3 -flto"])
-@pytest.mark.parametrize("compiler", ["gcc", "clang"])
-@pytest.mark.parametrize("cpu", FAMILIES)
+@pytest.mark.parametrize(
+    ("cpu", "compiler", "flags"),
+    some(itertools.product(FAMILIES, ["gcc", "clang"], LEVELS), every=3),
+)
 def test_each_compiler_and_level(network, cpu, compiler, flags):
     command = RIGS[cpu].compiler if compiler == "gcc" else clang(cpu)
     if compiler == "clang":  # GNU ld cannot read clang's bitcode

@@ -26,8 +26,8 @@ def noted_operators(request, monkeypatch):
     if os.environ.get("KILN_SWEEP") and "refusals" not in request.node.nodeid:
         compile_model = pipeline.compile_model
 
-        def noting(model, options):
-            files = compile_model(model, options)
+        def noting(model, *others):
+            files = compile_model(model, *others)
             if model.format == "tflite":
                 note_operators(model)
             return files

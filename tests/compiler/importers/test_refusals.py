@@ -147,7 +147,9 @@ def test_models_past_the_limits_are_refused_under_a_memory_cap(tmp_path):
     models = {
         model.save(tmp_path / "wide"): "has the shape",
         tmp_path / "long": "larger than the limit",
-        onnx_model(tmp_path / "bomb", graph, s=np.array([2**20, 2**20])): "too large",
+        onnx_model(
+            tmp_path / "bomb", graph, s=np.array([2**20, 2**20])
+        ): "folding constants takes over",
     }
 
     def cap():

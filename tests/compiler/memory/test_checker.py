@@ -40,9 +40,11 @@ def planned(path, **keywords):
 
 @pytest.mark.parametrize("goal", ["speed", "ram"])
 def test_no_two_live_buffers_can_come_closer(tmp_path, goal):
-    n = Network(1, 12, 12, 8)
+    n = Network(1, 24, 24, 8)
     n.conv(n.add(n.input, n.conv(n.depthwise(n.conv(n.input, 24, 3)), 8)), 9, 3)
-    plan = planned(n.model.save(tmp_path / "m.tflite"), optimize=goal)
+    plan = planned(
+        n.model.save(tmp_path / "m.tflite"), optimize=goal, hardware={"flash_wait_states": 0}
+    )
     lives, leads, roomy = plan.timeline.lives, plan.timeline.leads, 2**16
     assert any(0 < lead < output.nbytes for (output, _), lead in leads.items())
     apart = {buffer: (index + 1) * roomy for index, buffer in enumerate(lives)}
