@@ -21,6 +21,7 @@ from tensorkiln.compiler.passes.lowering import (
     signals,
     weighted,
 )
+from tensorkiln.compiler.passes.lowering.broadcasts import reductions_of_broadcasts
 from tensorkiln.errors import UnsupportedError
 
 Rule = Callable[[Builder, Node], Any]
@@ -53,7 +54,11 @@ _FLOAT = Tensor("float32", ())
 
 
 def lower_arithmetic(graph: Graph) -> Graph:
-    return rewritten(_with_floats_noted(graph), _lowered)
+    left = reductions_of_broadcasts(graph)
+    return rewritten(
+        _with_floats_noted(graph),
+        lambda builder, node: _lowered(builder, node) if left.isdisjoint(node.outputs) else None,
+    )
 
 
 def _lowered(builder: Builder, node: Node) -> list[Tensor] | None:
