@@ -15,6 +15,7 @@ from tensorkiln.errors import CallError, UnsupportedError
 from tests.support import STRICT, kiln, run
 from tests.support.harness import noise
 from tests.support.onnx_models import onnx_model
+from tests.support.pages import blocks
 from tests.support.verdicts import assert_agrees
 
 F32, NAMES = np.float32, ["walk", 'r\xfcn "fast"', "idle"]
@@ -194,21 +195,43 @@ def test_regressors_and_norms(tmp_path):
 
 
 def test_nearest_neighbours(tmp_path):
-    graph = """(float[N,4] x) => (string[N,3] near) {
-        same, squares = Scan<num_scan_inputs=1, body=b (float[?,4] q, float[4] row)
-                => (float[?,4] next, float[?] out) <int64[1] axis={1}> {
+    graph = """(float[N,20] x) => (string[N,3] near) {
+        same, squares = Scan<num_scan_inputs=1, body=b (float[?,20] q, float[20] row)
+                => (float[?,20] next, float[?] out) <int64[1] axis={1}> {
             next = Identity(q) d = Sub(q, row) out = ReduceSumSquare<keepdims=0>(d, axis)
         }>(x, samples)
         rows = Transpose(squares) lengths = Sqrt(rows) least, at = TopK<largest=0>(lengths, k)
         near = ArrayFeatureExtractor(names, at) }"""
     constants = {
-        "samples": noise(300, 4),
+        "samples": noise(300, 20),
         "k": np.array([3]),
         "names": np.array(NAMES * 100, object),
     }
     path = model(tmp_path / "m.onnx", graph, {"near": {}}, **constants)
-    assert len(np.unique(assert_agrees(path, [noise(30, 1, 4)]))) == 3
+    assert len(np.unique(assert_agrees(path, [noise(30, 1, 20)]))) == 3
     assert tk.load(path).bundle.arena_bytes < 2 * 300 * 4  # the differences are not stored
+
+
+def test_distances_by_onnx_runtimes_own_operator(tmp_path):
+    graph = """(float[2,4] x) => (float[2,9] y) { some = ArrayFeatureExtractor(x, at)
+        y = com.microsoft.CDist<metric="euclidean">(some, samples) }"""
+    path = model(tmp_path / "m.onnx", graph, {"some": {}}, samples=noise(9, 2), at=np.array([3, 0]))
+    proto = onnx.load(path)
+    proto.opset_import.add(domain="com.microsoft", version=1)
+    onnx.save(proto, path)
+    assert_agrees(path, [noise(5, 2, 4)])
+
+
+def test_the_docs_lines_export_a_forest(tmp_path, monkeypatch):
+    pytest.importorskip("skl2onnx", reason="it comes with the extra `benchmarks`")
+    from sklearn.ensemble import RandomForestClassifier
+
+    samples = noise(60, 4)
+    fitted = RandomForestClassifier(10, random_state=0).fit(samples, NAMES * 20)
+    monkeypatch.chdir(tmp_path)
+    exec(*blocks("docs/classical-models.md", "py"), {"forest": fitted, "samples": samples})
+    labels, _ = assert_agrees(tmp_path / "forest.onnx", [samples[:, None]])
+    assert fitted.classes_[labels.ravel()].tolist() == fitted.predict(samples).tolist()
 
 
 def test_an_isolation_forest_becomes_one_layer(tmp_path):

@@ -1,11 +1,16 @@
 """Box suppression, as `kiln verify` judges it. Coarse values make scores and overlaps tie."""
 
+import os
+
 import numpy as np
 import pytest
 from flatbuffers import flexbuffers
 
 import tensorkiln as tk
+from tensorkiln.edits import editor_for
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.model_file import ModelFile
+from tensorkiln.verify.layers import judge_layers
 from tests.support.onnx_models import onnx_model
 from tests.support.tflite_models import TfliteModel
 from tests.support.verdicts import assert_agrees
@@ -134,3 +139,20 @@ def test_the_count_follows_the_rows_through_later_nodes(tmp_path):
 def test_a_node_that_would_see_the_unfilled_rows_is_refused(tmp_path, node):
     with pytest.raises(UnsupportedError, match="how many boxes NonMaxSuppression keeps"):
         tk.compile(after_suppression(tmp_path / "m.onnx", "int64[?] y", f"y = {node}"))
+
+
+@pytest.mark.skipif(not os.environ.get("KILN_SWEEP"), reason="it is slow; set KILN_SWEEP")
+def test_a_quantized_detector_is_judged_layer_by_layer_with_its_count(tmp_path):
+    graph = """(float[1,40,4] x) => (float[1,?,4] best) {
+        q = QuantizeLinear(x, step, zero) boxes = DequantizeLinear(q, step, zero)
+        column = ReduceMax(boxes, two) scores = Transpose<perm=[0,2,1]>(column)
+        kept = NonMaxSuppression(boxes, scores, limit, high, high)
+        last = Gather<axis=1>(kept, two) at = Squeeze(last, one)
+        best = Gather<axis=1>(boxes, at) }"""
+    numbers = integers(one=[1], two=[2], limit=[30]) | {"step": F32(1 / 64), "zero": np.int8(0)}
+    path = onnx_model(tmp_path / "m.onnx", graph, high=F32([0.9]), **numbers)
+    inputs = [coarse(32, 1, BOXES, 4)]
+    twin = judge_layers(editor_for(ModelFile.read(path)), inputs, SAMPLES, {})
+    assert twin.fault is None
+    for got, wanted in zip(twin.outputs, assert_agrees(path, inputs), strict=True):
+        np.testing.assert_array_equal(got, wanted)
