@@ -15,6 +15,7 @@ from tensorkiln.errors import CallError, UnsupportedError
 from tests.support import STRICT, kiln, run
 from tests.support.harness import noise
 from tests.support.onnx_models import onnx_model
+from tests.support.optional import with_sweep
 from tests.support.pages import blocks
 from tests.support.verdicts import assert_agrees
 
@@ -116,7 +117,9 @@ ENSEMBLES = {
 }
 
 
-@pytest.mark.parametrize("name", ENSEMBLES)
+@pytest.mark.parametrize(
+    "name", with_sweep(["votes that tie", "shares", "boosting of two"], ENSEMBLES)
+)
 def test_tree_classifiers(tmp_path, name):
     leaf, classes, settings = ENSEMBLES[name]
     trees = forest("class", 20, 4, leaf, noise(50)) | settings

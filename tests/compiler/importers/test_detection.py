@@ -12,6 +12,7 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.model_file import ModelFile
 from tensorkiln.verify.layers import judge_layers
 from tests.support.onnx_models import onnx_model
+from tests.support.optional import with_sweep
 from tests.support.tflite_models import TfliteModel
 from tests.support.verdicts import assert_agrees
 
@@ -27,7 +28,7 @@ def fading(scores):
     return scores * np.linspace(1, 0, SAMPLES, dtype=F32).reshape(-1, *[1] * (scores.ndim - 1))
 
 
-@pytest.mark.parametrize(("version", "sigma"), [(4, []), (5, [0]), (5, [0.4])])
+@pytest.mark.parametrize(("version", "sigma"), with_sweep([(4, []), (5, [0.4])], [(5, [0])]))
 def test_tflites_suppression(tmp_path, version, sigma):
     m = TfliteModel()
     inputs = [m.input((BOXES, 4), F32), m.input((BOXES,), F32), m.constant(np.int32(12))]
@@ -96,7 +97,9 @@ def integers(**values):
     return {name: np.array(value) for name, value in values.items()}
 
 
-@pytest.mark.parametrize(("centres", "limit", "least"), [(0, 5, ", least"), (1, 2**63 - 1, "")])
+@pytest.mark.parametrize(
+    ("centres", "limit", "least"), with_sweep([(1, 5, ", least")], [(0, 2**63 - 1, "")])
+)
 def test_onnxs_suppression_gets_a_count(tmp_path, centres, limit, least):
     graph = f"""(float[2,{BOXES},4] boxes, float[2,3,{BOXES}] scores) => (int64[?,3] y) {{
         y = NonMaxSuppression<center_point_box={centres}>(boxes, scores, limit, most{least}) }}"""

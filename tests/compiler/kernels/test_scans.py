@@ -7,6 +7,7 @@ import tensorkiln as tk
 from tensorkiln.errors import UnsupportedError
 from tests.support.harness import assert_bit_exact, noise
 from tests.support.onnx_models import onnx_model
+from tests.support.optional import with_sweep
 
 
 def test_running_sums_and_rankings_with_many_ties(tmp_path):
@@ -24,17 +25,20 @@ def grid(*axes):
     return np.stack(np.meshgrid(*axes, indexing="ij"), -1)
 
 
+SCATTERS = {
+    "a slice by elements": (grid([1], range(4), range(2, 5), range(7)), 0),
+    "strides": (grid([0, 1], [3, 1], [0, 2, 4]), 0),
+    "no pattern": (grid([0], [0, 1, -1], range(5), [2]), 6),
+    "one run": (np.array([[1]]), 0),
+}
+
+
 @pytest.mark.parametrize(
-    ("indices", "table_bytes"),
-    [
-        (grid([1], range(4), range(2, 5), range(7)), 0),
-        (grid([0, 1], [3, 1], [0, 2, 4]), 0),
-        (grid([0], [0, 1, -1], range(5), [2]), 6),
-        (np.array([[1]]), 0),
-    ],
-    ids=["a slice by elements", "strides", "no pattern", "one run"],
+    "name",
+    with_sweep(["a slice by elements", "no pattern"], SCATTERS),
 )
-def test_a_scatter_to_known_places_is_a_copy(tmp_path, indices, table_bytes):
+def test_a_scatter_to_known_places_is_a_copy(tmp_path, name):
+    indices, table_bytes = SCATTERS[name]
     shape = indices.shape[:-1] + (2, 4, 5, 7)[indices.shape[-1] :]
     graph = f"""(float[2,4,5,7] x, float{list(shape)} u) => (float[2,4,5,7] y, float[2,4,5,7] z) {{
         y = ScatterND(x, at, u) v = Neg(u) z = ScatterND(x, at, v) }}"""
