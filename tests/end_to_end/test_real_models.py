@@ -11,7 +11,7 @@ from tensorkiln.samples import seeded_inputs
 from tensorkiln.verify import verify
 from tests.support import ROOT, shared
 from tests.support.harness import assert_bit_exact
-from tests.support.optional import SWEEP, with_sweep
+from tests.support.optional import SWEEP, only_in_sweep, with_sweep
 from tests.support.tflite_models import TfliteModel
 
 INT8 = [f"mlperf-tiny/{name}_int8.tflite" for name in ("kws", "resnet", "vww", "ad01")]
@@ -37,7 +37,7 @@ EVERY_MODEL = [
 CASES = sorted(ROOT.parent.glob("shared/cases/[sq]*/*")) if SWEEP else []
 
 
-@pytest.mark.skipif(not SWEEP, reason="scripts/sweep runs it")
+@only_in_sweep
 @pytest.mark.parametrize(
     "name", [INT8[0], "public/micro_speech_quantized.tflite", "converted/tcn_float.onnx"]
 )
