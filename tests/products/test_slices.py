@@ -14,7 +14,7 @@ from tests.support.harness import FAMILIES, codes, noise
 from tests.support.networks import NETWORKS
 from tests.support.onnx_models import onnx_model
 from tests.support.optional import with_sweep
-from tests.support.tflite_models import reference
+from tests.support.tflite_models import TfliteModel, reference
 
 
 def assert_within(path, cpu, limit, **options):
@@ -62,6 +62,19 @@ def test_floats_and_operators_of_tvm(tmp_path, cpu):
         a = MatMul(x, w) b = Softmax(a) c = Tanh(a) d = Add(b, c) y = LayerNormalization(d, g) }"""
     path = onnx_model(tmp_path / "m.onnx", graph, w=noise(40, 31) / 9, g=noise(31))
     assert assert_within(path, cpu, 2 * least(path, cpu)) > 3
+
+
+@pytest.mark.parametrize("threshold", with_sweep([], [0.1, 5]))
+def test_a_way_that_the_compilers_inputs_never_took(tmp_path, threshold):
+    m, random = TfliteModel(), np.random.default_rng(0)
+    inputs = [m.input((200, 4), "float32"), m.input((200,), "float32"), m.constant(np.int32(50))]
+    inputs += [m.constant(np.float32(value)) for value in (0.5, threshold)]
+    m.operator("NON_MAX_SUPPRESSION_V4", inputs, [m.tensor((50,), "int32"), m.tensor((), "int32")])
+    path = m.save(tmp_path / "m.tflite")
+    given = [np.float32(random.random((1, 200, 4))), np.float32(6 + random.random((1, 200)))]
+    (run,), _, outputs = time_steps(tk.compile(path, "cortex-m0plus", slice=30000), given)
+    assert max(cycles for _, cycles in run) <= 30000 < sum(cycles for _, cycles in run)
+    np.testing.assert_equal(outputs, reference(path, given))
 
 
 def test_an_abandoned_run_leaves_the_state_as_it_was(assert_driven, lstm):

@@ -16,6 +16,7 @@ from tensorkiln.compiler.ir.layers import Layer, Windowed
 from tensorkiln.compiler.ir.trained import updatable
 from tensorkiln.compiler.kernels import catalog_for, select_kernels
 from tensorkiln.compiler.kernels.catalog import Catalog
+from tensorkiln.compiler.kernels.effort import Effort
 from tensorkiln.compiler.kernels.program import Candidate, buffers_read
 from tensorkiln.compiler.kernels.short_calls import ShortCalls
 from tensorkiln.compiler.memory import Plan, plan_memory
@@ -52,7 +53,8 @@ def compile_model(model: ModelFile, options: Options, stopwatch: Stopwatch) -> F
             slicing = Slicing(grain / _PAUSES_A_GRAIN, Timing(limit, {}))
             probe = emit_bundle(plan, options, identity, slicing)
             uses_float = json.loads(probe[MANIFEST])["uses_float"]
-            timing = Timing.measured(stopwatch(probe), limit, uses_float)
+            efforts = [Effort.of(step.candidate, options.hardware) for step in plan.program.steps]
+            timing = Timing.measured(stopwatch(probe), limit, uses_float, efforts)
             if (longest := max(timing.costs.values())) <= limit:
                 return emit_bundle(plan, options, identity, replace(slicing, timing=timing))
             if grain == _FINEST_GRAIN:

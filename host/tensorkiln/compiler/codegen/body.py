@@ -1,5 +1,6 @@
 """The body of the function that runs a model: calls, loops, and places where a step may end."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -55,7 +56,7 @@ class Body:
         for unit in units:
             cycles = self._cycles(unit) if may_pause else 0
             inner = self._calls[unit].definition.function.pauses if isinstance(unit, Step) else 0
-            if may_pause and (inner or since + cycles > self._spacing or unit is self._commit):
+            if may_pause and (since + cycles > self._spacing or unit is self._commit):
                 items.append(Place(self.pauses))
                 self.places.append(self.pauses)
                 self.pauses, since = self.pauses + 1 + inner, 0
@@ -73,5 +74,6 @@ class Body:
     def _cycles(self, unit: Unit) -> float:
         """Each time that it runs."""
         if isinstance(unit, Step):
-            return CALL_CYCLES + Effort.of(unit.candidate, self._hardware).total
+            cycles = CALL_CYCLES + Effort.of(unit.candidate, self._hardware).total
+            return math.inf if self._calls[unit].definition.function.pauses else cycles
         return sum(times * self._cycles(step) for step, times in each_step([unit]))

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import tvm_ffi
 from tvm import tirx
 
 from tensorkiln.compiler.kernels.effort import Effort
@@ -36,7 +35,8 @@ def is_pause(statement: Any) -> bool:
 
 
 def with_pauses(body: Any, effort: Effort, spacing: float) -> Any:
-    return body if effort.total <= spacing else _Cutter(effort, spacing).cut(body)
+    """Where the input decides the way, each way starts with a pause, and so has its own cost."""
+    return _Cutter(effort, spacing).cut(body)
 
 
 def _after_pause(*statements: Any) -> Any:
@@ -56,8 +56,10 @@ class _Cutter:
             case tirx.AttrStmt():
                 return self.cut(node.body)
             case tirx.IfThenElse():
-                otherwise = None if node.else_case is None else self.cut(node.else_case)
-                return tirx.IfThenElse(node.condition, self.cut(node.then_case), otherwise)
+                start = _after_pause if self._effort.is_open(node) else tirx.stmt_seq
+                ways = node.then_case, node.else_case
+                cut = (None if way is None else start(self.cut(way)) for way in ways)
+                return tirx.IfThenElse(node.condition, *cut)
             case tirx.While():
                 return tirx.While(node.condition, _after_pause(self.cut(node.body)))
             case tirx.For():
@@ -65,11 +67,7 @@ class _Cutter:
         return node
 
     def _is_short(self, node: Any) -> bool:
-        if self._effort(node) > self._spacing:
-            return False
-        loops: list[Any] = []
-        tvm_ffi.structural_walk(node, ((tirx.For, tirx.While), loops.append))
-        return not any(map(self._effort.is_open, loops))
+        return self._effort(node) <= self._spacing and not self._effort.has_open(node)
 
     def _sequence(self, node: Any) -> Any:
         statements, since = [], 0.0
@@ -84,7 +82,7 @@ class _Cutter:
     def _loop(self, loop: Any) -> Any:
         """Short turns go in runs, so that the C compiler still sees a plain inner loop."""
         turns = int(self._spacing // max(self._effort(loop.body), 1))
-        if turns < 2 or loop.step is not None or not self._is_short(loop.body):
+        if turns < 2 or loop.step is not None or self._effort.has_open(loop):
             body = _after_pause(self.cut(loop.body))
             return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, step=loop.step)
         dtype = str(loop.loop_var.ty)

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-# For other inputs than those that were measured. The time of float routines varies the most.
-_MARGIN, _FLOAT_MARGIN = 1.08, 1.25
+from tensorkiln.compiler.kernels.effort import Effort
+
+# For other inputs than those that were measured.
+_MARGIN, _FLOAT_MARGIN, _SEARCH_MARGIN = 1.08, 1.25, 2.5
 MOST_CYCLES = 2**30  # in a step, so that the device can count them in 32 bits
 
 Run = Sequence[tuple[int, int]]  # its stretches: the pause at which each starts, and its cycles
@@ -24,14 +26,17 @@ class Timing:
     worst_step: int = 0
 
     @classmethod
-    def measured(cls, runs: Sequence[Run], limit: int, uses_float: bool) -> Self:
+    def measured(
+        cls, runs: Sequence[Run], limit: int, uses_float: bool, efforts: Sequence[Effort]
+    ) -> Self:
         margin = _FLOAT_MARGIN if uses_float else _MARGIN
+        margin = _SEARCH_MARGIN if any(each.has_searches for each in efforts) else margin
         runs = [[(pause, math.ceil(cycles * margin)) for pause, cycles in run] for run in runs]
         costs: dict[int, int] = {}
         for pause, cycles in (stretch for run in runs for stretch in run):
             costs[pause] = max(costs.get(pause, 0), cycles)
         steps = [_steps(run, costs, limit) for run in runs]
-        is_steady = len({tuple(pause for pause, _ in run) for run in runs}) == 1
+        is_steady = not any(each.varies for each in efforts)
         worst = max(map(max, steps))
         return cls(limit, costs, max(map(len, steps)), worst if is_steady else max(worst, limit))
 

@@ -15,6 +15,7 @@ from tensorkiln.compiler.kernels.program import Candidate, Parameter
 from tensorkiln.hardware import Hardware
 
 _USUAL_TURNS = 6  # of a loop whose length varies from place to place
+_SHORT_BRANCH = 10  # cycles
 _LIBRARY_OPERATIONS = 24  # in a function such as expf
 _ARITHMETIC = tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, tirx.Min, tirx.Max, tirx.Cast
 _KNOWN = weakref.WeakKeyDictionary[Candidate, "Effort"]()
@@ -39,19 +40,31 @@ class Effort:
         self._values: dict[Expr, Expr] = {}
         self._tallies: dict[Any, _Tally] = {}
         plain, calls = self._tally(kernel.function.body)
+        # A helper that leaves a loop early, as a walk down a tree does, is all that the TIR hides.
+        self.has_searches = any("break;" in helper.source for helper in kernel.helpers)
         self._scale = 1 if calls else max(candidate.cycles / max(plain, 1), 1)
         self.routine_cycles = calls and max(candidate.cycles - plain, candidate.cycles / 2) / calls
         self.total = self(kernel.function.body)
+        self.varies = self.has_searches or self.has_open(kernel.function.body)
 
     def __call__(self, statement: Any) -> float:
         plain, calls = self._tally(statement)
         return plain * self._scale + calls * self.routine_cycles
 
-    def is_open(self, loop: Any) -> bool:
-        """Whether the model's input decides how often it turns."""
-        return isinstance(loop, tirx.While) or any(
-            load.source not in self._constants for load in self._loads(loop.extent)
+    def is_open(self, node: Any) -> bool:
+        """Whether the model's input decides how long a loop or a branch takes."""
+        if isinstance(node, tirx.IfThenElse) and self(node) <= _SHORT_BRANCH:
+            return False
+        return isinstance(node, tirx.While) or any(
+            load.source not in self._constants
+            for load in self._loads(node.extent if isinstance(node, tirx.For) else node.condition)
         )
+
+    def has_open(self, statement: Any) -> bool:
+        nodes: list[Any] = []
+        kinds = tirx.For, tirx.While, tirx.IfThenElse
+        tvm_ffi.structural_walk(statement, (kinds, nodes.append))
+        return any(map(self.is_open, nodes))
 
     def _loads(self, value: Expr) -> Iterator[Any]:
         found: list[Any] = []
