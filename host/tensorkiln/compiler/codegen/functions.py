@@ -54,6 +54,7 @@ class _FunctionPrinter:
         self._step, self._link, own = step, link, step.kernel.function.body
         self._body = own if body is None else body
         self._may_pause, self._pauses = not self._body.same_as(own), 0
+        self._counters: set[str] = set()  # of the loops around that start from 0
         self._words: dict[str, int] = {}  # that each variable takes
         self._print = ExpressionPrinter(link, {h.key: h for h in step.kernel.helpers})
         self._in_scope: list[str] = []
@@ -157,6 +158,8 @@ class _FunctionPrinter:
         yield f"    return {self._link(PAUSED)}(status);"
         yield f"pause{self._pauses}:;"
         yield from (f"    memcpy(&{name}, {at}, sizeof {name});" for name, at in places.items())
+        # This changes nothing, but lets the C compiler divide an index as if it had no sign.
+        yield from (f"    {name} &= INT32_MAX;" for name in names if name in self._counters)
         yield "}"
 
     def _sequence(self, statements: Sequence[Any]) -> Iterator[str]:
@@ -178,7 +181,9 @@ class _FunctionPrinter:
         step = f"{index}++" if node.step is None else f"{index} += {c(node.step)}"
         counter = c_type(str(node.loop_var.ty))
         yield f"for ({counter} {index} = {start}; {index} < {stop}; {step}) {{"
+        self._counters |= {index} if start == "0" else set()
         yield from [*self._block(node.body), "}"]
+        self._counters.discard(index)
         del self._in_scope[depth:]
 
     def _assignment(self, node: Any) -> str:

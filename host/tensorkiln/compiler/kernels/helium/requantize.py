@@ -42,7 +42,7 @@ class Requantizer:
         self.is_shared = (
             bool(np.ptp(layer.multipliers) == np.ptp(layer.shifts) == 0) and not is_updatable()
         )
-        self._amplifies = bool(np.any(layer.shifts > 0))
+        self._amplifies = bool(np.any(layer.shifts > 0)) or is_updatable()
         self.words = 0 if self.is_shared else 5 + len(self._zero_points)
 
     @property
@@ -84,7 +84,7 @@ class Requantizer:
         for total in sums:
             asm(f"vqrdmulh.s32 {total}, {total}, {multiplier}")
             if self._codes.low < self._codes.zero_point:  # ties round away from zero
-                always = self._layer.shifts.max() < 0
+                always = self._layer.shifts.max() < 0 and not self._zero_points
                 if not always:
                     asm(f"vand {other}, {total}, {shift}")
                 asm(f"vshr.s32 {other}, {total if always else other}, #31")
