@@ -72,16 +72,12 @@ def test_the_make_recipe_runs_once_for_each_change(project):
     run(*make, "--question", cwd=project)
 
 
-@pytest.mark.skipif("PICO_SDK_PATH" not in os.environ, reason="PICO_SDK_PATH is not set")
-@pytest.mark.parametrize(("board", "cpu"), [("pico", b"cortex-m0plus"), ("pico2", b"cortex-m33")])
-def test_the_pico_sdk_recipe(project, board, cpu):
+def test_the_cmake_recipe(project):
     (project / "CMakeLists.txt").write_text(f"""cmake_minimum_required(VERSION 3.20)
-        include($ENV{{PICO_SDK_PATH}}/pico_sdk_init.cmake)
-        project(app C CXX ASM)
-        pico_sdk_init()
+        project(app C)
+        include("{kiln("cmake-module").stdout.strip()}")
         add_executable(app main.c)
-        target_link_libraries(app pico_stdlib)
-        {blocks("docs/bundle.md", "cmake")[1]}""")
-    settings = [f"-DPICO_BOARD={board}", "-DPICO_NO_PICOTOOL=1"]
-    assert b"for " + cpu in run("cmake", "-B", "build", "-G", "Ninja", *settings, cwd=project)
+        {blocks("docs/bundle.md", "cmake")[0]}""")
+    run("cmake", "-B", "build", "-G", "Ninja", cwd=project)
     run("cmake", "--build", "build", cwd=project)
+    run(project / "build/app")

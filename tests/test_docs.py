@@ -1,6 +1,9 @@
 """The docs' snippets run, and their links lead somewhere."""
 
+import contextlib
+import functools
 import importlib.util
+import io
 import os
 import re
 import shutil
@@ -9,6 +12,7 @@ import sysconfig
 
 import pytest
 
+from tensorkiln.cli.parser import make_parser
 from tests.support import ROOT, STRICT, kiln, run
 from tests.support.harness import ARM_GCC
 from tests.support.optional import needs_zephyr
@@ -16,6 +20,7 @@ from tests.support.pages import blocks
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RUNNABLE = [page for page in PAGES[1:] if blocks(page, "sh") or blocks(page, "python")]
+FLAG = re.compile(r"(?<![\w=-])--?[a-z][a-z-]*")
 
 
 @pytest.fixture
@@ -27,6 +32,13 @@ def checkout(tmp_path):
 def shell(script, folder):
     path = f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}"
     return run("sh", "-ec", script, cwd=folder, env=os.environ | {"PATH": path}).decode()
+
+
+@functools.cache
+def flags_of(command):
+    with contextlib.redirect_stdout(io.StringIO()) as usage, pytest.raises(SystemExit):
+        make_parser().parse_args([command, "--help"])
+    return set(FLAG.findall(usage.getvalue().partition("\n\n")[0]))
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
@@ -74,6 +86,19 @@ def test_the_readme_shows_what_the_demo_prints():
     assert timing.endswith("instructions, counted in emulation\n")
 
 
+def test_the_readme_takes_a_model_to_a_board(checkout):
+    _, commands = blocks(PAGES[0], "sh")  # the first block installs, and runs these tests
+    assert "counted in emulation" in shell(commands, checkout)
+    assert (checkout / "digits/digits.c").is_file()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_in_the_text_have_those_flags(page):
+    """These have placeholders or need a real board, so they cannot be run as they stand."""
+    for command, rest in re.findall(r"`kiln\s+([a-z-]+)([^`]*)`", page.read_text()):
+        assert set(FLAG.findall(rest)) <= flags_of(command), f"kiln {command}{rest}"
+
+
 def test_the_operator_table_is_what_the_code_gives():
     generated = run(sys.executable, ROOT / "scripts/operator_table.py").decode()
     assert generated == (ROOT / "docs/operator-table.md").read_text()
@@ -83,7 +108,17 @@ def test_the_operator_table_is_what_the_code_gives():
 def test_links(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.M)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+        assert not anchor or anchor in anchors
+
+
+def test_west_takes_the_manifest(tmp_path):
+    """The recipe's other lines need the network."""
+    (line,) = re.findall(r"^west init.*", (ROOT / "docs/zephyr.md").read_text(), re.M)
+    (tmp_path / "tensorkiln").mkdir()
+    shutil.copy(ROOT / "west.yml", tmp_path / "tensorkiln")
+    shell(f"unset ZEPHYR_BASE; {line}", tmp_path)
+    assert "path = tensorkiln" in (tmp_path / ".west/config").read_text()
 
 
 @needs_zephyr

@@ -1,5 +1,6 @@
 """What the tests share."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,9 +15,13 @@ STRICT = ["-std=c99", "-Wall", "-Wextra", "-Werror"]
 
 
 def shared(path):
-    found = ROOT.parent / "shared" / path
+    """As for the benchmarks, a model may lie at any depth in the folder."""
+    folder = Path(os.environ.get("KILN_MODELS") or ROOT.parent / "shared")
+    found = folder / path
+    if not found.exists() and path.startswith("models/"):
+        found = next(folder.rglob(found.name), found)
     if not found.exists():
-        pytest.skip(f"../shared/{path} is absent")
+        pytest.skip(f"{found.name} is not in {folder}; set KILN_MODELS")
     return found
 
 
