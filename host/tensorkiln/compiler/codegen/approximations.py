@@ -41,7 +41,7 @@ def _saturating(function: Callable[[float], float], end: int) -> Helper:
             return function((piece + t) / 4) / ((piece + t) / 4)
 
         fit = Chebyshev.interpolate(np.vectorize(ratio), 4, [0, 1]).convert(kind=Polynomial)
-        return ", ".join(f"{round(c, 9) + 0:.9f}f" for c in fit.coef.tolist())
+        return ", ".join(f"{c:z.9f}f" for c in fit.coef)
 
     rows = "\n".join(f"        {{{quartic(piece)}}}," for piece in range(4 * end))
     return Helper(
