@@ -14,21 +14,22 @@ from tensorkiln.compiler.kernels.program import Helper
 _EXP = Helper(
     "exp",
     """\
-/* 2^n times a polynomial in what is left of x. Near the ends of float, it squares exp(x / 2). */
+/* 2^n times a polynomial in what is left of x. Near the ends of float, 2^n takes two factors. */
 $inline float $self(float x) {
     const int is_far = !(x * x < 87.0f * 87.0f);
     if (is_far) {
         if (x != x) return x;
-        x = x < -174 ? -87 : x > 174 ? 87 : x / 2;
+        x = x < -110 ? -110 : x > 110 ? 110 : x;
     }
-    const int32_t biased = (int32_t)(x * 1.44269504f + 127.5f);
-    const float n = (float)(biased - 127), r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    const float tail = 0.4999975f + r * (0.16666631f + r * (0.041833803f + r * 0.0083572f));
+    const int32_t whole = (int32_t)(x * 1.44269504f + 255.5f) - 255;
+    const int32_t biased = whole + (!is_far ? 127 : x < 0 ? 127 + 64 : 127 - 64);
+    const float n = (float)whole, r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    const float tail = 0.4999923f + r * (0.16667115f + r * (0.041890274f + r * 0.008312508f));
     const uint32_t bits = (uint32_t)biased << 23;
     float power;
     memcpy(&power, &bits, sizeof power);
     const float y = (1.0f + (r + r * r * tail)) * power;
-    return is_far ? y * y : y;
+    return !is_far ? y : x < 0 ? y * 0x1p-64f : y * 0x1p64f;
 }""",
 )
 
