@@ -13,9 +13,10 @@ from tensorkiln.compiler.kernels.patches import Patches
 from tensorkiln.hardware import Hardware
 
 _UNROLL = 96
+_WIDEN_HALVES = ".inst.w 0xfe3fee0f"  # `vcvtb.f32.f16 q7, q7`, which binutils 2.40 encodes wrongly
 _LOADS = {  # four weights, as floats
     "float32": [f"vldrw.u32 q7, [{STREAM}], #16"],
-    "float16": [f"vldrh.u32 q7, [{STREAM}], #8", "vcvtb.f32.f16 q7, q7"],
+    "float16": [f"vldrh.u32 q7, [{STREAM}], #8", _WIDEN_HALVES],
     "bfloat16": [f"vldrh.u32 q7, [{STREAM}], #8", "vshl.i32 q7, q7, #16"],
     "int8": [f"vldrb.s32 q7, [{STREAM}], #4", "vcvt.f32.s32 q7, q7"],
 }
