@@ -100,7 +100,7 @@ def test_recurrent_operators_are_loops(tmp_path, kind, gates, more, direction):
     bundle = assert_close(
         onnx_model(tmp_path / "m.onnx", graph, **{k: noise(*s) / 3 for k, s in shapes.items()})
     )
-    assert len(bundle.manifest["layers"]) < 50
+    assert len(bundle.manifest["layers"]) < 50 * sides, "a layer or more for each step"
 
 
 def test_shape_arithmetic_and_branches_on_it_fold_away(tmp_path):

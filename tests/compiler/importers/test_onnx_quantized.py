@@ -117,11 +117,8 @@ def test_a_real_network_runs_in_tflites_layout(name):
 
 def test_layers_are_named_for_what_they_compute(tmp_path):
     layers = tk.compile(quantized(tmp_path, NETWORKS["max_pool"], "qdq")[0]).manifest["layers"]
-    computing = [each for each in layers if each["arithmetic"] == "int8"]
-    assert [each["name"].split()[1] for each in computing if each["kernel"] != "TOPI"] == [
-        "Conv",
-        "MaxPool",
-    ]
+    names = [each["name"].split()[1] for each in layers if each["arithmetic"] == "int8"]
+    assert names == ["Transpose", "Conv", "MaxPool", "Transpose"]
 
 
 def test_an_operator_that_runs_in_float_is_named_with_the_reason(tmp_path):
