@@ -23,7 +23,9 @@ def moved(random, x, name, constants):
             inputs = ", ".join(f"{key}_{name}" for key in values)
             return f"Slice(@, {inputs})", x.take(range(x.shape[axis])[start::step], axis)
         case "Gather":
-            constants[f"at_{name}"] = places = random.integers(x.shape[axis], size=5)
+            constants[f"at_{name}"] = places = random.integers(
+                -x.shape[axis], x.shape[axis], size=5
+            )
             return f"Gather<axis={axis}>(@, at_{name})", x.take(places, axis)
         case "Tile":
             constants[f"times_{name}"] = times = 1 + (np.arange(x.ndim) == axis)

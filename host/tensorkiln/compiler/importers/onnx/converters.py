@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from tvm import relax
 
-from tensorkiln.compiler.importers import scans
+from tensorkiln.compiler.importers import scans, spectra
 from tensorkiln.compiler.ir import operators
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import Quantization, Tensor, require
@@ -253,6 +253,24 @@ def _pad(call: Call) -> Tensor | None:
     return call.builder.pad(source, widths.tolist(), value)
 
 
+def _gather(call: Call) -> Tensor | None:
+    """At constant places, which TVM would work out again in every run."""
+    (source, places), builder = call.inputs, call.builder
+    if places.data is None or not places.count:
+        return None
+    axis = range(len(source.shape))[call.attributes.get("axis", 0)]
+    size, wanted = source.shape[axis], places.data.ravel()
+    require(-size <= wanted.min() <= wanted.max() < size, f"its indices must lie within {size}")
+    if frames := spectra.gathered_frames(builder, source, places, axis):
+        return frames
+    first = int(wanted[0]) % size
+    if np.array_equal(wanted % size, range(first, first + wanted.size)):
+        picked = builder.along(source, axis, range(first, first + wanted.size))
+    else:
+        picked = builder.take(source, wanted % size, axis)
+    return builder.reshape(picked, (*source.shape[:axis], *places.shape, *source.shape[axis + 1 :]))
+
+
 def _tile(call: Call) -> Tensor | None:
     source, repeats = call.inputs[:2]
     if (
@@ -318,6 +336,7 @@ CONVERTERS: dict[str, Callable[[Call], Any]] = {
     "ConvTranspose": _conv_transpose,
     "CumSum": _cumsum,
     "DynamicQuantizeLinear": _dynamic_quantize,
+    "Gather": _gather,
     "MatMulInteger": _matmul_integer,
     "MaxPool": partial(_pool, "max"),
     "Pad": _pad,

@@ -62,15 +62,6 @@ def _stft(call: Call) -> Tensor:
     return _transform(builder, rows, size, is_onesided, is_inverse=False)
 
 
-def _gather(call: Call) -> Tensor | None:
-    """The two that PyTorch writes around a transform: of frames, and of a complex number's part."""
-    (source, places), axis = call.inputs, call.attributes.get("axis", 0)
-    is_of_pairs = source.shape[axis:] == (2,) and len(source.shape) > 2
-    if is_of_pairs and places.data is not None and not places.shape:
-        return spectra.part(call.builder, source, range(2)[places.data.item()])
-    return spectra.gathered_frames(call.builder, source, places, axis)
-
-
 def _unknown_table(call: Call) -> None:
     raise UnsupportedError("its sizes and settings must be constants")
 
@@ -78,7 +69,6 @@ def _unknown_table(call: Call) -> None:
 TABLES = ("BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix")
 TRANSFORMS = {"DFT": _dft, "STFT": _stft}
 CONVERTERS: dict[str, Callable[[Call], Any]] = {
-    "Gather": _gather,
     **TRANSFORMS,
     **dict.fromkeys(TABLES, _unknown_table),
 }
