@@ -105,7 +105,8 @@ class Evaluation:
         lines = self.summary()
         if self.against and (differing := self.against.disagreements):
             lines += [f"  {each}" for each in differing[:_LISTED]]
-            lines += [f"  and {len(differing) - _LISTED:,} more"] * (len(differing) > _LISTED)
+            if len(differing) > _LISTED:
+                lines.append(f"  and {len(differing) - _LISTED:,} more")
         if isinstance(self.score, Classification):
             lines += ["", *table(self.class_rows()), "", *_confusions(self.score)]
         return "\n".join(lines)

@@ -91,7 +91,9 @@ def _rows(answers: Array, source: str, output: TensorSpec, samples: int) -> Arra
     is_flat = answers.size == samples and samples in answers.shape
     if len(answers) == samples or is_flat or (samples, answers.size) == (1, output.count):
         return answers.reshape(samples, answers.size // samples)
-    hint = ". If its first line is a header, make that `label`" * (len(answers) == samples + 1)
+    hint = (
+        ". If its first line is a header, make that `label`" if len(answers) == samples + 1 else ""
+    )
     raise InputError(
         f"{source} has {len(answers):,} labels, but there are {samples:,} samples{hint}"
     )
@@ -127,7 +129,7 @@ def _named(
     labels = list(map(composed, labels))
     classes = sorted(set(labels)) if names is None else list(map(composed, names))
     if count and len(classes) != count:
-        shown = ", ".join(classes[:12]) + ", …" * (len(classes) > 12)
+        shown = ", ".join(classes[:12]) + (", …" if len(classes) > 12 else "")
         raise InputError(
             f"{source} has {len(classes):,} classes ({shown}), but output {output} has {count:,}. "
             "Give --labels FILE, with all of the model's classes in its order, one on each line."

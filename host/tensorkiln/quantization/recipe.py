@@ -19,7 +19,9 @@ class Precision:
     def __str__(self) -> str:
         if self == FLOAT:
             return "float"
-        return f"int{self.activation_bits}" + " with 4-bit weights" * (self.weight_bits == 4)
+        return f"int{self.activation_bits}" + (
+            " with 4-bit weights" if self.weight_bits == 4 else ""
+        )
 
     def raised(self) -> "Precision":
         if self.weight_bits < 8:

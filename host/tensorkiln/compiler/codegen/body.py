@@ -66,7 +66,8 @@ class Body:
                 items.append(self._calls[unit])
                 continue
             counter = "turn" if unit.is_stream else f"turn{depth}"
-            self.counters += [counter] * (counter not in self.counters)
+            if counter not in self.counters:
+                self.counters.append(counter)
             body = self._items(unit.body, depth + 1, cycles > self._spacing)
             items.append(Loop(counter, unit.turns, unit.is_stream, body))
         return items

@@ -36,7 +36,7 @@ class Addresses:
             return
         for kind, tensors in ("input", plan.program.inputs), ("output", plan.program.outputs):
             for index, (spec, buffer) in enumerate(tensors):
-                qualifier, earlier = "const " * (kind == "input"), self._bases.get(buffer)
+                qualifier, earlier = "const " if kind == "input" else "", self._bases.get(buffer)
                 end = End(f"{kind}{index}", c_type(spec.dtype), qualifier, buffer, earlier)
                 self.ends.append(end)
                 self._bases.setdefault(buffer, end.bytes)

@@ -133,7 +133,7 @@ class _FunctionPrinter:
             case tirx.Bind():
                 value, dtype = c(node.value), arithmetic_type(node.var)
                 name = self._declare(node.var, node.var.name, dtype)
-                yield f"{'const ' * (not self._may_pause)}{c_type(dtype)} {name} = {value};"
+                yield f"{'' if self._may_pause else 'const '}{c_type(dtype)} {name} = {value};"
             case tirx.AllocBuffer():
                 yield self._local(node.buffer)
             case tirx.DeclBuffer():

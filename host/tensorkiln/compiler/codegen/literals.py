@@ -37,7 +37,7 @@ def float_literal(value: float, dtype: str) -> str:
     if not math.isfinite(value):
         return sign + ("NAN" if math.isnan(value) else "INFINITY")
     mantissa, exponent = abs(value).hex().split("p")
-    return f"{sign}{mantissa.rstrip('0').rstrip('.')}p{exponent}{'f' * (dtype == 'float32')}"
+    return f"{sign}{mantissa.rstrip('0').rstrip('.')}p{exponent}{'f' if dtype == 'float32' else ''}"
 
 
 def array_rows(array: Array) -> str:

@@ -25,7 +25,7 @@ class HelperTable:
             needs = {needed.name: self.link(needed) for needed in helper.needs}
             self._variants[helper.name] += 1
             variant = self._variants[helper.name]
-            symbol = f"{self._prefix}_{helper.name}{f'_{variant}' * (variant > 1)}"
+            symbol = f"{self._prefix}_{helper.name}{f'_{variant}' if variant > 1 else ''}"
             upper = self._prefix.upper()
             macros = {word: f"{upper}_{word.upper()}" for word in ("inline", "assembly", "unused")}
             placed = re.sub(

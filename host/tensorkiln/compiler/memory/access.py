@@ -151,9 +151,9 @@ class _Tracer:
         tvm_ffi.structural_walk(node, [(tvm.ir.TensorLoad, load), (tvm.ir.Call, call)])
         if isinstance(node, tirx.BufferStore) and node.buffer in self._results:
             spans.append(node.indices[0] + 1)
-        writes = [_bounds(end, scope.values)[1] for end in spans] + [_LIMIT] * (
-            len(calls) > len(spans)
-        )
+        writes = [_bounds(end, scope.values)[1] for end in spans]
+        if len(calls) > len(spans):
+            writes.append(_LIMIT)
         if not (reads or writes):
             return None
         lowest = np.maximum(functools.reduce(np.minimum, reads, NO_READ), 0) * self._read_size

@@ -204,7 +204,8 @@ def _tensor(file: ModelFile, model: Any, graph: Any, index: int) -> FileTensor:
     axis = quantization.QuantizedDimension() if quantization else 0
     name, is_variable = _text(table.Name()), table.IsVariable()
     signature = _vector(table.ShapeSignatureAsNumpy()).tolist() if data is None else []
-    signature += [2] * is_complex
+    if is_complex:
+        signature.append(2)
     open_axes = tuple(size < 0 for size in signature) if len(signature) == len(shape) else ()
     return FileTensor(
         index,

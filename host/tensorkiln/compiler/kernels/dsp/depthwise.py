@@ -50,7 +50,9 @@ class _Routine:
     def emit(self, k: KernelBuilder, row: Row, windows: Place, output: Place) -> None:
         whole = np.arange(4 * self._words).reshape(-1, 4)
         last = np.arange(self._layer.filters - 4, self._layer.filters)[None]
-        parts = [self._stream(whole, 4), *[self._stream(last, self._rest)] * bool(self._rest)]
+        parts = [self._stream(whole, 4)]
+        if self._rest:
+            parts.append(self._stream(last, self._rest))
         stream = np.concatenate(parts)
         k.call(
             self._routine(row, stream.nbytes),
@@ -116,7 +118,7 @@ class _Routine:
             asm.load(a, _INPUT, offsets[-1])
             load_weights()
             for lane in (0, 1):
-                asm(f"sxtb16 {b}, {a}{', ror #8' * lane}")
+                asm(f"sxtb16 {b}, {a}{', ror #8' if lane else ''}")
                 asm(f"smlabb {_SUMS[lane]}, {b}, {weights[lane]}, {_SUMS[lane]}")
                 asm(f"smlatt {_SUMS[lane + 2]}, {b}, {weights[lane]}, {_SUMS[lane + 2]}")
         stream = Cursor(asm, _STREAM, range(Thumb2.MAX_OFFSET))

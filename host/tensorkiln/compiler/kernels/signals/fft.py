@@ -37,7 +37,7 @@ def fft(layer: Fft) -> Kernel:
     method = (
         "plain DFT" if layer.points == layer.radices[0] > LARGEST_BUTTERFLY else f"FFT of {stages}"
     )
-    kind = "i" * layer.is_inverse + "r" * layer.is_real + "fft"
+    kind = ("i" if layer.is_inverse else "") + ("rfft" if layer.is_real else "fft")
     return k.finish(kind, method, layer.multiply_adds)
 
 
