@@ -7,6 +7,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent))
@@ -79,6 +80,13 @@ def _peer() -> dict[tuple[str, str], dict[str, int]]:
 
 
 RIVAL, LEAST_RAM = "emx-onnx-cgen", "--optimize ram"
+PRODUCT_OPTIONS = ("--slice 200000", "--updatable")
+KEYWORDS: dict[str, dict[str, Any]] = {
+    LEAST_RAM: {"optimize": "ram"},
+    "--keep-dead-channels": {"keep_dead_channels": True},
+    "--slice 200000": {"slice": 200_000},
+    "--updatable": {"updatable": True},
+}
 # Each group gets a geometric mean.
 GROUPS = {
     f"MLPerf Tiny on {CHIP}": [Case(model, CHIP) for model in MLPERF_TINY],
@@ -93,6 +101,7 @@ SINGLES = [
     *(Case(model, CHIP) for model in NETWORKS),
     *(Case(model, "cortex-m4") for model in OTHER_KINDS + QUANTIZERS),
     *(Case("vww_int8", cpu, "--keep-dead-channels") for cpu in (CHIP, *CORES[1:])),
+    *(Case(model, CHIP, option) for option in PRODUCT_OPTIONS for model in MLPERF_TINY),
     *(Case(model, "cortex-m4", compiler) for model in FLOAT_ONNX for compiler in ("", RIVAL)),
 ]
 

@@ -9,10 +9,9 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from cases import CHIP, GROUPS, HERE, LEAST_RAM, RIVAL, SINGLES, Case, is_quick, models_folder
+from cases import CHIP, GROUPS, HERE, KEYWORDS, RIVAL, SINGLES, Case, is_quick, models_folder
 from rival import rival_bundle
 
 import tensorkiln as tk
@@ -24,10 +23,6 @@ from tensorkiln.support.tools import locate, run_tool
 Figures = dict[str, int]
 COMMITTED = HERE / "figures.json"
 TOLERANCE, TOLERANCE_FOR_OTHER_COMPILERS = 0.01, 0.25
-KEYWORDS: dict[str, Any] = {
-    "--keep-dead-channels": {"keep_dead_channels": True},
-    LEAST_RAM: {"optimize": "ram"},
-}
 
 
 def main() -> None:

@@ -110,8 +110,9 @@ def test_timing_says_what_it_is(device, known):
     device.run(known[0][0])
     assert device.timing.source == "emulation"
     assert device.timing.seconds is None
-    # SMLAD does two of the model's 2,368 multiply-adds at a time.
-    assert 2368 / 2 < device.timing.instructions < 2368 * 12
+    # Of the model's 2,368 multiply-adds, Helium does sixteen in an instruction, and SMLAD two.
+    at_a_time = 16 if device.info.board == "qemu-m55" else 2
+    assert 2368 / at_a_time < device.timing.instructions < 2368 * 12
     # So many runs span heartbeats and several calls, which must not count.
     assert device.benchmark(10000).instructions == pytest.approx(
         device.benchmark(1).instructions, rel=0.005

@@ -26,4 +26,6 @@ def some(cases, every):
 
 def with_sweep(usual, further):
     """The cases of a test: the further ones only under `scripts/sweep`."""
+    if not (usual or SWEEP):  # or pytest would give an empty list of cases as the reason
+        return [pytest.param(next(iter(further)), marks=only_in_sweep)]
     return [*usual, *(each for each in further if each not in usual and SWEEP)]
