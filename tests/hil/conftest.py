@@ -29,6 +29,7 @@ def project(pytester, monkeypatch):
     ):
         shutil.copy(path, pytester.path)
     monkeypatch.setitem(os.environ, "COLUMNS", "200")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:labgrid")  # its import takes most of a second
 
     def write(source):
         pytester.makepyfile(test_user=source)
