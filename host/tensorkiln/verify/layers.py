@@ -25,9 +25,9 @@ from tensorkiln.verify.comparison import Comparison, Leeway
 from tensorkiln.verify.reference import ask_reference
 from tensorkiln.verify.runtimes import MICRO
 
-# Both TFLite runtimes get the integer forms of these wrong at extreme scales, or have no answer for
-# some values. They are judged against the same runtime's float forms.
-_DOUBTFUL = ("DIV", "HARD_SWISH", "RSQRT")
+# Both TFLite runtimes get the integer forms of the first three wrong at extreme scales, or have no
+# answer for some values, and mostly lack those of the others. The float forms are the reference.
+_DOUBTFUL = "DIV HARD_SWISH RSQRT CEIL COS FLOOR NEG POW ROUND SIGN SIN SQRT SQUARE".split()
 _BYTES_AT_ONCE = 2**27
 NARROW_WEIGHTS = 0.05  # of the largest value, for all that `--weights` rounds
 
@@ -87,7 +87,10 @@ def judge_layers(
                 fault = found
     notes = answers.notes
     if kinds := " and ".join(sorted({probe.operator for probe in in_float})):
-        notes = [*notes, f"Its integer {kinds} can be wrong, so its float form was the reference."]
+        notes = [
+            *notes,
+            f"Its integer {kinds} can be wrong or missing, so its float form was the reference.",
+        ]
     return Twin(
         answers.runtime,
         notes,

@@ -12,6 +12,7 @@ from tensorkiln.verify.reference import ask_reference
 from tests.support.harness import FAMILIES, assert_bit_exact, assert_close, codes, noise, run_bundle
 from tests.support.onnx_models import onnx_model
 from tests.support.tflite_models import TfliteModel, reference
+from tests.support.verdicts import assert_agrees
 
 RANDOM = np.random.default_rng(0)
 STRIDES = {"strideW": 1, "strideH": 1, "dilationWFactor": 1, "dilationHFactor": 1}
@@ -80,6 +81,24 @@ def test_a_quantized_square_root(tmp_path):
     assert np.abs(run_bundle(f.bundle, [np.int8([steps - 128])])[0] - expected).max() <= 1
 
 
+@pytest.mark.parametrize(
+    "kind", "CEIL COS FLOOR NEG ROUND SIGN SIN SQUARE RELU_0_TO_1 RELU_N1_TO_1".split()
+)
+def test_int8_operators_that_the_microcontroller_runtime_lacks(tmp_path, kind):
+    m = TfliteModel()
+    m.operator(kind, [m.input((256,), "int8", 0.021, 3)], m.tensor((256,), "int8", 0.03, -20))
+    assert_agrees(
+        m.save(tmp_path / "m.tflite"), [np.int8([range(-128, 128), range(127, -129, -1)])]
+    )
+
+
+def test_the_square_of_plain_integers(tmp_path):
+    m = TfliteModel()
+    m.operator("SQUARE", [m.input((3,), "int32")], m.tensor((3,), "int32"))
+    f = tk.load(m.save(tmp_path / "m.tflite"))
+    assert f(np.int32([-3, 0, 46340])).tolist() == [9, 0, 2147395600]
+
+
 def test_int16_runs_in_float_where_there_is_no_kernel_and_says_so(tmp_path):
     m = TfliteModel()
     m.operator("ELU", [m.input((4,), "int16", 2**-12)], m.tensor((4,), "int16", 2**-12))
@@ -87,6 +106,7 @@ def test_int16_runs_in_float_where_there_is_no_kernel_and_says_so(tmp_path):
         bundle = tk.compile(m.save(tmp_path / "m.tflite"), name="m")
     (got,) = run_bundle(bundle, [np.int16([[-32768, -4096, 0, 777]])])
     assert got.tolist() == [[-4095, -2589, 0, 777]]
+    assert [layer["arithmetic"] for layer in bundle.manifest["layers"]] == ["float32"]
 
 
 def test_a_slice_from_a_start_that_comes_with_the_data(tmp_path):

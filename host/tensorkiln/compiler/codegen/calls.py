@@ -97,7 +97,7 @@ class Schedule:
         }
         reasons = [origin.fallback for origin in step.origins if origin.fallback]
         if reasons and definition.function.uses_float:
-            entry["fallback"] = reasons[0]
+            entry["fallback"], entry["arithmetic"] = reasons[0], (floats or ["float32"])[0]
         return entry
 
     def buffers(self) -> list[BufferEntry]:

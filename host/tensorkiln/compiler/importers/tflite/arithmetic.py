@@ -153,13 +153,15 @@ def without_bits(scope: Scope, op: FileOperator) -> Tensor:
 
 # TensorFlow Lite Micro has no integer kernel for these.
 WITHOUT_BITS = {"NEG": "negative", "POW": "power"} | {
-    kind: kind.lower() for kind in "CEIL COS FLOOR ROUND SIN SQRT SQUARE".split()
+    kind: kind.lower() for kind in "CEIL COS FLOOR ROUND SIGN SIN SQRT SQUARE".split()
 }
 _CLIP = Pointwise("clip")
 _POINTWISE = {
     "LOGISTIC": Pointwise("sigmoid"),
     "RELU": replace(_CLIP, limits=(0, math.inf)),
     "RELU6": replace(_CLIP, limits=(0, 6)),
+    "RELU_0_TO_1": replace(_CLIP, limits=(0, 1)),
+    "RELU_N1_TO_1": replace(_CLIP, limits=(-1, 1)),
 } | {
     kind: Pointwise(kind.lower())
     for kind in """ABS ELU EQUAL EXP GREATER GREATER_EQUAL HARD_SWISH LESS LESS_EQUAL LOG NOT_EQUAL

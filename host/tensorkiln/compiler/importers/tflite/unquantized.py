@@ -89,6 +89,12 @@ def _select(scope: Scope, op: FileOperator) -> Tensor:
     return emit_one(scope.builder, relax.op.where, truths, scope[chosen], scope[other])
 
 
+def _square(scope: Scope, op: FileOperator) -> Tensor:
+    """TVM would take a power, which it has only for floats."""
+    source = scope[op.inputs[0]]
+    return emit_one(scope.builder, relax.op.multiply, source, source)
+
+
 def _top(scope: Scope, op: FileOperator) -> list[Tensor]:
     source, count = op.inputs
     return scans.top(scope.builder, scope[source], known(count).item(), -1, True, "int32")
@@ -103,5 +109,6 @@ CONVERTERS: dict[str, Converter] = {
     "REVERSE_V2": _reverse,
     "SCATTER_ND": _scatter_nd,
     "SELECT": _select,
+    "SQUARE": _square,
     "TOPK_V2": _top,
 }
