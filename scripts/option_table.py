@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from tensorkiln.api import BuildOptions, ConnectionOptions
+from tensorkiln.board_options import BuildOptions, ConnectionOptions
 from tensorkiln.datafiles import Conversion
 from tensorkiln.evaluation.options import Scoring
 from tensorkiln.options import Options

@@ -5,25 +5,24 @@ Stages are imported where they are needed, so that talking to a board starts at 
 
 import os
 import warnings
-from argparse import BooleanOptionalAction
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tensorkiln.board_options import BuildOptions, ConnectionOptions
 from tensorkiln.bundle import Bundle, manifest_path
 from tensorkiln.cpus import can_run
 from tensorkiln.edits.constants import with_constants
-from tensorkiln.errors import BoardError, InputError
+from tensorkiln.errors import ArenaError, BoardError, DoesNotFitError, InputError
 from tensorkiln.manifest import describe_fallbacks
 from tensorkiln.model_file import ModelFile, PathLike
 from tensorkiln.options import Options
 from tensorkiln.rpc.device import DEFAULT_TIMEOUT, Device
 from tensorkiln.rpc.ports import DEFAULT_BAUD
-from tensorkiln.support.arguments import positive
 from tensorkiln.support.cache import cached
 from tensorkiln.support.folders import freshen, write_folder
-from tensorkiln.support.keywords import checked, keyword_types, only, option, takes
+from tensorkiln.support.keywords import checked, keyword_types, only, takes
 
 if TYPE_CHECKING:
     from tensorkiln.boards import Board
@@ -31,79 +30,6 @@ if TYPE_CHECKING:
     from tensorkiln.project.project import Project
 
 _Built = TypeVar("_Built")
-
-
-@dataclass(frozen=True)
-class BuildOptions:
-    """The options of every function and command that builds firmware."""
-
-    zephyr: bool = option(
-        "Builds a Zephyr application. This is implied where the board has no bare-metal port.",
-        default=False,
-        page="zephyr.md",
-    )
-    usb: bool | None = option(
-        "Under Zephyr, serves RPC over USB CDC ACM. By default the board file decides.",
-        action=BooleanOptionalAction,
-    )
-    functions: Sequence[PathLike] = option(
-        "Adds a C source or header of yours, whose KILN_CALL functions join the RPC table. "
-        "Give it once for each file.",
-        default=(),
-        page="#your-own-functions",
-        action="append",
-        metavar="FILE.c",
-    )
-    profiled: bool = option(
-        "Puts a timer on each layer, as `tk.profile` does.", default=False, flag=None
-    )
-
-
-@dataclass(frozen=True)
-class ConnectionOptions:
-    """The options of every function and command that reaches a board."""
-
-    port: str | None = option(
-        "Names a serial device, socket://HOST:PORT, rfc2217://HOST:PORT, or anything else that "
-        "pyserial opens.",
-        metavar="PORT",
-    )
-    baud: int | None = option(
-        f"Sets the port's speed. By default it is the board's, or {DEFAULT_BAUD}.",
-        type=positive(int),
-        metavar="N",
-    )
-    probe: str | None = option(
-        "Names the probe by its serial number. For the runner gdb it is HOST:PORT, and for copy "
-        "the drive's folder.",
-        page="boards.md#flashing",
-        metavar="PROBE",
-    )
-    runner: str | None = option(
-        "Programs the board with openocd, pyocd, gdb, copy, or one of west's runners. By default "
-        "the board file decides.",
-        page="boards.md#flashing",
-        metavar="RUNNER",
-    )
-    emulate: bool = option(
-        "Needs no board: boots its very image in an emulator, or models its cycles for profile and "
-        "tune.",
-        default=False,
-        page="boards.md#emulation",
-    )
-    force: bool = option("Flashes even a board that already runs this build.", default=False)
-    timeout: float = option(
-        f"Says how long the board may be silent, {DEFAULT_TIMEOUT:g} seconds by default. "
-        "A running model is not silent.",
-        default=DEFAULT_TIMEOUT,
-        type=positive(float),
-        metavar="SECONDS",
-    )
-    flash_timeout: float | None = option(
-        "Says how long the runner may take. By default that grows with the image.",
-        type=positive(float),
-        metavar="SECONDS",
-    )
 
 
 BUILDING = (Options, BuildOptions)
@@ -247,17 +173,28 @@ def fitted(
     keywords: Mapping[str, Any],
     around: Callable[[Bundle], _Built],
 ) -> _Built:
-    """What `around` makes of a bundle, or of a model that is compiled to fit the board."""
-    from tensorkiln.project import fit
+    """What `around` makes of a bundle, or of a model that is compiled to fit the board.
+
+    Only a link tells how much RAM the rest of the firmware leaves, so that may take several tries.
+    """
+    from tensorkiln.project.fit import too_large
 
     if isinstance(model, Bundle) or _is_bundle(model):
         return around(_compiled(model, str(board.cpu), keywords))
-    return fit.fitted(
-        lambda hardware: cached_bundle(model, str(board.cpu), {**keywords, "hardware": hardware}),
-        around,
-        board,
-        board.chip.overridden(keywords.get("hardware")),
-    )
+    hardware = board.chip.overridden(keywords.get("hardware"))
+    while True:
+        try:
+            bundle = cached_bundle(model, str(board.cpu), {**keywords, "hardware": hardware})
+        except ArenaError as error:
+            if error.limit != hardware.ram_bytes:  # the user's own limit is the cause
+                raise
+            raise too_large(error.name, board, "RAM", error.excess_ram, error.reason) from None
+        try:
+            return around(bundle)
+        except DoesNotFitError as error:
+            if not error.excess_ram:
+                raise
+            hardware = replace(hardware, ram_bytes=max(bundle.arena_bytes - error.excess_ram, 1))
 
 
 def as_project(

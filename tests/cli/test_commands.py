@@ -133,7 +133,7 @@ def test_the_example_of_an_own_function():
 def test_verify_names_the_first_layer_that_differs(monkeypatch, capsys, tmp_path):
     """With a fault put into the compiler's kernel for the second layer."""
     from tensorkiln import cli
-    from tensorkiln.compiler.ir.layers import Conv
+    from tensorkiln.compiler.ir.window_layers import Conv
 
     right = Conv.folded_bias.fget
     monkeypatch.setattr(

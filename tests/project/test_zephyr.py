@@ -12,7 +12,8 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln import errors
-from tensorkiln.api import BuildOptions, board_to_build
+from tensorkiln.api import board_to_build
+from tensorkiln.board_options import BuildOptions
 from tensorkiln.boards import find_board
 from tensorkiln.flash.emulator import Emulator
 from tensorkiln.flash.runners import west_flags

@@ -9,7 +9,8 @@ from typing import Any
 
 from serial.tools.list_ports import comports
 
-from tensorkiln.api import BuildOptions, board_to_build
+from tensorkiln.api import board_to_build
+from tensorkiln.board_options import BuildOptions
 from tensorkiln.boards import Board, find_board, shipped_boards
 from tensorkiln.errors import BuildError, KilnError, MissingToolError
 from tensorkiln.flash.runners import GDBS, PROGRAMS

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tensorkiln.api import BuildOptions, ConnectionOptions
+from tensorkiln.board_options import BuildOptions, ConnectionOptions
 from tensorkiln.cli import commands
 from tensorkiln.cpus import CPUS, find_cpu
 from tensorkiln.datafiles import Conversion

@@ -12,8 +12,9 @@ from tensorkiln.compiler.codegen.calls import Slicing
 from tensorkiln.compiler.codegen.timing import MOST_CYCLES, Run, Timing
 from tensorkiln.compiler.importers import import_model
 from tensorkiln.compiler.ir.graph import Model
-from tensorkiln.compiler.ir.layers import Layer, Windowed
+from tensorkiln.compiler.ir.layers import Layer
 from tensorkiln.compiler.ir.trained import updatable
+from tensorkiln.compiler.ir.window_layers import Windowed
 from tensorkiln.compiler.kernels import catalog_for, select_kernels
 from tensorkiln.compiler.kernels.catalog import Catalog
 from tensorkiln.compiler.kernels.effort import Effort

@@ -9,7 +9,7 @@ from tvm import tirx
 from tensorkiln.compiler.codegen import emit_bundle
 from tensorkiln.compiler.codegen.functions import print_function
 from tensorkiln.compiler.ir.graph import Origin
-from tensorkiln.compiler.ir.layers import Weighted
+from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.kernels import catalog_for
 from tensorkiln.compiler.kernels.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.catalog import task_name

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tensorkiln import api, meter
+from tensorkiln.board_options import BuildOptions, ConnectionOptions
 from tensorkiln.boards import Board
 from tensorkiln.bundle import Bundle
 from tensorkiln.errors import InputError, MissingToolError
@@ -63,19 +64,17 @@ Subject = Project | Unbuilt
 class Stopwatch:
     def __init__(self, board: PathLike, keywords: Mapping[str, Any]) -> None:
         """`keywords` are as for `deploy`."""
-        self._name, self._connection = board, only(keywords, api.ConnectionOptions)
+        self._name, self._connection = board, only(keywords, ConnectionOptions)
         self.keywords = only(keywords, *api.BUILDING)
         self._attachment = Attachment(**{k: v for k, v in self._connection.items() if k != "force"})
-        self._board = api.board_to_build(
-            board, api.BuildOptions(**checked(keywords, api.BuildOptions))
-        )
+        self._board = api.board_to_build(board, BuildOptions(**checked(keywords, BuildOptions)))
         self._rig = self._choose_rig()
 
     def build(self, model: PathLike | Bundle) -> Subject:
         keywords: dict[str, Any] = self.keywords | {"profiled": not self._rig}
         if isinstance(model, Bundle):
             # The user's functions may call the model, which a bundle of trials does not hold.
-            keywords = only(keywords | {"functions": None}, api.BuildOptions)
+            keywords = only(keywords | {"functions": None}, BuildOptions)
         if self._rig and self._board.zephyr:
             board = self._board
             return api.fitted(model, board, only(keywords, Options), lambda b: Unbuilt(b, board))

@@ -1,45 +1,18 @@
 """Whether firmware fits its board, with the reason in the model's terms when it does not."""
 
 import re
-from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
 from tensorkiln.boards import Board
 from tensorkiln.bundle import Bundle
-from tensorkiln.errors import ArenaError, BuildError, DoesNotFitError, KilnError
-from tensorkiln.hardware import Hardware
+from tensorkiln.errors import BuildError, DoesNotFitError, KilnError
 from tensorkiln.project.project import Usage
 from tensorkiln.support.tools import last_lines
 
 Stack = tuple[int, int]  # the bound for the model, and what the firmware reserves
-_Built = TypeVar("_Built")
-
-
-def fitted(
-    compiled: Callable[[Hardware], Bundle],
-    built: Callable[[Bundle], _Built],
-    board: Board,
-    hardware: Hardware,
-) -> _Built:
-    """Only a link tells how much RAM the rest of the firmware leaves, so it may take several."""
-    while True:
-        try:
-            bundle = compiled(hardware)
-        except ArenaError as error:
-            if error.limit != hardware.ram_bytes:  # the user's own limit is the cause
-                raise
-            raise _too_large(error.name, board, "RAM", error.excess_ram, error.reason) from None
-        try:
-            return built(bundle)
-        except DoesNotFitError as error:
-            if not error.excess_ram:
-                raise
-            hardware = replace(hardware, ram_bytes=max(bundle.arena_bytes - error.excess_ram, 1))
 
 
 def check_model_fits(bundle: Bundle, board: Board) -> None:
@@ -87,10 +60,10 @@ def _overflow(bundle: Bundle, board: Board, memory: str, excess: int) -> DoesNot
         layers = bundle.manifest["layers"]
         peak = max(layers, key=lambda layer: layer["live_bytes"], default=None)
         reason += f", with the peak at layer {peak['name']}." if peak else "."
-    return _too_large(bundle.name, board, memory, excess, reason)
+    return too_large(bundle.name, board, memory, excess, reason)
 
 
-def _too_large(name: str, board: Board, memory: str, excess: int, reason: str) -> DoesNotFitError:
+def too_large(name: str, board: Board, memory: str, excess: int, reason: str) -> DoesNotFitError:
     return DoesNotFitError(
         f"{name} does not fit {board.name}: it needs at least {excess:,} more bytes of {memory}. "
         + reason,

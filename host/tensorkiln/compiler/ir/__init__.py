@@ -5,6 +5,7 @@ operators   what a model means, in terms that belong to no file format
 layers      what a kernel computes, to the bit
 builder     how importers and passes add nodes
 
-`windows`, `rows`, `formula` and `fixed_point` are the terms in which layers are stated, and
+Convolutions and pools are in `window_layers`, and other kinds of layer have modules of their own
+too. `windows`, `rows`, `formula` and `fixed_point` are the terms in which layers are stated, and
 `relax_bridge` translates to and from TVM's Relax.
 """

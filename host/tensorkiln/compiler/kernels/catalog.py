@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
-from tensorkiln.compiler.ir.layers import Layer, Weighted
+from tensorkiln.compiler.ir.layers import Layer
 from tensorkiln.compiler.ir.trained import is_updatable
+from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.ir.windows import Axis
 from tensorkiln.compiler.kernels.cost import copy_cycles
 from tensorkiln.compiler.kernels.family import Family

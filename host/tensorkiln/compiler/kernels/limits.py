@@ -10,8 +10,9 @@ import numpy as np
 from tvm import tirx
 
 from tensorkiln.compiler.ir.formula import clamp
-from tensorkiln.compiler.ir.layers import Conv, TabledAdd
+from tensorkiln.compiler.ir.layers import TabledAdd
 from tensorkiln.compiler.ir.trained import trained
+from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.program import Candidate, Kernel
 

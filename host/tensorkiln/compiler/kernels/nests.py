@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 from tvm import tirx
 
-from tensorkiln.compiler.ir.layers import Conv, Pad, Weighted
+from tensorkiln.compiler.ir.layers import Pad
+from tensorkiln.compiler.ir.window_layers import Conv, Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.cost import (
     CALL_CYCLES,

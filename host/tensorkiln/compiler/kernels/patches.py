@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.layers import Weighted
+from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.windows import (

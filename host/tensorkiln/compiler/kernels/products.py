@@ -9,9 +9,9 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.fixed_point import BARE_SUMS
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.layers import Conv, FloatConv, Weighted
 from tensorkiln.compiler.ir.matrix_layers import Product
 from tensorkiln.compiler.ir.trained import Trained
+from tensorkiln.compiler.ir.window_layers import Conv, FloatConv, Weighted
 from tensorkiln.compiler.ir.windows import Window
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.cost import CALL_CYCLES

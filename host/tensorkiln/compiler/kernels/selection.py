@@ -86,7 +86,7 @@ class Selection:
         self, layer: Layer, origins: Origins, inputs: Sequence[Operand], *outputs: Buffer | Part
     ) -> None:
         candidate = self._catalog.candidates(layer)[0]
-        assert candidate.kernel  # built now, so that what it refuses is listed with the rest
+        _ = candidate.kernel  # built now, so that what it refuses is listed with the rest
         self._steps.append(Step(candidate, origins, tuple(inputs), outputs, layer=layer))
 
     def _concat(

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.compiler.ir.layers import Layer, Weighted
+from tensorkiln.compiler.ir.layers import Layer
+from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.kernels.catalog import Catalog
 from tensorkiln.compiler.kernels.effort import Effort
 from tensorkiln.compiler.kernels.program import Candidate, Part, Program, Repeat, Step, Unit

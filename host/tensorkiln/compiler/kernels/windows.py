@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.layers import Windowed
+from tensorkiln.compiler.ir.window_layers import Windowed
 from tensorkiln.compiler.ir.windows import Axis, Window
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, unravel
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from tensorkiln.compiler.ir.fixed_point import rescale
 from tensorkiln.compiler.ir.graph import Graph
-from tensorkiln.compiler.ir.layers import Conv
 from tensorkiln.compiler.ir.trained import is_updatable
+from tensorkiln.compiler.ir.window_layers import Conv
 
 
 def simplify_constant_filters(graph: Graph) -> Graph:

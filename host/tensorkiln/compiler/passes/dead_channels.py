@@ -11,7 +11,8 @@ import numpy as np
 
 from tensorkiln.compiler.ir.fixed_point import rescale
 from tensorkiln.compiler.ir.graph import Graph, Node, Tensor
-from tensorkiln.compiler.ir.layers import Conv, Layer, Pool, View
+from tensorkiln.compiler.ir.layers import Layer, View
+from tensorkiln.compiler.ir.window_layers import Conv, Pool
 from tensorkiln.tensors import Array
 
 

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from tensorkiln.compiler.ir.graph import Graph, Node
-from tensorkiln.compiler.ir.layers import Pad, View, Weighted
+from tensorkiln.compiler.ir.layers import Pad, View
+from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.ir.windows import Axis
 
 

@@ -6,7 +6,8 @@ import ml_dtypes
 import numpy as np
 
 from tensorkiln.compiler.ir.graph import Graph, Node, Tensor
-from tensorkiln.compiler.ir.layers import FloatConv, Fused
+from tensorkiln.compiler.ir.layers import Fused
+from tensorkiln.compiler.ir.window_layers import FloatConv
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.tensors import Array
 

@@ -1,7 +1,7 @@
 """Kernels for Arm cores with the DSP extension, built on SMLAD's two multiply-adds a cycle."""
 
-from tensorkiln.compiler.ir.layers import Conv, FloatConv, Pool
 from tensorkiln.compiler.ir.matrix_layers import Product
+from tensorkiln.compiler.ir.window_layers import Conv, FloatConv, Pool
 from tensorkiln.compiler.kernels.dsp import floats, sums, tile
 from tensorkiln.compiler.kernels.dsp.channelwise import channelwise
 from tensorkiln.compiler.kernels.dsp.depthwise import depthwise

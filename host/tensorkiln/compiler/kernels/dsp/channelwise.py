@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tensorkiln.compiler.ir.layers import Conv
+from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.cost import code_waits

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tensorkiln.compiler.ir.layers import Conv
 from tensorkiln.compiler.ir.trained import is_updatable
+from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.cost import data_waits

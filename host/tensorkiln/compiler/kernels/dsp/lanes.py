@@ -1,7 +1,7 @@
 """Patches as the pairs of 16-bit lanes that SMLAD takes."""
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.layers import Conv
+from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.movers import BlockMover
 from tensorkiln.compiler.kernels.patches import Widened

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from tensorkiln.compiler.ir.fixed_point import ALL_OF_INT16, rescale
-from tensorkiln.compiler.ir.layers import Conv
 from tensorkiln.compiler.ir.trained import is_updatable
+from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.tensors import Array
 

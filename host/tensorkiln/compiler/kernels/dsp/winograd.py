@@ -13,7 +13,7 @@ import numpy as np
 from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.layers import Conv
+from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, unravel
 from tensorkiln.compiler.kernels.cost import CALL_CYCLES, code_waits, copy_cycles

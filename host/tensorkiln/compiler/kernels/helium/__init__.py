@@ -1,7 +1,8 @@
 """Kernels for Arm's vector extension. Each routine has a fallback in C, for soft-float builds."""
 
-from tensorkiln.compiler.ir.layers import Conv, FloatConv, Pool, RescaledAdd, TabledAdd
+from tensorkiln.compiler.ir.layers import RescaledAdd, TabledAdd
 from tensorkiln.compiler.ir.matrix_layers import Product
+from tensorkiln.compiler.ir.window_layers import Conv, FloatConv, Pool
 from tensorkiln.compiler.kernels.dsp import DSP
 from tensorkiln.compiler.kernels.family import Family, only
 from tensorkiln.compiler.kernels.helium import floats, tile

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorkiln.compiler.ir.layers import Conv
 from tensorkiln.compiler.ir.trained import is_updatable
+from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.assembly import Thumb2
 from tensorkiln.compiler.kernels.helium.assembly import STREAM
 from tensorkiln.compiler.kernels.packing import bytes_as_words

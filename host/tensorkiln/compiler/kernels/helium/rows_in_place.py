@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.layers import Weighted
+from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.helium.assembly import VECTORS
 from tensorkiln.compiler.kernels.patches import Patches

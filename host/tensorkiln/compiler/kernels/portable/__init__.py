@@ -5,18 +5,16 @@ from collections.abc import Callable
 from tensorkiln.compiler.ir.classical import Coupling, Duels, Forest
 from tensorkiln.compiler.ir.detection import ClassSuppression, Detections, Suppression
 from tensorkiln.compiler.ir.layers import (
-    Conv,
     Elementwise,
-    FloatConv,
     Layer,
     Overwrite,
     PixelSum,
-    Pool,
     RescaledAdd,
     TabledAdd,
 )
 from tensorkiln.compiler.ir.matrix_layers import FloatSoftmax, Product, RowReduction, Softmax
 from tensorkiln.compiler.ir.scans import RunningSum, Top
+from tensorkiln.compiler.ir.window_layers import Conv, FloatConv, Pool
 from tensorkiln.compiler.kernels import signals
 from tensorkiln.compiler.kernels.cost import loop_cycles
 from tensorkiln.compiler.kernels.family import Family, only

@@ -8,7 +8,7 @@ import numpy as np
 from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.layers import Weighted
+from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.compact import WIDENERS
 from tensorkiln.compiler.kernels.cost import operation_cycles

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.layers import Weighted
+from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.cost import operation_cycles
 from tensorkiln.compiler.kernels.family import Generator

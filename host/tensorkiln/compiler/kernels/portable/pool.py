@@ -6,7 +6,8 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.formula import clamp, mean
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.layers import PixelSum, Pool
+from tensorkiln.compiler.ir.layers import PixelSum
+from tensorkiln.compiler.ir.window_layers import Pool
 from tensorkiln.compiler.ir.windows import Axis
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.cost import loop_cycles

@@ -11,8 +11,8 @@ from tvm import tirx
 from tensorkiln.compiler.ir.fixed_point import BARE_SUMS, OutputRange
 from tensorkiln.compiler.ir.formula import clamp, to_code
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.layers import Conv, FloatConv, Weighted
 from tensorkiln.compiler.ir.trained import is_updatable
+from tensorkiln.compiler.ir.window_layers import Conv, FloatConv, Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import (
     MULTIPLY_HIGH,

@@ -1,6 +1,6 @@
 """Kernels for cores without SIMD. Each routine has a fallback in C, so they build for any core."""
 
-from tensorkiln.compiler.ir.layers import Conv, FloatConv
+from tensorkiln.compiler.ir.window_layers import Conv, FloatConv
 from tensorkiln.compiler.kernels.family import Family
 from tensorkiln.compiler.kernels.movers import BlockMover, Mover
 from tensorkiln.compiler.kernels.nests import tiled

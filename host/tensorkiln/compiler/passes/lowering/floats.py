@@ -8,8 +8,8 @@ import numpy as np
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.formula import clamp, mean
 from tensorkiln.compiler.ir.graph import UNLIMITED, Node, Tensor, require
-from tensorkiln.compiler.ir.layers import FloatConv, Pool
 from tensorkiln.compiler.ir.matrix_layers import FloatSoftmax, RowReduction
+from tensorkiln.compiler.ir.window_layers import FloatConv, Pool
 from tensorkiln.compiler.ir.windows import Axis, Window
 from tensorkiln.compiler.passes.lowering.weighted import (
     as_dense,

@@ -11,9 +11,9 @@ from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.fixed_point import ALL_OF_INT16, Factor, OutputRange, factors
 from tensorkiln.compiler.ir.formula import FormulaBuilder, clamp, to_code
 from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
-from tensorkiln.compiler.ir.layers import Conv
 from tensorkiln.compiler.ir.recurrence import over_time, with_newest
 from tensorkiln.compiler.ir.relax_bridge import emit
+from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.ir.windows import Window
 from tensorkiln.compiler.passes.lowering import formulas
 from tensorkiln.compiler.passes.lowering.checks import require_types

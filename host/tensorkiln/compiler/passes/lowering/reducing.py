@@ -10,9 +10,10 @@ from tvm import relax, te, tirx
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.fixed_point import Factor, OutputRange
 from tensorkiln.compiler.ir.graph import Node, Quantization, Tensor, require
-from tensorkiln.compiler.ir.layers import PixelSum, Pool
+from tensorkiln.compiler.ir.layers import PixelSum
 from tensorkiln.compiler.ir.matrix_layers import RowReduction
 from tensorkiln.compiler.ir.relax_bridge import emit, emit_te
+from tensorkiln.compiler.ir.window_layers import Pool
 from tensorkiln.compiler.passes.lowering import formulas
 from tensorkiln.compiler.passes.lowering.checks import (
     is_exact,

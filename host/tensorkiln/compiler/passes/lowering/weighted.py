@@ -10,10 +10,10 @@ from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.fixed_point import BARE_SUMS, factors, narrowed
 from tensorkiln.compiler.ir.formula import Formula, Recipe
 from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
-from tensorkiln.compiler.ir.layers import Conv
 from tensorkiln.compiler.ir.matrix_layers import Product
 from tensorkiln.compiler.ir.relax_bridge import emit
 from tensorkiln.compiler.ir.trained import is_updatable
+from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.ir.windows import Window
 from tensorkiln.compiler.passes.lowering import formulas
 from tensorkiln.compiler.passes.lowering.checks import (

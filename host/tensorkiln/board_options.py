@@ -1,0 +1,84 @@
+"""The options for building firmware and for reaching a board. The compiler's are in options.py."""
+
+from argparse import BooleanOptionalAction
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorkiln.model_file import PathLike
+from tensorkiln.rpc.device import DEFAULT_TIMEOUT
+from tensorkiln.rpc.ports import DEFAULT_BAUD
+from tensorkiln.support.arguments import positive
+from tensorkiln.support.keywords import option
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """The options of every function and command that builds firmware."""
+
+    zephyr: bool = option(
+        "Builds a Zephyr application. This is implied where the board has no bare-metal port.",
+        default=False,
+        page="zephyr.md",
+    )
+    usb: bool | None = option(
+        "Under Zephyr, serves RPC over USB CDC ACM. By default the board file decides.",
+        action=BooleanOptionalAction,
+    )
+    functions: Sequence[PathLike] = option(
+        "Adds a C source or header of yours, whose KILN_CALL functions join the RPC table. "
+        "Give it once for each file.",
+        default=(),
+        page="#your-own-functions",
+        action="append",
+        metavar="FILE.c",
+    )
+    profiled: bool = option(
+        "Puts a timer on each layer, as `tk.profile` does.", default=False, flag=None
+    )
+
+
+@dataclass(frozen=True)
+class ConnectionOptions:
+    """The options of every function and command that reaches a board."""
+
+    port: str | None = option(
+        "Names a serial device, socket://HOST:PORT, rfc2217://HOST:PORT, or anything else that "
+        "pyserial opens.",
+        metavar="PORT",
+    )
+    baud: int | None = option(
+        f"Sets the port's speed. By default it is the board's, or {DEFAULT_BAUD}.",
+        type=positive(int),
+        metavar="N",
+    )
+    probe: str | None = option(
+        "Names the probe by its serial number. For the runner gdb it is HOST:PORT, and for copy "
+        "the drive's folder.",
+        page="boards.md#flashing",
+        metavar="PROBE",
+    )
+    runner: str | None = option(
+        "Programs the board with openocd, pyocd, gdb, copy, or one of west's runners. By default "
+        "the board file decides.",
+        page="boards.md#flashing",
+        metavar="RUNNER",
+    )
+    emulate: bool = option(
+        "Needs no board: boots its very image in an emulator, or models its cycles for profile and "
+        "tune.",
+        default=False,
+        page="boards.md#emulation",
+    )
+    force: bool = option("Flashes even a board that already runs this build.", default=False)
+    timeout: float = option(
+        f"Says how long the board may be silent, {DEFAULT_TIMEOUT:g} seconds by default. "
+        "A running model is not silent.",
+        default=DEFAULT_TIMEOUT,
+        type=positive(float),
+        metavar="SECONDS",
+    )
+    flash_timeout: float | None = option(
+        "Says how long the runner may take. By default that grows with the image.",
+        type=positive(float),
+        metavar="SECONDS",
+    )
