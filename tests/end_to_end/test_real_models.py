@@ -11,7 +11,7 @@ from tensorkiln.samples import seeded_inputs
 from tensorkiln.verify import verify
 from tests.support import ROOT, shared
 from tests.support.harness import assert_bit_exact
-from tests.support.optional import SWEEP, only_in_sweep, with_sweep
+from tests.support.optional import only_in_sweep, with_sweep
 from tests.support.tflite_models import TfliteModel
 
 INT8 = [f"mlperf-tiny/{name}_int8.tflite" for name in ("kws", "resnet", "vww", "ad01")]
@@ -34,7 +34,7 @@ EVERY_MODEL = [
     for path in sorted(ROOT.parent.glob("shared/models/*/*"))
     if path.parent.name != "refused"
 ]
-CASES = sorted(ROOT.parent.glob("shared/cases/[sq]*/*")) if SWEEP else []
+CASES = sorted(ROOT.parent.glob("shared/cases/[sq]*/*"))
 
 
 @only_in_sweep
@@ -51,6 +51,7 @@ def test_every_model_on_the_cortex_m4(name):
     assert_agrees(shared(f"models/{name}"), name)
 
 
+@only_in_sweep
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.name)
 def test_every_quantizer_and_kind_of_network(path):
     assert_agrees(path, path.name)

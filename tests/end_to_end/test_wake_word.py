@@ -4,13 +4,12 @@ import shutil
 import subprocess
 
 import numpy as np
-import pytest
 import soundfile
 
 import tensorkiln as tk
 from tests.support import ROOT, STRICT, run
 from tests.support.harness import ARM_GCC
-from tests.support.optional import SWEEP
+from tests.support.optional import only_in_sweep
 from tests.support.pages import blocks
 
 EXAMPLE, PAGE = ROOT / "examples/wake_word", "docs/signals.md"
@@ -35,7 +34,7 @@ def test_it_prints_the_words_and_only_those(tmp_path):
     assert "16 kHz" in done.stderr
 
 
-@pytest.mark.skipif(not SWEEP, reason="only under scripts/sweep")
+@only_in_sweep
 def test_the_commands_of_its_page(tmp_path):
     shutil.copytree(EXAMPLE, tmp_path / "examples/wake_word")
     words, verdict = (

@@ -15,6 +15,7 @@ from tensorkiln.flash.drives import copy_to_drive, to_uf2
 from tensorkiln.flash.runners import Job, openocd_command
 from tests.support import DIGITS, ROOT, TEST_CALLS, assert_refused, kiln, run
 from tests.support.onnx_models import onnx_model
+from tests.support.optional import some
 from tests.support.qemu import blank_board
 from tests.support.relay import Relay
 from tests.support.tflite_models import reference
@@ -23,7 +24,7 @@ REAL = {"microbit": "microbit", "stm32f405": "netduinoplus2"}
 BOARDS = [find_board(name) for name in shipped_boards()]
 
 
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("name", some(REAL, every=2))
 def test_a_whole_programming_cycle(name, tmp_path):
     """The very image for the real board, through GDB into a blank chip."""
     x = np.random.default_rng(0).integers(-128, -40, (4, 1, 8, 8, 1), np.int8)

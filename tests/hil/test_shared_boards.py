@@ -16,6 +16,7 @@ from tensorkiln.errors import BoardError
 from tensorkiln.flash.usb import UsbDevice
 from tensorkiln.hil.hardware_map import HardwareMap, Unit
 from tests.support import ROOT, run
+from tests.support.optional import only_in_sweep
 from tests.support.qemu import blank_board
 
 TAKE_TURNS = """
@@ -128,6 +129,7 @@ def test_two_jobs_share_two_boards(project, recorded, options, chips):
     assert not [(a, b) for a, b in itertools.pairwise(turns) if a[0] == b[0] and b[1] < a[2]]
 
 
+@only_in_sweep
 def test_a_killed_job_frees_its_board(pytester, project, recorded, options):
     project(HOLD)
     (pytester.path / "record").touch()
@@ -144,6 +146,7 @@ def test_a_killed_job_frees_its_board(pytester, project, recorded, options):
     pytester.runpytest_subprocess(*options, "--kiln-wait=30").assert_outcomes(passed=1)
 
 
+@only_in_sweep
 def test_missing_boards_are_errors_and_the_others_go_on(pytester, project, options, chips):
     project(
         "@pytest.mark.parametrize('turn', range(3))\n"

@@ -12,6 +12,7 @@ from tensorkiln.meter import measure
 from tensorkiln.samples import seeded_inputs
 from tests.support import DIGITS, run, shared
 from tests.support.networks import NETWORKS
+from tests.support.optional import some
 
 CORES = ("cortex-m0plus", "cortex-m3", "cortex-m4", "cortex-m55", "rv32imc")
 
@@ -32,7 +33,7 @@ def assert_agrees(model, cpu, folder):
     assert min(ours.layers) > 0
 
 
-@pytest.mark.parametrize("cpu", CORES)
+@pytest.mark.parametrize("cpu", some(CORES, every=2))
 def test_an_integer_network(tmp_path, cpu):
     assert_agrees(NETWORKS["inverted_residuals"]().save(tmp_path / "m.tflite"), cpu, tmp_path)
 

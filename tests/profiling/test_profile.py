@@ -11,6 +11,7 @@ import tensorkiln as tk
 from tensorkiln.profiling.timers import unwrapped
 from tests.support import DIGITS, assert_refused, kiln, run, shared
 from tests.support.networks import NETWORKS
+from tests.support.optional import with_sweep
 from tests.support.qemu import blank_board
 
 
@@ -27,13 +28,14 @@ def profiled(*arguments, **settings):
 
 @pytest.mark.parametrize(
     ("board", "cpu", "source"),
-    [
-        ("qemu-m0", "cortex-m0plus", "modelled"),
-        ("qemu-m3", "cortex-m3", "modelled"),
-        ("qemu-m4", "cortex-m4", "modelled"),
-        ("qemu-m55", "cortex-m55", "instructions"),
-        ("qemu-rv32", "rv32imc", "instructions"),
-    ],
+    with_sweep(
+        [("qemu-m4", "cortex-m4", "modelled"), ("qemu-m55", "cortex-m55", "instructions")],
+        [
+            ("qemu-m0", "cortex-m0plus", "modelled"),
+            ("qemu-m3", "cortex-m3", "modelled"),
+            ("qemu-rv32", "rv32imc", "instructions"),
+        ],
+    ),
 )
 def test_totals_agree_with_the_yardstick(model, board, cpu, source):
     found, _ = profiled(model, "--board", board, "--mhz", "50")

@@ -9,6 +9,7 @@ from tensorkiln.samples import seeded_inputs
 from tests.support.harness import FAMILIES, noise
 from tests.support.networks import NETWORKS
 from tests.support.onnx_models import onnx_model
+from tests.support.optional import with_sweep
 
 # Large arguments take the library's deepest paths.
 LIBRARY = """(float[4,8] x) => (float[4,8] y) {
@@ -32,7 +33,7 @@ def test_the_bound_on_a_model(tmp_path, model, cpu):
     assert used <= graph.depth(f"{bundle.name}_run") <= 1.5 * used + 64
 
 
-@pytest.mark.parametrize("board", ["qemu-m0", "qemu-m4", "qemu-m55", "qemu-rv32"])
+@pytest.mark.parametrize("board", with_sweep(["qemu-m0", "qemu-m55"], ["qemu-m4", "qemu-rv32"]))
 def test_the_firmware_stays_within_what_it_reserves(model, board):
     project = tk.build(model, board)
     with tk.deploy(project) as device:

@@ -11,6 +11,7 @@ from tensorkiln import errors
 from tensorkiln.flash.emulator import Emulator
 from tensorkiln.rpc.frames import Kind, Message
 from tests.support.onnx_models import onnx_model
+from tests.support.optional import SWEEP
 from tests.support.relay import Relay, by_frame, noise
 
 
@@ -41,7 +42,7 @@ def test_one_bad_byte_in_20_is_right_or_an_error(relay, known):
     outcomes = []
     with tk.connect(relay.port, timeout=1) as device:
         relay.to_device, relay.to_host = noise(0.05, 3), noise(0.05, 4)
-        for x, y in zip(known[0][:6], known[1], strict=False):
+        for x, y in zip(known[0][: 6 if SWEEP else 2], known[1], strict=False):
             try:
                 outcomes.append(np.array_equal(device.run(x), y))
             except errors.GarbageError:

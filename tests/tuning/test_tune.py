@@ -16,6 +16,7 @@ from tensorkiln.support.folders import write_folder
 from tensorkiln.tuning import search
 from tests.support import DIGITS, assert_refused, kiln
 from tests.support.networks import Network
+from tests.support.optional import only_in_sweep, with_sweep
 from tests.support.tflite_models import NONE
 
 
@@ -57,6 +58,7 @@ def test_the_file_gives_what_the_search_reported(model, tuned):
     assert kiln("verify", model, "--board", "qemu-m3", "--tuning", path).returncode == 0
 
 
+@only_in_sweep
 def test_an_interrupted_search_resumes(model, tmp_path):
     def interrupt(progress):
         if progress.trials:
@@ -72,6 +74,7 @@ def test_an_interrupted_search_resumes(model, tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@only_in_sweep
 def test_it_recovers_from_the_poorest_schedules(model, tmp_path):
     file = ModelFile.read(model)
     records = Records(cpu="cortex-m4", board="qemu-m4", model="net", model_id=file.id)
@@ -134,7 +137,9 @@ def test_a_wrong_file(model, tmp_path, text, phrase):
     assert_refused(kiln("tune", model, "--board", "qemu-m3", "-o", path), "will not overwrite")
 
 
-@pytest.mark.parametrize("cpu", ["cortex-m0plus", "cortex-m4", "cortex-m55", "rv32imc"])
+@pytest.mark.parametrize(
+    "cpu", with_sweep(["cortex-m4", "cortex-m55"], ["cortex-m0plus", "rv32imc"])
+)
 def test_every_candidate_gives_the_same_output(tmp_path, cpu):
     n = Network(1, 5, 7, 19)
     n.depthwise(n.conv(n.input, 16, 3, activation=NONE))

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 from collections import defaultdict
 
 import numpy as np
@@ -15,7 +14,7 @@ from tensorkiln.errors import CallError, UnsupportedError
 from tests.support import STRICT, kiln, run
 from tests.support.harness import noise
 from tests.support.onnx_models import onnx_model
-from tests.support.optional import with_sweep
+from tests.support.optional import only_in_sweep, with_sweep
 from tests.support.pages import blocks
 from tests.support.verdicts import assert_agrees
 
@@ -150,7 +149,7 @@ def test_the_truth_may_name_the_models_classes(path_with_names):
     assert tk.evaluate(tk.load(path_with_names), inputs, truth).score.accuracy == 0.75
 
 
-@pytest.mark.skipif(not os.environ.get("KILN_SWEEP"), reason="it builds firmware; set KILN_SWEEP")
+@only_in_sweep
 def test_a_board_tells_the_names(path_with_names, tmp_path):
     np.save(tmp_path / "x.npy", F32([[0, 9, 0, 0]]))
     given = [path_with_names, "--board", "host", "--input", tmp_path / "x.npy"]

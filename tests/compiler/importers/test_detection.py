@@ -1,7 +1,5 @@
 """Box suppression, as `kiln verify` judges it. Coarse values make scores and overlaps tie."""
 
-import os
-
 import numpy as np
 import pytest
 from flatbuffers import flexbuffers
@@ -12,7 +10,7 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.model_file import ModelFile
 from tensorkiln.verify.layers import judge_layers
 from tests.support.onnx_models import onnx_model
-from tests.support.optional import with_sweep
+from tests.support.optional import only_in_sweep, with_sweep
 from tests.support.tflite_models import TfliteModel
 from tests.support.verdicts import assert_agrees
 
@@ -144,7 +142,7 @@ def test_a_node_that_would_see_the_unfilled_rows_is_refused(tmp_path, node):
         tk.compile(after_suppression(tmp_path / "m.onnx", "int64[?] y", f"y = {node}"))
 
 
-@pytest.mark.skipif(not os.environ.get("KILN_SWEEP"), reason="it is slow; set KILN_SWEEP")
+@only_in_sweep
 def test_a_quantized_detector_is_judged_layer_by_layer_with_its_count(tmp_path):
     graph = """(float[1,40,4] x) => (float[1,?,4] best) {
         q = QuantizeLinear(x, step, zero) boxes = DequantizeLinear(q, step, zero)

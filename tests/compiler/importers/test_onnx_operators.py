@@ -3,7 +3,6 @@
 KILN_SWEEP runs them all, and adds those that pass to onnx_cases.txt.
 """
 
-import os
 import random
 import warnings
 from pathlib import Path
@@ -17,6 +16,7 @@ from tensorkiln.compiler.importers.onnx.spectra import TABLES
 from tensorkiln.errors import ModelError
 from tests.support.harness import assert_close, noise
 from tests.support.onnx_models import onnx_model
+from tests.support.optional import SWEEP
 
 PASSING = Path(__file__).with_name("onnx_cases.txt")
 
@@ -72,7 +72,7 @@ def test_onnxs_own_cases(tmp_path):
         from onnx.backend.test.case.node import collect_testcases
 
         cases = sorted(filter(is_plain, collect_testcases(None)), key=lambda case: case.name)
-    chosen = cases if os.environ.get("KILN_SWEEP") else random.Random(0).sample(cases, 120)
+    chosen = cases if SWEEP else random.Random(0).sample(cases, 120)
     passed = {described(case) for case in chosen if passes(case, tmp_path)}
     known = set(PASSING.read_text().splitlines())
     assert not known & set(map(described, chosen)) - passed

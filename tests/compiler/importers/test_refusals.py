@@ -10,6 +10,7 @@ import tensorkiln as tk
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tests.support import DIGITS, assert_refused, kiln, shared
 from tests.support.onnx_models import onnx_model
+from tests.support.optional import with_sweep
 from tests.support.tflite_models import TfliteModel
 
 SWEEP = int(os.environ.get("KILN_SWEEP", 0))
@@ -36,7 +37,9 @@ def test_files_that_are_not_models(tmp_path, content, phrase):
 
 @pytest.mark.parametrize(
     ("name", "trials"),
-    [(None, 300 + 5 * SWEEP), ("converted/unet_int8", 100), ("public/trained_lstm_int8", 100)],
+    with_sweep(
+        [(None, 300 + 5 * SWEEP)], [("converted/unet_int8", 100), ("public/trained_lstm_int8", 100)]
+    ),
 )
 def test_a_damaged_tflite_file_is_compiled_or_refused(tmp_path, name, trials):
     path = shared(f"models/{name}.tflite") if name else DIGITS

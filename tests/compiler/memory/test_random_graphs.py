@@ -21,6 +21,7 @@ from tensorkiln.support.folders import write_folder
 from tests.support.choices import pick
 from tests.support.graphs import random_graph
 from tests.support.harness import FAMILIES, codes, run_bundle
+from tests.support.optional import SWEEP
 from tests.support.tflite_models import reference
 
 
@@ -37,7 +38,7 @@ def unshared(path, folder):
 
 
 @pytest.mark.parametrize("cpu", FAMILIES)
-@settings(max_examples=settings().max_examples // 2)
+@settings(max_examples=settings().max_examples // (2 if SWEEP else 4))
 @example(seed=942)  # on Helium, the lowest peak does not give the smallest arena
 @given(seed=st.integers(0, 2**32 - 1))
 def test_every_plan_gives_the_same_bytes(tmp_path_factory, cpu, seed):
