@@ -29,7 +29,10 @@ def samples(dtype, random):
         values = values.view(np.uint8) > 127
     elif dtype.name in INTEGERS:
         limits = np.iinfo(dtype)
-        values = np.append(values, np.array([limits.min, limits.min + 1, 0, limits.max], dtype))
+        powers = [sign * 2**bits for bits in (15, 16, 31, 32) for sign in (1, -1)]
+        edges = [limits.min, limits.min + 1, 0, limits.max, *powers, *(n - 1 for n in powers)]
+        edges = [n for n in edges if limits.min <= n <= limits.max]
+        values = np.append(values, np.array(edges, dtype))
     elif dtype.name in ("float32", "float64"):
         info = np.finfo(dtype)
         edges = np.array([0, np.inf, np.nan, info.smallest_subnormal, info.tiny, info.max], dtype)

@@ -66,10 +66,11 @@ def _speller(dtype: str) -> tuple[int, Callable[..., str]]:
     digits = 2 * np.dtype(dtype).itemsize
     if not dtype.startswith("int"):
         return digits + 2, lambda value: f"0x{value:0{digits}x}"
-    # 0x80000000 is unsigned, so negating it would not give the most negative value.
+    # A literal that sets its type's top bit is unsigned, and a minus would not make it negative.
     unwritable = int(np.iinfo(dtype).min) if digits >= 8 else None
+    suffix = "LL" if dtype == "int64" else ""
 
     def signed(value: int) -> str:
-        return f"{value + 1:#x}-1" if value == unwritable else f"{value:+#0{digits + 3}x}"
+        return f"{value + 1:#x}-1" if value == unwritable else f"{value:+#0{digits + 3}x}{suffix}"
 
-    return digits + 3, signed
+    return digits + 3 + len(suffix), signed
