@@ -1,7 +1,7 @@
 """A model file as the user gave it: its format and its identity, known without TVM."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -73,6 +73,8 @@ class ModelFile:
         try:
             model = onnx.load_model_from_string(self.data)
             onnx.load_external_data_for_model(model, str(self.path.resolve().parent))
+            if name := next((n for n in _names(model.graph) if isinstance(n, bytes)), None):
+                raise ValueError(f"the name {name!r} is not UTF-8")
             if model.functions:
                 if _inlined_size(model) > MAX_NODES:
                     raise ValueError(f"its functions come to over {MAX_NODES:,} nodes")
@@ -80,6 +82,16 @@ class ModelFile:
         except Exception as error:  # protobuf, the checker and the file system each have their own
             raise ModelError(f"{self.path} is not a valid ONNX model: {summary(error)}") from None
         return model
+
+
+def _names(graph: "onnx.GraphProto") -> Iterator[str | bytes]:
+    """Protobuf gives bytes for a string that it cannot decode."""
+    yield from (each.name for each in (*graph.input, *graph.output, *graph.initializer))
+    for node in graph.node:
+        yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
+        for attribute in node.attribute:
+            yield attribute.name
+            yield from _names(attribute.g) if attribute.HasField("g") else ()
 
 
 def _model_in_source(path: Path, source: bytes) -> bytes:

@@ -81,6 +81,15 @@ def test_a_damaged_onnx_file_is_compiled_or_refused(tmp_path):
     assert not list(filter(LEAKS.search, refusals))
 
 
+@pytest.mark.parametrize("name", [b"axis", b"Softmax", b"scores"])
+def test_a_name_that_is_not_text(tmp_path, name):
+    graph = "(float[1,4] x) => (float[1,4] scores) { scores = Softmax<axis=1>(x) }"
+    path = onnx_model(tmp_path / "m.onnx", graph)
+    path.write_bytes(path.read_bytes().replace(name, b"\xf2" + name[1:]))
+    with pytest.raises(ModelError, match="is not UTF-8"):
+        tk.compile(path)
+
+
 def test_every_unsupported_tflite_operator_is_listed(tmp_path):
     model = TfliteModel()
     value = model.input((1, 4), np.float32)
