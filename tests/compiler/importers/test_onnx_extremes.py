@@ -51,3 +51,10 @@ def test_it_is_within_a_step(tmp_path_factory, body, random):
         np.abs(real).max() / float(sy) * 2e-7 * np.sqrt(length) * bundle.manifest["uses_float"]
     )
     assert np.abs(got - expected).max() <= 1.01 + rounding
+
+
+@pytest.mark.parametrize("length", [2304, 70001])
+def test_a_long_sum_of_floats_does_not_drift(tmp_path, length):
+    graph = f"(float[1,{length}] x) => (float[1,1] y) {{ y = ReduceMean(x, last) }}"
+    f = tk.load(onnx_model(tmp_path / "m.onnx", graph, last=np.int64([-1])))
+    assert f(np.full((1, length), 257.8933, np.float32)).item() == pytest.approx(257.8933, rel=1e-5)

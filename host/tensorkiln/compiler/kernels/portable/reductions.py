@@ -9,6 +9,7 @@ from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.program import Kernel
 
 _MANY_ELEMENTS = 128  # for which unrolling is worth its flash
+_LONGEST_SUM, _RUN = 2048, 256  # of floats, whose rounding errors grow with the length
 
 
 def unrolling(layer: AlongRows) -> int:
@@ -40,10 +41,20 @@ def largest_of(k: KernelBuilder, layer: AlongRows, row: Place) -> Expr:
 
 def _sum(k: KernelBuilder, layer: AlongRows, row: Place) -> Expr:
     dtype = promoted(layer.dtype)
-    total = k.variable("sum", 0, dtype)
-    for group in k.in_groups("i", layer.depth, unrolling(layer)):
-        for x in [k.let("x", row[i].astype(dtype)) for i in group]:
-            k.store(total, 0, total[0] + x)
+
+    def add_up(values: Place, count: int) -> Expr:
+        part = k.variable("sum", 0, dtype)
+        for group in k.in_groups("i", count, unrolling(layer)):
+            for x in [k.let("x", values[i].astype(dtype)) for i in group]:
+                k.store(part, 0, part[0] + x)
+        return part[0]
+
+    if dtype != "float32" or layer.depth <= _LONGEST_SUM:
+        return add_up(row, layer.depth)
+    runs, rest = divmod(layer.depth, _RUN)
+    total = k.variable("total", add_up(row + runs * _RUN, rest) if rest else 0, dtype)
+    with k.loop("run", runs) as run:
+        k.store(total, 0, total[0] + add_up(row + run * _RUN, _RUN))
     return total[0]
 
 
