@@ -1,6 +1,7 @@
 """Walks a TFLite subgraph, and finds each operator its converter."""
 
 import contextlib
+from dataclasses import replace
 from typing import Any
 
 from tvm import relax
@@ -51,7 +52,7 @@ def _convert_all(scope: Scope, inputs: list[Tensor]) -> list[Tensor]:
     subgraph, builder = scope.subgraph, scope.builder
     for tensor, value in zip(subgraph.inputs, inputs, strict=True):
         scope.values[tensor.index] = _as_declared(builder, tensor, value)
-    for op in tensor_lists.with_row_updates(subgraph) if builder.depth else subgraph.operators:
+    for op in subgraph.operators:
         builder.origins = (op.origin,)
         try:
             if not op.is_custom and open_shapes.fold(scope, op):
@@ -114,22 +115,33 @@ def _while(scope: Scope, op: FileOperator) -> list[Tensor]:
     options = required_options(op, "WhileOptions")
     condition, index = scope.subgraphs[options.CondSubgraphIndex()], options.BodySubgraphIndex()
     body, values = scope.subgraphs[index], [scope[tensor] for tensor in op.inputs]
-    turns = trip_count(condition, body, [tensor.data for tensor in op.inputs])
-    changing = [i for i, tensor in enumerate(body.inputs) if body.outputs[i] is not tensor]
-    fixed = [i for i in range(len(values)) if i not in changing]
+    initial = [tensor.data for tensor in op.inputs]
+    turns = trip_count(condition, body, initial)
+    rows = tensor_lists.stacked_rows(body, initial, turns)
+    kept = [i for i in range(len(values)) if i not in rows]
+    changing = [i for i in kept if body.outputs[i] is not body.inputs[i]]
+    fixed = [i for i in kept if i not in changing]
+    subgraphs = list(scope.subgraphs)
+    subgraphs[index] = replace(
+        body,
+        inputs=[body.inputs[i] for i in changing + fixed],
+        outputs=[*(body.outputs[i] for i in changing), *rows.values()],
+        operators=[
+            each
+            for each in tensor_lists.with_row_updates(body)
+            if not any(body.outputs[i] in each.outputs for i in rows)
+        ],
+    )
 
     def one_turn(inner: Builder, _: Tensor, carried: list[Tensor], invariant: list[Tensor]) -> Any:
-        given = dict(zip(changing + fixed, carried + invariant, strict=True))
-        results = _convert_all(
-            Scope(inner, scope.subgraphs, index), [given[i] for i in sorted(given)]
-        )
-        return [results[i] for i in changing], []
+        results = _convert_all(Scope(inner, subgraphs, index), carried + invariant)
+        return results[: len(carried)], list(map(inner.codes, results[len(carried) :]))
 
     if turns:
         groups = ([values[i] for i in group] for group in (changing, fixed))
-        finals, _ = scope.builder.loop(turns, next(groups), next(groups), one_turn)
-        for i, value in zip(changing, finals, strict=True):
-            values[i] = value
+        finals, stacks = scope.builder.loop(turns, next(groups), next(groups), one_turn)
+        for i, value in zip([*changing, *rows], finals + stacks, strict=True):
+            values[i] = scope.builder.reshape(value, values[i].shape)
     return values
 
 
