@@ -8,7 +8,7 @@ from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.cost import data_waits
+from tensorkiln.compiler.kernels.cost import code_waits, data_waits
 from tensorkiln.compiler.kernels.dsp.requantize import AnyConstants, Requantizer
 from tensorkiln.compiler.kernels.movers import BlockMover
 from tensorkiln.compiler.kernels.packing import pack_halves, word_stream
@@ -29,6 +29,8 @@ def depthwise(layer: Conv, hardware: Hardware) -> Iterator[Candidate]:
             + (11 + data_waits(hardware, stream, pixels) / pixels / layer.filters)
             / layer.window.taps
         )
+        instructions = 7 * layer.window.taps + 30  # for four channels of a pixel
+        cost += code_waits(hardware, 4 * instructions, instructions) / (4 * layer.window.taps)
         yield by_single_rows(
             layer,
             BlockMover(),
