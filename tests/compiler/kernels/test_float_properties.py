@@ -48,6 +48,20 @@ def test_conv(path, random):
 
 
 @given(random=seeds)
+def test_depthwise_along_a_signal(path, random):
+    channels, taps, stride, dilation = random.integers([2, 1, 1, 1], [9, 16, 3, 3]).tolist()
+    shape = [1, channels, (taps - 1) * dilation + int(random.integers(1, 20))]
+    settings = (
+        f"strides=[{stride}], dilations=[{dilation}], pads={random.integers(0, 4, 2).tolist()}"
+    )
+    graph = (
+        f"(float{shape} x) => (float[N,C,L] y) {{ y = Conv<group={channels}, {settings}>(x, w) }}"
+    )
+    weights = normal(random, channels * pick(random, 1, 1, 2), 1, taps)
+    assert_agrees(onnx_model(path, graph, w=weights), shape, random)
+
+
+@given(random=seeds)
 def test_product(path, random):
     shape = [pick(random, 1, 1, 2, 7, 10), pick(random, 1, 2, 5, 33, 300)]
     filters = pick(random, 1, 2, 7, 16, 130)

@@ -1,6 +1,7 @@
-"""Depthwise convolution in C: one channel at a time, along a row, with its weights in hand."""
+"""Depthwise convolution in C: a few neighbours of one channel, with its weights in hand."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from tensorkiln.compiler.ir.graph import Expr
@@ -12,7 +13,7 @@ from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.portable.conv import operand, read_weight
 from tensorkiln.compiler.kernels.portable.results import finisher
 from tensorkiln.compiler.kernels.program import Candidate, schedule_key
-from tensorkiln.compiler.kernels.rows import Row, by_single_rows, suits_rows
+from tensorkiln.compiler.kernels.rows import Lines, Row, by_rows, suits_rows
 from tensorkiln.hardware import Hardware
 
 _UNROLLED_TAPS, _MOST_PIXELS = 12, 5
@@ -22,17 +23,21 @@ def depthwise(mover: Mover, pixels: int) -> Generator:
     """`pixels` is how many neighbours should share their loads."""
 
     def generate(layer: Weighted, hardware: Hardware) -> Iterator[Candidate]:
-        width = layer.window.upright().columns.outputs
+        window = layer.window.upright()
+        is_signal = window.columns.outputs == 1  # then the neighbours lie down the column
+        width = window.rows.outputs if is_signal else window.columns.outputs
         arithmetic = operation_cycles(hardware, layer.sum_dtype)
         best = width if width <= _MOST_PIXELS else pixels  # a whole short row needs no loop
         for count in range(1, min(width, _MOST_PIXELS) + 1) if suits_rows(layer) else ():
-            emit, cost = (
+            cost = 2.5 + 2 * arithmetic + 14 / window.taps + abs(count - best) / 10
+            lines = Lines(layer, mover, band=count if is_signal else 1)
+            yield by_rows(
+                layer,
+                lines,
                 partial(_emit, layer, count),
-                2.5 + 2 * arithmetic + 14 / layer.window.taps + abs(count - best) / 10,
-            )
-            key = schedule_key("portable-rows", pixels=count)
-            yield by_single_rows(
-                layer, mover, emit, key, f"portable, {count} pixel(s) of a channel", cost
+                schedule_key("portable-rows", pixels=count),
+                f"portable, {count} pixel(s) of a channel",
+                cost * lines.row.band * lines.row.pixels * layer.weights.size,
             )
 
     return generate
@@ -41,6 +46,8 @@ def depthwise(mover: Mover, pixels: int) -> Generator:
 def _emit(
     layer: Weighted, pixels: int, k: KernelBuilder, row: Row, windows: Place, output: Place
 ) -> None:
+    if row.band > 1:
+        row = replace(row, pixels=row.band, step=row.band_step)
     weights = k.constant("weights", layer.weights)
     for_filter, taps = finisher(k, layer), len(row.taps)
     # A large window is a loop over its rows.
