@@ -35,8 +35,13 @@ NETWORKS = {
     "concat": (IMAGE, "t = Conv(x, w) u = Conv(x, w2, b) y = Concat<axis=1>(t, u)"),
     "softmax": ("float[3,150] x", "t = MatMul(x, tall) y = Softmax(t)"),
 }
+_PADS = "p = Constant<value_ints=[0,0,1,0,0,0,0,2]>()"
 ONLY_QDQ = {
-    "pad": (IMAGE, "t = Conv(x, w) p = Constant<value_ints=[0,0,1,0,0,0,0,2]>() y = Pad(t, p)"),
+    "pad": (IMAGE, f"{_PADS} t = Conv(x, w) y = Pad(t, p)"),
+    **{
+        mode: (IMAGE, f'{_PADS} t = Conv(x, w) y = Pad<mode="{mode}">(t, p)')
+        for mode in ("edge", "reflect")
+    },
     "transposed": (IMAGE, "y = ConvTranspose<strides=[2,2]>(x, up)"),
 }
 SHAPES = {
