@@ -81,6 +81,22 @@ def test_a_damaged_onnx_file_is_compiled_or_refused(tmp_path):
     assert not list(filter(LEAKS.search, refusals))
 
 
+@pytest.mark.parametrize(
+    ("shape", "nodes", "phrase"),
+    [
+        ([1, 2, 6], "y = MaxPool<kernel_shape=[64]>(x)", "window is larger than the input"),
+        ([0, 2], "q = QuantizeLinear(x, s) y = DequantizeLinear(q, s)", "empty tensors"),
+        ([1, 2], "y = Reshape(x)", "Input 1 is missing"),
+    ],
+)
+def test_onnx_graphs_that_make_no_sense(tmp_path, shape, nodes, phrase):
+    path = onnx_model(
+        tmp_path / "m.onnx", f"(float{shape} x) => (y) {{ {nodes} }}", s=np.float32(1)
+    )
+    with pytest.raises(ModelError, match=phrase):
+        tk.compile(path)
+
+
 @pytest.mark.parametrize("name", [b"axis", b"Softmax", b"scores"])
 def test_a_name_that_is_not_text(tmp_path, name):
     graph = "(float[1,4] x) => (float[1,4] scores) { scores = Softmax<axis=1>(x) }"

@@ -139,6 +139,7 @@ def _slid(call: Call, axis: Axis, after: int) -> Axis:
         axis = Axis.fitting(axis.size, axis.taps, axis.stride, axis.dilation, mode != b"VALID")
         return replace(axis, padding=axis.padding_after) if mode == b"SAME_LOWER" else axis
     room = axis.size + axis.padding + after - axis.span
+    require(room >= -axis.stride, "the window is larger than the input")
     if not call.attributes.get("ceil_mode"):
         return replace(axis, outputs=room // axis.stride + 1)
     last_start = min(-(-room // axis.stride), (axis.size + axis.padding - 1) // axis.stride)

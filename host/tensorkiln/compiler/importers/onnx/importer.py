@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import warnings
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -88,8 +89,10 @@ def _inferred_types(model: onnx.ModelProto, inputs: list[TensorSpec]) -> dict[st
             value.CopyFrom(onnx.helper.make_tensor_value_info(value.name, code, fixed[value.name]))
     try:
         inferred = onnx.shape_inference.infer_shapes(bare, data_prop=True).graph.value_info
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-        raise ModelError(f"the ONNX model is not valid: {summary(error)}") from None
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
+        reason = re.sub(r"\[\w+Error\] ", "", summary(error))
+        reason = re.sub(r"(put \d+ is) out of bounds", r"\1 missing", reason)
+        raise ModelError(f"the ONNX model is not valid: {reason}") from None
     used = {name for node in model.graph.node for name in node.input}
     used |= {value.name for value in model.graph.output}
     return {
@@ -99,7 +102,7 @@ def _inferred_types(model: onnx.ModelProto, inputs: list[TensorSpec]) -> dict[st
         for value in inferred
         if value.name in used
         and (tensor := value.type.tensor_type).HasField("shape")
-        and tensor.elem_type
+        and tensor.elem_type in onnx.helper.get_all_tensor_dtypes()
         and all(axis.HasField("dim_value") for axis in tensor.shape.dim)
     }
 

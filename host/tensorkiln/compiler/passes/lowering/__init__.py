@@ -73,7 +73,9 @@ def _lowered(builder: Builder, node: Node) -> list[Tensor] | None:
         return [builder.reinterpret(*pair) for pair in pairs]
     except Exception as error:
         may_use_floats = node.operation.arithmetic == "real" and isinstance(error, UnsupportedError)
-        if is_quantized and may_use_floats and not any(t.is_float for t in node.outputs):
+        is_conversion = isinstance(node.operation, operators.Convert)
+        ends = node.inputs + node.outputs if is_conversion else node.outputs
+        if is_quantized and may_use_floats and not any(t.is_float for t in ends):
             return _in_float(builder, node, str(error))
         builder.refuse(reason_for(error), node.inputs, node.outputs)
         return list(node.outputs)
