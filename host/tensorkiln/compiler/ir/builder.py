@@ -13,6 +13,7 @@ from tensorkiln.compiler.ir.graph import Graph, Node, Operation, Origins, Tensor
 from tensorkiln.compiler.ir.layers import Elementwise, Layer, Loop
 from tensorkiln.compiler.ir.operators import Operator, Order
 from tensorkiln.model_file import MAX_NESTING
+from tensorkiln.tensors import Array
 
 # Takes a builder, the turn's number, the carried values and the invariant ones.
 LoopBody = Callable[
@@ -111,6 +112,13 @@ class Builder:
         value.like(shape)  # which refuses one that is too large
         for axis, (old, new) in enumerate(zip(value.shape, shape, strict=True)):
             value = self.take(value, np.arange(new) % old, axis) if new > old else value
+        return value
+
+    def pad_with_itself(self, value: Tensor, widths: Array, mode: Any) -> Tensor:
+        """`mode` is one of NumPy's that repeat elements, such as "edge" or "reflect"."""
+        value.like((widths.sum(axis=1) + value.shape).tolist())  # refuses one that is too large
+        for axis in np.flatnonzero(widths.any(axis=1)).tolist():
+            value = self.take(value, np.pad(range(value.shape[axis]), widths[axis], mode), axis)
         return value
 
     def concatenate(self, values: Sequence[Tensor], axis: int) -> Tensor:

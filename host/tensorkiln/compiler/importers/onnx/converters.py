@@ -237,13 +237,6 @@ def _mirrored_signal(builder: Builder, source: Tensor, widths: Any) -> Tensor | 
     return builder.on_codes(Mirror(before, after), [source], result)
 
 
-def _padded_with_itself(builder: Builder, source: Tensor, widths: Any, mode: Any) -> Tensor:
-    source.like((source.shape + widths.sum(axis=1)).tolist())  # refuses one that is too large
-    for axis in np.flatnonzero(widths.any(axis=1)).tolist():
-        source = builder.take(source, np.pad(range(source.shape[axis]), widths[axis], mode), axis)
-    return source
-
-
 def _pad(call: Call) -> Tensor | None:
     source, get = call.inputs[0], call.attributes.get
     mode = get("mode", b"constant")
@@ -258,7 +251,7 @@ def _pad(call: Call) -> Tensor | None:
     if mode == b"reflect" and (signal := _mirrored_signal(call.builder, source, widths)):
         return signal
     if mode != b"constant":
-        return _padded_with_itself(call.builder, source, widths, mode.decode())
+        return call.builder.pad_with_itself(source, widths, mode.decode())
     value = fill.item() if fill is not None and fill.size else get("value", 0)
     return call.builder.pad(source, widths.tolist(), value)
 

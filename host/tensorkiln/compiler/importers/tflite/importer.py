@@ -117,6 +117,7 @@ def _while(scope: Scope, op: FileOperator) -> list[Tensor]:
     body, values = scope.subgraphs[index], [scope[tensor] for tensor in op.inputs]
     initial = [tensor.data for tensor in op.inputs]
     turns = trip_count(condition, body, initial)
+    body = replace(body, operators=tensor_lists.with_row_updates(body))
     rows = tensor_lists.stacked_rows(body, initial, turns)
     kept = [i for i in range(len(values)) if i not in rows]
     changing = [i for i in kept if body.outputs[i] is not body.inputs[i]]
@@ -128,7 +129,7 @@ def _while(scope: Scope, op: FileOperator) -> list[Tensor]:
         outputs=[*(body.outputs[i] for i in changing), *rows.values()],
         operators=[
             each
-            for each in tensor_lists.with_row_updates(body)
+            for each in body.operators
             if not any(body.outputs[i] in each.outputs for i in rows)
         ],
     )

@@ -92,13 +92,10 @@ def _resize_nearest(scope: Scope, op: FileOperator) -> Tensor:
 def _mirror_pad(scope: Scope, op: FileOperator) -> Tensor:
     (source, widths), options = op.inputs, op.options("MirrorPadOptions")
     repeats_edge = options and options.Mode() == tflite.MirrorPadMode.SYMMETRIC
-    value = scope[source]
-    for axis, (size, width) in enumerate(zip(source.shape, known(widths), strict=True)):
+    for size, width in zip(source.shape, known(widths), strict=True):
         require(0 <= width.min() <= width.max() <= size, "the padding is out of range")
-        if width.any():
-            places = np.pad(range(size), width, "symmetric" if repeats_edge else "reflect")
-            value = scope.builder.take(value, places, axis)
-    return value
+    mode = "symmetric" if repeats_edge else "reflect"
+    return scope.builder.pad_with_itself(scope[source], known(widths), mode)
 
 
 def _space_to_batch(scope: Scope, op: FileOperator) -> Tensor:

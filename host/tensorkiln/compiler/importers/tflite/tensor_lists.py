@@ -36,8 +36,11 @@ def with_row_updates(body: Subgraph) -> list[FileOperator]:
 
 
 def stacked_rows(body: Subgraph, initial: list[Any], turns: int) -> dict[int, FileTensor]:
-    """The sequences that only collect a row from each turn: their places, and those rows."""
-    operators, found = with_row_updates(body), {}
+    """The sequences that only collect a row from each turn: their places, and those rows.
+
+    The body's operators are those of `with_row_updates`.
+    """
+    operators, found = body.operators, {}
     makers = {tensor: op for op in operators for tensor in op.outputs}
     uses = [tensor for op in operators for tensor in op.inputs] + body.outputs
 

@@ -36,9 +36,8 @@ class Requantizer:
 
     def __init__(self, layer: Conv) -> None:
         self._layer, self._codes = layer, layer.output
-        self._zero_points = (
-            [layer.output.zero_point] if is_updatable() else []
-        )  # those in the stream
+        # Those in the stream.
+        self._zero_points = [layer.output.zero_point] if is_updatable() else []
         if self._zero_points:
             self._codes = replace(layer.output, zero_point=0)
         self.is_shared = (
