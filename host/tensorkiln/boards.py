@@ -117,6 +117,9 @@ class Chip(Table):
     data_cache_bytes: Annotated[int, Field(ge=0)] | Literal["shared"] | None = None
     prefetch: bool | None = None
     dual_issue: bool | None = None
+    cache_ways: int | None = Field(default=None, ge=1)
+    data_cache_ways: int | None = Field(default=None, ge=1)
+    next_line_wait_states: int | None = Field(default=None, ge=0)
 
     @property
     def changes(self) -> dict[str, int | None]:

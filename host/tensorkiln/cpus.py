@@ -1,10 +1,12 @@
 """The cores that a bundle can be compiled for. Nothing else lists them."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tensorkiln.errors import InputError
 from tensorkiln.hardware import Hardware
+from tensorkiln.machine import cores
+from tensorkiln.machine.pipeline import Pipeline
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Cpu:
     extensions: tuple[str, ...] = ()  # that its kernels use: "dsp", and "mve" for Helium
     flags: str = ""  # for GCC, with all that the core can have
     machine: str = ""  # of QEMU, which runs its code
-    pipeline: str = ""  # the meter's model of its cycles, if there is one
+    pipeline: Pipeline = field(default=cores.INSTRUCTION_COUNT, repr=False)  # or the nearest
     has_l1_caches: bool = False  # which software must turn on
 
     @property
@@ -30,7 +32,18 @@ class Cpu:
     @property
     def unit(self) -> str:
         """What the meter counts."""
-        return "modelled cycles" if self.pipeline else "instructions"
+        return self.pipeline.unit
+
+    @property
+    def counts_cycles(self) -> bool:
+        return self.pipeline is not cores.INSTRUCTION_COUNT
+
+    @property
+    def stand_in(self) -> str:
+        """A sentence for users, if the cycles are modelled with another core's pipeline."""
+        if self.pipeline.name in ("", self.name):
+            return ""
+        return f"There is no model of a {self.name}, so these are a {self.pipeline.name}'s cycles."
 
     @property
     def is_riscv(self) -> bool:
@@ -45,13 +58,17 @@ def _flash(
 
 # Each at its full clock. Serial flash has no wait states as such: theirs are the clocks that a
 # quad read of one line takes, at half the core's rate.
-_RP2040 = _flash(56, line=8, cache=16384)
+_RP2040 = replace(_flash(56, line=8, cache=16384), cache_ways=2)
 _ESP32_C3 = _flash(168, line=32, cache=16384)
 _STM32F205 = _flash(3, line=16, cache=1024, data_cache=128, prefetch=True)
 _STM32L4R5 = _flash(5, line=8, cache=1024, data_cache=256, prefetch=True)
-_STM32F746 = _flash(7, line=32, cache=4096, data_cache=4096)
-_STM32U575 = _flash(4, line=16, cache=8192, prefetch=True)
-_BEHIND_L1_CACHES = _flash(8, line=32, cache=16384, data_cache=16384)  # no one chip is typical
+_STM32U575 = replace(
+    _flash(5, line=16, cache=8192, prefetch=True), cache_ways=2, next_line_wait_states=2
+)
+_STM32H7A3 = replace(
+    _flash(12, line=32, cache=16384, data_cache=16384), cache_ways=2, data_cache_ways=4
+)
+_BEHIND_L1_CACHES = replace(_STM32H7A3, flash_wait_states=8)  # no one chip is typical
 
 _M0PLUS = Cpu(
     "cortex-m0plus",
@@ -60,7 +77,7 @@ _M0PLUS = Cpu(
     "armv6-m",
     flags="-mcpu=cortex-m0plus",
     machine="mps2-an385",
-    pipeline="two stages",
+    pipeline=cores.M0PLUS,
 )
 _M3 = Cpu(
     "cortex-m3",
@@ -69,7 +86,7 @@ _M3 = Cpu(
     "armv7-m",
     flags="-mcpu=cortex-m3",
     machine="mps2-an385",
-    pipeline="three stages",
+    pipeline=cores.M3,
 )
 _M4 = Cpu(
     "cortex-m4",
@@ -79,16 +96,17 @@ _M4 = Cpu(
     ("dsp",),
     flags="-mcpu=cortex-m4 -mfpu=fpv4-sp-d16 -mfloat-abi=hard",
     machine="mps2-an386",
-    pipeline="three stages with DSP",
+    pipeline=cores.M4,
 )
 _M7 = Cpu(
     "cortex-m7",
     "dsp:DSP",
-    replace(_STM32F746, simd_bytes=4, fpu=True, dual_issue=True),
+    replace(_STM32H7A3, simd_bytes=4, fpu=True, dual_issue=True),
     "armv7e-m",
     ("dsp",),
     flags="-mcpu=cortex-m7 -mfpu=fpv5-d16 -mfloat-abi=hard",
     machine="mps2-an500",
+    pipeline=cores.M7,
     has_l1_caches=True,
 )
 _M33 = Cpu(
@@ -99,6 +117,7 @@ _M33 = Cpu(
     ("dsp",),
     flags="-mcpu=cortex-m33 -mfloat-abi=hard",
     machine="mps2-an505",
+    pipeline=cores.M33,
 )
 _M55 = Cpu(
     "cortex-m55",
@@ -108,6 +127,7 @@ _M55 = Cpu(
     ("dsp", "mve"),
     flags="-mcpu=cortex-m55 -mfloat-abi=hard",
     machine="mps3-an547",
+    pipeline=cores.M55,
     has_l1_caches=True,
 )
 _RV32 = Cpu(
@@ -134,6 +154,7 @@ CPUS = {
             "armv8-m.base",
             flags="-mcpu=cortex-m23",
             machine="mps2-an505",
+            pipeline=cores.M0PLUS,
         ),
         _M33,
         replace(_M33, name="cortex-m35p"),

@@ -6,8 +6,9 @@ from typing import Self
 
 from tensorkiln.errors import InputError
 
-_MAY_BE_NONE = ("ram_bytes", "flash_bytes", "data_cache_bytes")
-_POSITIVE = ("registers", "cache_line_bytes", "ram_bytes", "flash_bytes")
+_SIZES, _WAYS = ("ram_bytes", "flash_bytes"), ("cache_ways", "data_cache_ways")
+_MAY_BE_NONE = (*_SIZES, *_WAYS, "data_cache_bytes", "next_line_wait_states")
+_POSITIVE = (*_SIZES, *_WAYS, "registers", "cache_line_bytes")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class Hardware:
     data_cache_bytes: int | None = None  # None where one cache serves code and data
     prefetch: bool = False  # whether the next line of code is read while this one runs
     dual_issue: bool = False  # whether a load can start in the same cycle as arithmetic
+    cache_ways: int | None = None  # None where a line can go anywhere in the cache
+    data_cache_ways: int | None = None
+    # Where the prefetch follows misses, of code and data alike: the wait for the line after one.
+    next_line_wait_states: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -49,6 +54,9 @@ class Hardware:
             cache_bytes=0,
             data_cache_bytes=None,
             prefetch=False,
+            cache_ways=None,
+            data_cache_ways=None,
+            next_line_wait_states=None,
         )
 
     def flash_cycles(self, nbytes: float) -> float:

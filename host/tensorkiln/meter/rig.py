@@ -1,6 +1,8 @@
 """Builds a bundle with a bare harness, for a roomy emulated machine with its CPU."""
 
-from collections.abc import Sequence
+import functools
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from elftools.elf.elffile import ELFFile
 from tensorkiln.bundle import Bundle
 from tensorkiln.cpus import CPUS, Cpu
 from tensorkiln.errors import BuildError, DeviceError
+from tensorkiln.machine.instructions import Instruction, parse
 from tensorkiln.support import resources
 from tensorkiln.support.tools import run_tool
 from tensorkiln.tensors import Array
@@ -91,25 +94,28 @@ class Image:
         return run_tool(command, BuildError, folder=self.folder)
 
     def run(self, inputs: Sequence[Array], *qemu_options: str) -> tuple[list[Array], int]:
-        """The outputs, with a leading axis of samples as the inputs have, and the stack taken."""
+        run_tool(self.command(inputs, *qemu_options), DeviceError, folder=self.folder, timeout=900)
+        return self.results()
+
+    def command(self, inputs: Sequence[Array], *qemu_options: str) -> list[str]:
+        """Writes the inputs, and returns what runs the image on them in its folder."""
         data = b"".join(array.tobytes() for row in zip(*inputs, strict=True) for array in row)
         (self.folder / "inputs.bin").write_bytes(data)
-        command = [str(self.elf)]
-        if self.rig.qemu:
-            quiet = ["-display", "none", "-monitor", "none", "-serial", "null", "-nic", "none"]
-            command = [
-                *self.rig.qemu,
-                *quiet,
-                "-semihosting",
-                *qemu_options,
-                "-kernel",
-                self.elf.name,
-            ]
-        run_tool(command, DeviceError, folder=self.folder, timeout=900)
+        if not self.rig.qemu:
+            return [str(self.elf)]
+        quiet = ["-display", "none", "-monitor", "none", "-serial", "null", "-nic", "none"]
+        return [*self.rig.qemu, *quiet, "-semihosting", *qemu_options, "-kernel", self.elf.name]
+
+    def results(self) -> tuple[list[Array], int]:
+        """The outputs, with a leading axis of samples as the inputs have, and the stack taken."""
         written = (self.folder / "outputs.bin").read_bytes()
         fields = [(str(i), spec.dtype, spec.shape) for i, spec in enumerate(self.bundle.outputs)]
         records = np.frombuffer(written[:-4], fields)
         return [records[name] for name, *_ in fields], int.from_bytes(written[-4:], "little")
+
+    def code(self) -> Callable[[int], Instruction]:
+        """Gives the instruction at an address."""
+        return disassembled(self.tool(f"{self.rig.toolchain}objdump", "-d", self.elf))
 
     def read_only_range(self) -> tuple[int, int]:
         """The addresses of the code and the constants, which a chip would keep in flash."""
@@ -129,6 +135,19 @@ class Image:
             sizes.get(section, 0) for section in (".text", ".rodata", ".data", ".ARM.exidx")
         )
         return flash, sizes.get(".data", 0) + sizes.get(".bss", 0)
+
+
+def disassembled(listing: str) -> Callable[[int], Instruction]:
+    """From `objdump -d`. Most of an image never runs, so each line is parsed when it does."""
+    rows = re.findall(r"^ *(\w+):\t([0-9a-f ]+)\t([^@;\n]*)", listing, re.M)
+    lines = {int(address, 16): (text, digits) for address, digits, text in rows}
+
+    @functools.cache
+    def instruction_at(address: int) -> Instruction:
+        text, digits = lines[address]
+        return parse(text.strip(), len(digits.replace(" ", "")) // 2)
+
+    return instruction_at
 
 
 def _layout(bundle: Bundle, samples: int, in_steps: bool) -> str:

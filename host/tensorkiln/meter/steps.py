@@ -8,7 +8,8 @@ import numpy as np
 
 from tensorkiln.bundle import Bundle, run_error
 from tensorkiln.errors import InputError, MissingToolError
-from tensorkiln.meter.cycles import billed, obstacle
+from tensorkiln.meter.cycles import billed
+from tensorkiln.meter.plugin import obstacle
 from tensorkiln.meter.rig import RIGS, Image
 from tensorkiln.samples import seeded_inputs
 from tensorkiln.support.folders import Files, write_folder
@@ -26,11 +27,11 @@ def time_steps(bundle: Bundle, inputs: Sequence[Array]) -> tuple[list[Run], list
     rig, samples = RIGS[bundle.manifest["cpu"]], len(inputs[0]) if inputs else 1
     with tempfile.TemporaryDirectory() as scratch:
         image = Image(Path(scratch), bundle, rig, samples, in_steps=True)
-        bill, outputs, _ = billed(image, inputs)
+        bills, outputs, _ = billed(image, inputs)
         records = np.fromfile(image.folder / "steps.bin", "<i4").reshape(-1, 2).tolist()
     runs, statuses = [Run()], []
-    for (pause, status), line in zip(records, bill, strict=True):
-        runs[-1].append((pause, sum(map(int, line.split()))))
+    for (pause, status), bill in zip(records, bills, strict=True):
+        runs[-1].append((pause, int(bill.sum())))
         if status != _MORE:
             runs.append([])
             statuses.append(status)

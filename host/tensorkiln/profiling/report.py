@@ -106,7 +106,7 @@ class Profile:
             return f"{text} {self._waiting()}"
         if seconds:
             return f"{text} That is {seconds * 1000:.3f} ms."
-        if not find_cpu(cpu := self.manifest["cpu"]).pipeline:
+        if not find_cpu(cpu := self.manifest["cpu"]).counts_cycles:
             text += f" There is no cycle model for {cpu}, nor for its flash."
         return f"{text} Instructions tell no latency."
 

@@ -1,0 +1,212 @@
+/* The messages' layouts are also in host/tensorkiln/meter/tally.py. */
+#include "tally.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "cache.h"
+
+enum { MOST_EVENTS = 10, PREDICTORS = 1 << 16 };
+enum { QUESTION, BILL };
+enum { ENDS_BLOCK = 1, JUMPS = 2, IS_MISPREDICTED = 4 };
+/* An event is an instruction's offset in its passage, above a byte of these. */
+enum { MISALIGNMENT = 3, BANK = 4, IS_CACHED = 8, CODE_MISS = 16, FOLLOWS_MISS = 32 };
+
+static struct {
+    uint32_t line_bytes, code_lines, code_ways, data_lines, data_ways, shares_cache;
+    uint32_t address_bits; /* those of MISALIGNMENT and BANK that the core minds */
+    uint32_t predicts_branches, region_count, mark_count, account_count;
+} settings;
+
+static struct region {
+    uint32_t start, end, wait, next_line_wait;
+} *regions;
+
+static struct mark {
+    uint32_t address, account;
+} *marks;
+
+static struct account {
+    uint64_t work, code_wait, data_wait;
+} *accounts, *charged;
+
+/* A block or a part of one, with all that its cycles depend on. */
+typedef struct {
+    uint32_t state; /* of the pipeline, as it begins */
+    uint32_t first, next;
+    uint16_t ending, event_count;
+    uint32_t events[MOST_EVENTS];
+} passage_t;
+
+typedef struct {
+    passage_t passage;
+    struct {
+        uint32_t state, work, code_wait;
+    } answer;
+} entry_t;
+
+static entry_t *known; /* a hash table, in which an entry with no `next` is free */
+static uint32_t known_count, known_size = 1 << 10;
+
+static passage_t now;
+static uint32_t block_end, fetched, last_pc, code_line = UINT32_MAX;
+static int opening = -1;
+static cache_t *code_cache, *data_cache;
+static uint8_t predictors[PREDICTORS]; /* from 2 up, a jump is expected */
+
+static void *receive(void *into, size_t size, size_t count) {
+    if (!into) into = calloc(count + 1, size);
+    if (fread(into, size, count, stdin) != count) _Exit(1);
+    return into;
+}
+
+static void send(uint32_t kind, const void *message, size_t size) {
+    fwrite(&kind, sizeof kind, 1, stdout);
+    fwrite(message, size, 1, stdout);
+    fflush(stdout);
+}
+
+static entry_t *entry_for(const passage_t *passage) {
+    uint64_t hash = ((uint64_t)passage->state << 32 | passage->first) + passage->ending;
+    for (int i = 0; i < passage->event_count; i++) hash = hash * 0x100000001B3u + passage->events[i];
+    for (uint32_t at = (uint32_t)(hash * 0x9E3779B97F4A7C15u >> 40);; at++) {
+        entry_t *entry = &known[at & (known_size - 1)];
+        if (!entry->passage.next || !memcmp(&entry->passage, passage, sizeof *passage)) return entry;
+    }
+}
+
+static void grow(void) {
+    entry_t *const old = known, *const end = old + known_size;
+    known = calloc(known_size *= 4, sizeof *known);
+    for (const entry_t *each = old; each < end; each++) {
+        if (each->passage.next) *entry_for(&each->passage) = *each;
+    }
+    free(old);
+}
+
+/* Charges the passage so far, and begins the next where it ends. */
+static void close_passage(uint32_t next) {
+    now.next = next;
+    entry_t *entry = entry_for(&now);
+    if (!entry->passage.next) {
+        entry->passage = now;
+        send(QUESTION, &now, sizeof now);
+        receive(&entry->answer, sizeof entry->answer, 1);
+        known_count++;
+    }
+    charged->work += entry->answer.work;
+    charged->code_wait += entry->answer.code_wait;
+    now = (passage_t){.state = entry->answer.state, .first = next};
+    if (2 * known_count > known_size) grow();
+}
+
+static void note(uint32_t address, uint32_t event) {
+    now.events[now.event_count++] = (address - now.first) << 8 | event;
+}
+
+/* The region, if the address is behind the caches, and its line among those of all regions. */
+static const struct region *locate(uint32_t address, uint32_t *line) {
+    uint32_t before = 0;
+    for (const struct region *each = regions; each < regions + settings.region_count; each++) {
+        if (address >= each->start && address < each->end) {
+            *line = (before + address - each->start) / settings.line_bytes;
+            return each;
+        }
+        before += each->end - each->start;
+    }
+    return NULL;
+}
+
+/* A passage ends within an instruction if need be. That instruction belongs to the next one. */
+static void make_room(uint32_t address) {
+    if (now.event_count == MOST_EVENTS) close_passage(address);
+}
+
+static void fetch_up_to(uint32_t end) {
+    uint32_t line;
+    while (fetched < end && locate(fetched, &line)) {
+        const enum outcome outcome = line == code_line ? HIT : use_line(code_cache, line);
+        if (outcome != HIT) {
+            make_room(fetched);
+            note(fetched, CODE_MISS | (outcome == MISS_ON_NEXT_LINE ? FOLLOWS_MISS : 0));
+        }
+        code_line = line;
+        fetched += settings.line_bytes - fetched % settings.line_bytes;
+    }
+}
+
+static bool is_mispredicted(bool jumps) {
+    uint8_t *counter = &predictors[block_end / 2 % PREDICTORS];
+    const bool was_expected = (*counter >= 2) == jumps;
+    *counter = jumps ? *counter + (*counter < 3) : *counter - (*counter > 0);
+    return !was_expected;
+}
+
+void tally_block(uint32_t first, uint32_t next) {
+    if (charged != accounts) {
+        /* At a page's end, QEMU 7.2 adds its peek at the next Thumb instruction to the block. */
+        const bool jumps = block_end - first > 2;
+        fetch_up_to(block_end);
+        now.ending = ENDS_BLOCK | (jumps ? JUMPS : 0);
+        if (settings.predicts_branches && is_mispredicted(jumps)) now.ending |= IS_MISPREDICTED;
+        close_passage(block_end);
+        if (opening == 0) {
+            send(BILL, accounts + 1, (settings.account_count - 1) * sizeof *accounts);
+            memset(accounts, 0, settings.account_count * sizeof *accounts);
+        }
+    }
+    if (opening >= 0) charged = accounts + opening;
+    opening = -1;
+    now.first = fetched = first;
+    block_end = next;
+    last_pc = UINT32_MAX;
+}
+
+static bool read_line(uint32_t address) {
+    uint32_t line;
+    const struct region *region = locate(address, &line);
+    const enum outcome outcome = region ? use_line(data_cache, line) : HIT;
+    if (outcome != HIT) charged->data_wait += outcome == MISS ? region->wait : region->next_line_wait;
+    return region;
+}
+
+void tally_access(uint32_t pc, uint32_t address, uint32_t bytes) {
+    if (charged == accounts) return;
+    fetch_up_to(pc + 1);
+    const uint32_t misalignment = address & (bytes - 1) ? address & MISALIGNMENT : 0;
+    uint32_t event = (misalignment | (address & BANK)) & settings.address_bits;
+    if (read_line(address)) event |= IS_CACHED;
+    if (misalignment && address % settings.line_bytes + bytes > settings.line_bytes) {
+        read_line(address + bytes - 1);
+    }
+    if (event && pc != last_pc) { /* an instruction's first access stands for them all */
+        make_room(pc);
+        note(pc, event);
+    }
+    last_pc = pc;
+}
+
+void tally_open(int account) { opening = account; }
+
+int tally_account_in(uint32_t first, uint32_t next) {
+    int account = -1;
+    for (const struct mark *each = marks; each < marks + settings.mark_count; each++) {
+        if (each->address >= first && each->address < next) account = (int)each->account;
+    }
+    return account;
+}
+
+bool tally_start(void) {
+    uint32_t lines = 0;
+    receive(&settings, sizeof settings, 1);
+    regions = receive(NULL, sizeof *regions, settings.region_count);
+    marks = receive(NULL, sizeof *marks, settings.mark_count);
+    charged = accounts = calloc(settings.account_count, sizeof *accounts);
+    known = calloc(known_size, sizeof *known);
+    for (uint32_t i = 0; i < settings.region_count; i++) {
+        lines += (regions[i].end - regions[i].start) / settings.line_bytes;
+    }
+    code_cache = data_cache = new_cache(settings.code_lines, settings.code_ways, lines);
+    if (!settings.shares_cache) data_cache = new_cache(settings.data_lines, settings.data_ways, lines);
+    return settings.region_count || settings.address_bits;
+}
