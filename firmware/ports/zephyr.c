@@ -7,6 +7,10 @@
 
 #include "kiln_port.h"
 
+#if defined(CONFIG_SOC_SERIES_STM32U5X)
+#include <soc.h>
+#endif
+
 #if DT_HAS_CHOSEN(tensorkiln_uart)
 #define LINE DT_CHOSEN(tensorkiln_uart)
 #else
@@ -53,7 +57,19 @@ static void resume_receiving(void) {
     irq_unlock(key);
 }
 
+/* Zephyr gives an STM32U5's cache one way, in which weights evict code, and no prefetch. */
+static void speed_up_flash(void) {
+#if defined(CONFIG_SOC_SERIES_STM32U5X)
+    ICACHE->CR &= ~ICACHE_CR_EN; /* the ways change only while it is off; this also empties it */
+    while ((ICACHE->CR & ICACHE_CR_EN) || (ICACHE->SR & ICACHE_SR_BUSYF)) continue;
+    ICACHE->CR |= ICACHE_CR_WAYSEL;
+    ICACHE->CR |= ICACHE_CR_EN;
+    FLASH->ACR |= FLASH_ACR_PRFTEN;
+#endif
+}
+
 void kiln_port_init(void) {
+    speed_up_flash();
     if (!device_is_ready(uart) || uart_irq_callback_set(uart, on_uart) != 0) k_panic();
     report_any_crash(); /* ahead of BOOT, for a host whose line has stayed open */
 }

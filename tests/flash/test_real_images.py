@@ -22,7 +22,7 @@ IMAGES = [
     *(pytest.param(name, marks=needs_renode) for name in ("stm32l4r5", "nrf52840")),
     *(
         pytest.param(name, marks=[needs_renode, needs_zephyr])
-        for name in ("nrf52840dk", "nucleo_l4r5zi", "nucleo_f746zg")
+        for name in ("nrf52840dk", "nucleo_l4r5zi", "nucleo_f746zg", "stm32u575", "stm32h7a3")
     ),
 ]
 

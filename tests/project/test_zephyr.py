@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import threading
@@ -9,6 +10,7 @@ import time
 
 import numpy as np
 import pytest
+from elftools.elf.elffile import ELFFile
 
 import tensorkiln as tk
 from tensorkiln import errors
@@ -21,7 +23,7 @@ from tensorkiln.project.west import configuration
 from tensorkiln.project.workspace import Toolchain, Workspace
 from tensorkiln.project.zephyr import build_folder
 from tensorkiln.samples import seeded_inputs
-from tests.support import DIGITS, ROOT, TEST_CALLS, assert_refused, kiln
+from tests.support import DIGITS, ROOT, TEST_CALLS, assert_refused, kiln, run
 from tests.support.networks import NETWORKS
 from tests.support.onnx_models import onnx_model
 from tests.support.optional import needs_renode, needs_zephyr
@@ -51,6 +53,28 @@ def second_line(machine, build, *options):
         lines = [board.stdout.readline() for _ in "ab"]
         board.kill()
     return lines[1].strip()
+
+
+def disassembly(project, function):
+    return run("arm-none-eabi-objdump", f"--disassemble={function}", project.elf).decode()
+
+
+def devicetree_numbers(project, label):
+    tree = (build_folder(project) / "zephyr/zephyr.dts").read_text()
+    node = re.search(rf"\b{label}: [^{{]*{{([^}}]*)", tree)[1]
+    return {key: int(value, 16) for key, value in re.findall(r"(\S+) = < (0x\w+) >", node)}
+
+
+def registers(board, folder, **expressions):
+    """Their values in the running image, with the names and addresses of ST's headers."""
+    calls = (
+        f"KILN_CALL int {name}(uint32_t *value) {{ *value = {expression}; return 0; }}\n"
+        for name, expression in expressions.items()
+    )
+    source = folder / "registers.c"
+    source.write_text('#include <soc.h>\n#include "kiln_rpc.h"\n' + "".join(calls))
+    with tk.deploy(DIGITS, board, emulate=True, functions=[source]) as device:
+        return {name: device.call(name) for name in expressions}
 
 
 def test_without_zephyr_the_error_says_how_to_get_it(tmp_path):
@@ -95,7 +119,9 @@ def test_a_float_model_gets_its_library_and_enough_stack(board, float_network):
 
 
 @needs_zephyr
-@pytest.mark.parametrize("board", ["nrf52840dk", "nucleo_l4r5zi", "nucleo_f746zg", "rpi_pico"])
+@pytest.mark.parametrize(
+    "board", ["nrf52840dk", "nucleo_l4r5zi", "nucleo_f746zg", "rpi_pico", "stm32u575", "stm32h7a3"]
+)
 def test_real_boards_link_and_their_runners_take_our_flags(board, network, tmp_path):
     project = tk.build(network, board, output=tmp_path)
     assert project.bundle.parameter_bytes < project.usage.flash < project.usage.flash_limit
@@ -105,7 +131,7 @@ def test_real_boards_link_and_their_runners_take_our_flags(board, network, tmp_p
     config = configuration(build_folder(project).parent)
     if board != "nrf52840dk":  # whose system clock is not the core's
         assert int(config["SYS_CLOCK_HW_CYCLES_PER_SEC"]) == project.board.clock_hz
-    assert ("CACHE_MANAGEMENT" in config) == (board == "nucleo_f746zg")
+    assert ("CACHE_MANAGEMENT" in config) == (project.board.cpu == "cortex-m7")
     assert all(project.image(kind).stat().st_size for kind in ("hex", "bin"))
 
     # Real west, with no probe: it may fail in the runner or its tool, but not over the arguments.
@@ -118,6 +144,77 @@ def test_real_boards_link_and_their_runners_take_our_flags(board, network, tmp_p
         complaints = "unknown argument|unrecognized|doesn't support|did not finish|invalid command"
         assert not any(word in str(failure.value) for word in complaints.split("|")), runner
     assert west_flags("openocd", "12345") == ["--cmd-pre-init", 'adapter serial "12345"']
+
+
+@needs_zephyr
+def test_the_stm32u575_is_built_as_its_board_file_says():
+    project = tk.build(DIGITS, "stm32u575")
+    pll = devicetree_numbers(project, "pll1")
+    assert devicetree_numbers(project, "clk_msis")["msi-range"] == 4  # which is 4 MHz
+    assert 4_000_000 / pll["div-m"] * pll["mul-n"] / pll["div-r"] == project.board.clock_hz
+    code = disassembly(project, "kiln_port_init")
+    assert {"0x40030400", "0x40022000"} <= set(code.split())  # ICACHE_CR and FLASH_ACR
+    two_ways, cache_on, prefetch = "4", "1", "256"
+    assert re.findall(r"orr\S*\s.*#(\d+)", code) == [two_ways, cache_on, prefetch]
+
+
+@needs_zephyr
+def test_the_stm32h7a3_is_built_as_its_board_file_says():
+    project = tk.build(DIGITS, "stm32h7a3")
+    pll, source = (devicetree_numbers(project, label) for label in ("pll", "clk_hse"))
+    vco = source["clock-frequency"] / pll["div-m"] * pll["mul-n"]
+    assert vco / pll["div-p"] == project.board.clock_hz
+    assert (vco <= 560e6, pll["div-p"] % 2) == (True, 0), "beyond ST's limits"
+    assert "POWER_SUPPLY_DIRECT_SMPS" in configuration(build_folder(project).parent)
+    for cache, bit in (("icache", 17), ("dcache", 16)):
+        assert f"<arch_{cache}_enable>" in disassembly(project, "soc_early_init_hook")
+        assert re.search(rf"orr.*#{1 << bit}\b", disassembly(project, f"arch_{cache}_enable"))
+
+    with project.elf.open("rb") as stream:
+        symbols = ELFFile(stream).get_section_by_name(".symtab").iter_symbols()
+        addresses = {symbol.name: symbol["st_value"] for symbol in symbols}
+    dtcm, ram = range(0x2000_0000, 0x2002_0000), project.board.ram
+    assert range(ram.origin, ram.origin + ram.bytes) == dtcm
+    in_ram = "_image_ram_start _image_ram_end kiln_arena z_main_stack z_interrupt_stacks"
+    assert [name for name in in_ram.split() if addresses[name] not in dtcm] == []
+
+
+@needs_zephyr
+@needs_renode
+def test_the_stm32u575_runs_with_two_ways_and_prefetch(tmp_path):
+    found = registers(
+        "stm32u575",
+        tmp_path,
+        cache="ICACHE->CR == (ICACHE_CR_EN | ICACHE_CR_WAYSEL)",
+        prefetch="_FLD2VAL(FLASH_ACR_PRFTEN, FLASH->ACR)",
+        latency="_FLD2VAL(FLASH_ACR_LATENCY, FLASH->ACR)",
+        voltage_range="4 - _FLD2VAL(PWR_VOSR_VOS, PWR->VOSR)",
+        booster="_FLD2VAL(PWR_VOSR_BOOSTEN, PWR->VOSR)",
+        hz="HAL_RCC_GetHCLKFreq()",
+    )
+    assert found == {
+        "cache": 1,
+        "prefetch": 1,
+        "latency": 4,
+        "voltage_range": 1,
+        "booster": 1,
+        "hz": find_board("stm32u575").clock_hz,
+    }
+
+
+@needs_zephyr
+@needs_renode
+def test_the_stm32h7a3_runs_at_its_highest_voltage_and_clock(tmp_path):
+    found = registers(
+        "stm32h7a3",
+        tmp_path,
+        latency="_FLD2VAL(FLASH_ACR_LATENCY, FLASH->ACR)",
+        voltage_scale="3 - _FLD2VAL(PWR_SRDCR_VOS, PWR->SRDCR)",
+        smps_alone="(PWR->CR3 & (PWR_CR3_SMPSEN | PWR_CR3_LDOEN)) == PWR_CR3_SMPSEN",
+        hz="HAL_RCC_GetHCLKFreq()",
+    )
+    clock_hz = find_board("stm32h7a3").clock_hz
+    assert found == {"latency": 6, "voltage_scale": 0, "smps_alone": 1, "hz": clock_hz}
 
 
 @needs_zephyr
