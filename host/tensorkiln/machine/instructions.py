@@ -5,14 +5,14 @@ import re
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 
-FLAGS = "flags"
+FLAGS, PREDICATE = "flags", "p0"
 
 
 class Kind(Enum):
     ARITHMETIC = auto()
     SHIFT = auto()
-    BIT_FIELD = auto()  # also extends, reversals and saturation
-    SIMD = auto()  # of the DSP extension
+    BIT_FIELD = auto()  # also extends and reversals
+    SIMD = auto()  # with the rest of the DSP extension, and saturation
     MULTIPLY = auto()
     DIVIDE = auto()
     LOAD = auto()
@@ -32,6 +32,7 @@ class Kind(Enum):
     VECTOR_SUM = auto()  # into a scalar register
     VECTOR_LOAD = auto()
     VECTOR_STORE = auto()
+    OTHER = auto()  # of the system, or of another architecture
 
 
 class Use(IntEnum):
@@ -77,7 +78,8 @@ _SCALAR = [
     ("lsl|lsr|asr|ror", _S, Kind.SHIFT, "wrr"),
     ("rrx|uqshl|sqshl|urshr|srshr|uqrshl|sqrshr", _S, Kind.SHIFT, "wr"),
     ("lsll|lsrl|asrl|[su]qshll|[su]rshrl|uqrshll|sqrshrl", "", Kind.SHIFT, "uur"),
-    ("[su]xt(?:b16|b|h)|clz|[su]sat(?:16)?", "", Kind.BIT_FIELD, "wr"),
+    ("[su]xt(?:b16|b|h)|clz", "", Kind.BIT_FIELD, "wr"),
+    ("[su]sat(?:16)?", "", Kind.SIMD, "wr"),
     ("[su]bfx|rev(?:16|sh)?|rbit", "", Kind.BIT_FIELD, "ws"),
     ("bf[ic]", "", Kind.BIT_FIELD, "us"),
     ("[su]xta(?:b16|b|h)", "", Kind.SIMD, "was"),
@@ -106,6 +108,7 @@ _SCALAR = [
     ("vn?ml[as]|vfn?m[as]", "", Kind.FLOAT_MULTIPLY_ADD, "Aff"),
     ("vdiv|vsqrt", "", Kind.FLOAT_DIVIDE, "wrr"),
     ("vctp", "[te]?", Kind.VECTOR, "r"),
+    ("vpst[te]*|lctp", "", Kind.ARITHMETIC, ""),
 ]
 _VECTOR = [
     ("vldr[bhwd]|vld[24][0-3]", Kind.VECTOR_LOAD, "w"),
@@ -143,13 +146,12 @@ _distinct = functools.cache(Instruction)
 
 @functools.lru_cache(2**16)
 def parse(text: str, size: int) -> Instruction:
-    """A mnemonic that is not known, such as one of another architecture, takes no operands."""
     mnemonic, operands = [*text.split(None, 1), ""][:2]
     mnemonic, _, types = mnemonic.partition(".")
     is_vector = bool(re.search(r"\bq\d\b(?!\[)", operands))
     forms = _VECTOR_FORMS if is_vector else _SCALAR_FORMS
     matches = ((pattern.fullmatch(mnemonic), *rest) for pattern, *rest in forms)
-    found, kind, roles = next((match for match in matches if match[0]), (None, Kind.ARITHMETIC, ""))
+    found, kind, roles = next((match for match in matches if match[0]), (None, Kind.OTHER, ""))
     if not found:
         return _distinct(mnemonic, kind, size)
     name, suffixes = found["name"], found.groupdict()
@@ -159,8 +161,15 @@ def parse(text: str, size: int) -> Instruction:
         kind = Kind.VECTOR_MULTIPLY
     if kind is Kind.BRANCH and name in ("b", "bl"):
         operands = ""  # an address in hex can look like a register
-    reads, writes = _by_role(name, roles, operands)
-    uses_shifter = any(use is Use.SHIFTED for _, use in reads) or _has_shifted_constant(name, text)
+    if name == "vmov" and re.search(r"[dq]\d+\[", operands):  # of lanes
+        kind = Kind.VECTOR
+    is_shifted = kind is Kind.ARITHMETIC and bool(re.search(r", (ls[lr]|asr|ror|rrx)\b", operands))
+    reads, writes = _by_role(name, roles, operands, is_shifted)
+    uses_shifter = is_shifted or "s" in roles or _has_shifted_constant(name, text)
+    if name in ("vctp", "vcmp") and kind is Kind.VECTOR:
+        writes.append(PREDICATE)
+    if name.startswith("vpst"):
+        reads.append((PREDICATE, Use.OPERAND))
     if suffixes.get("condition") or re.match("adc|sbc|rrx|sel|cs|cin|cneg", name):
         reads.append((FLAGS, Use.OPERAND))
     if suffixes.get("s") or re.match("cm[pn]|tst|teq|vcmp|vmrs", name):
@@ -172,7 +181,9 @@ def parse(text: str, size: int) -> Instruction:
     return _distinct(name, kind, size, (*reads,), (*writes,), None, uses_shifter, name[0] == "v")
 
 
-def _by_role(name: str, roles: str, operands: str) -> tuple[list[tuple[str, Use]], list[str]]:
+def _by_role(
+    name: str, roles: str, operands: str, shifts_last: bool
+) -> tuple[list[tuple[str, Use]], list[str]]:
     texts = [text.strip() for text in operands.partition("<")[0].split(",")]
     given = [text for text in texts if re.fullmatch(rf"{_REGISTER}(\[\d+\])?", text)]
     if name == "vmov":
@@ -180,15 +191,13 @@ def _by_role(name: str, roles: str, operands: str) -> tuple[list[tuple[str, Use]
     elif len(texts) == 2 and roles in ("wrr", "wff") and (name[0] != "v" or "shl" in name):
         given.insert(0, given[0])  # as in `add r0, r1`
     reads, writes = list[tuple[str, Use]](), list[str]()
+    if shifts_last:
+        roles = roles[: len(given) - 1] + "s"
     for text, role in zip(given, roles, strict=False):
-        is_shifted = text is given[-1] and re.match(r"(lsl|lsr|asr|ror) #?[1-9]|rrx", texts[-1])
-        is_shifted = is_shifted or (text is given[-1] and re.search(r"(ls.|asr|ror) #0x", operands))
         if role in "wuA":
             writes += _words_of(text)
         if role != "w":
-            reads += [
-                (word, Use.SHIFTED if is_shifted else _USES[role]) for word in _words_of(text)
-            ]
+            reads += [(word, _USES[role]) for word in _words_of(text)]
     return reads, writes
 
 

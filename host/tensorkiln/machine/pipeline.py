@@ -20,6 +20,11 @@ class Facts(NamedTuple):
     bank: int = 0  # bit 2 of that address
 
 
+def split_accesses(this: Instruction, facts: Facts) -> int:
+    """How many more aligned accesses a 32-bit bus makes of an unaligned one."""
+    return bool(facts.misalignment) + (this.name in ("ldr", "str") and facts.misalignment % 2)
+
+
 class Timing(NamedTuple):
     """Of one instruction. Latencies count from its last cycle: with 1, the next need not wait."""
 

@@ -82,7 +82,7 @@ def billed(
     hardware = hardware or _compiled_for(image.bundle, core)
     has_flash = hardware.flash_wait_states and core.counts_cycles
     regions = [Region.flash(*image.read_only_range(), hardware)] if has_flash else []
-    tally = Tally(core.pipeline, hardware, regions, image.code(), _accounts(image))
+    tally = Tally(core.pipeline, hardware, regions, image.code(core), _accounts(image))
     command = image.command(inputs, "-plugin", plugin_option(image.rig.qemu[0]))
     return tally.run(command, image.folder), *image.results()
 

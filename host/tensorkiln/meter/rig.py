@@ -113,9 +113,11 @@ class Image:
         records = np.frombuffer(written[:-4], fields)
         return [records[name] for name, *_ in fields], int.from_bytes(written[-4:], "little")
 
-    def code(self) -> Callable[[int], Instruction]:
+    def code(self, core: Cpu) -> Callable[[int], Instruction]:
         """Gives the instruction at an address."""
-        return disassembled(self.tool(f"{self.rig.toolchain}objdump", "-d", self.elf))
+        # Left to itself, objdump takes many of Helium's instructions for a coprocessor's.
+        machine = [f"-m{core.architecture}"] * core.has_helium
+        return disassembled(self.tool(f"{self.rig.toolchain}objdump", "-d", *machine, self.elf))
 
     def read_only_range(self) -> tuple[int, int]:
         """The addresses of the code and the constants, which a chip would keep in flash."""

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
 from tensorkiln.machine.instructions import Instruction, Kind, Use
-from tensorkiln.machine.pipeline import Facts, Pipeline, Scoreboard, Timing
+from tensorkiln.machine.pipeline import Facts, Pipeline, Scoreboard, Timing, split_accesses
 
 _REFILL = 2  # after a jump
 _TIMINGS = {
     Kind.DIVIDE: Timing(7),
     Kind.FLOAT: Timing(1, latency=2),
-    Kind.FLOAT_MULTIPLY_ADD: Timing(3, latency=2),
+    Kind.FLOAT_MULTIPLY_ADD: Timing(3, latency=2, latencies={Use.ACCUMULATOR: 1}),
     Kind.FLOAT_DIVIDE: Timing(14, latency=2),
 }
 
@@ -26,6 +26,7 @@ class CortexM4(Pipeline):
     name = "cortex-m4"
     minds_alignment = True
     _slow_multiplies: ClassVar[Mapping[str, int]] = {}
+    _minds_straddling: ClassVar[bool] = True
 
     def issue(self, board: Scoreboard, this: Instruction, facts: Facts) -> int:
         before = board.history or _History()
@@ -41,7 +42,9 @@ class CortexM4(Pipeline):
         straddlers = None
         if facts.straddles and before.straddlers is not None:
             straddlers = before.straddlers + 1
-        is_late = facts.straddles and (before.has_jumped or straddlers == 3)
+        is_late = (
+            self._minds_straddling and facts.straddles and (before.has_jumped or straddlers == 3)
+        )
         if timing.cycles > 1 or is_late:
             straddlers = 0 if timing.cycles > 1 else None
         loaded = this.writes if this.kind is Kind.LOAD else None
@@ -52,8 +55,14 @@ class CortexM4(Pipeline):
 class CortexM3(CortexM4):
     name = "cortex-m3"
     _slow_multiplies: ClassVar[Mapping[str, int]] = {
-        **{"mla": 2, "mls": 2, "smull": 4, "umull": 4, "smlal": 5, "umlal": 5}
+        "mla": 2,
+        "mls": 2,
+        "smull": 4,
+        "umull": 4,
+        "smlal": 5,
+        "umlal": 5,
     }
+    _minds_straddling = False  # only the Cortex-M4 has been measured for it
 
 
 def _transfer_cycles(this: Instruction, facts: Facts, before: _History) -> int:
@@ -65,6 +74,4 @@ def _transfer_cycles(this: Instruction, facts: Facts, before: _History) -> int:
         cycles = 1 if overlaps and facts.reads_flash == before.read_flash else 2
     else:
         cycles = 1 if overlaps or len(address) == 1 else 2
-    # The bus splits an unaligned access into aligned ones.
-    is_word = this.name in ("ldr", "str")
-    return cycles + bool(facts.misalignment) + (is_word and facts.misalignment % 2)
+    return cycles + split_accesses(this, facts)

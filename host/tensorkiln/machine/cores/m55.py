@@ -3,45 +3,44 @@
 No published measurement checks these rules. They follow Arm's description of overlapping beats.
 """
 
-from typing import NamedTuple
-
+from tensorkiln.machine.cores.m33 import LATE, CortexM33
 from tensorkiln.machine.instructions import Instruction, Kind, Use
-from tensorkiln.machine.pipeline import Facts, Pipeline, Scoreboard, Timing
+from tensorkiln.machine.pipeline import Facts, Scoreboard, Timing
 
-_REFILL = 2  # after a jump
-_CHAINED = {Use.ACCUMULATOR: 1, Use.STORED: 1}
-_LATE = Timing(latency=2, latencies=_CHAINED)
+_BEATS = 2  # cycles for a whole vector
+_SUM = Timing(latency=3, latencies={Use.ACCUMULATOR: 1}, holds={"multiply": _BEATS})
 _TIMINGS = {
-    Kind.MULTIPLY: _LATE,
-    Kind.SIMD: _LATE,
-    Kind.DIVIDE: Timing(7),
-    Kind.FLOAT: _LATE,
-    Kind.FLOAT_MULTIPLY_ADD: _LATE,
-    Kind.FLOAT_DIVIDE: Timing(14),
-    Kind.VECTOR: Timing(holds={"integer": 2}),
-    Kind.VECTOR_MULTIPLY: _LATE._replace(holds={"multiply": 2}),
-    Kind.VECTOR_SUM: Timing(latency=3, latencies={Use.ACCUMULATOR: 1}, holds={"multiply": 2}),
+    Kind.FLOAT: LATE._replace(needs=("multiply",)),
+    Kind.FLOAT_MULTIPLY_ADD: LATE._replace(needs=("multiply",)),
+    Kind.FLOAT_DIVIDE: Timing(14, latency=2, needs=("multiply",)),
+    Kind.VECTOR: Timing(holds={"integer": _BEATS}),
+    Kind.VECTOR_MULTIPLY: LATE._replace(holds={"multiply": _BEATS}),
+    Kind.VECTOR_SUM: _SUM,
 }
-_FOLLOWERS = Kind.IT, Kind.NOP, Kind.BRANCH  # which can share the cycle before
 
 
-class CortexM55(Pipeline):
+class CortexM55(CortexM33):
+    """Its scalar side is much as a Cortex-M33's, with buses for code and data that are wider."""
+
     name = "cortex-m55"
 
     def issue(self, board: Scoreboard, this: Instruction, facts: Facts) -> int:
-        if this.kind is Kind.LOOP_END:  # the core jumps by itself, once it knows the loop
-            return 0 if facts.is_taken else 1
-        timing, is_follower = _timing(this), this.kind in _FOLLOWERS
-        is_paired = bool(board.history) and is_follower and this.size == 2
-        cycles = board.issue(this, timing, -1 if is_paired else board.earliest(this, timing))
-        board.history = this.size == 2 and not (is_paired or facts.is_taken or is_follower)
-        return cycles + _REFILL * facts.is_taken
+        if this.kind is Kind.LOOP_END:  # the core jumps by itself while the loop runs
+            return 0 if facts.is_taken else 2
+        return super().issue(board, this, facts._replace(runs_from_flash=False))
 
-
-def _timing(this: Instruction) -> Timing:
-    if this.kind in (Kind.VECTOR_LOAD, Kind.VECTOR_STORE):
-        return Timing(holds={"memory": max(this.lanes // 2, 2)})
-    if this.words or this.kind is Kind.LOAD:
-        cycles = max(-(-this.words // 2), 1)
-        return _LATE._replace(cycles=cycles, needs=("memory",))
-    return _TIMINGS.get(this.kind, _LATE if this.uses_shifter else Timing())
+    def timing(self, this: Instruction, facts: Facts) -> Timing:
+        if this.kind in (Kind.VECTOR_LOAD, Kind.VECTOR_STORE):
+            cycles = max(this.lanes // 2, _BEATS)
+            return Timing(latency=cycles - 1, holds={"memory": cycles})
+        if this.words or this.kind is Kind.LOAD:
+            scalar = super().timing(this, facts)
+            cycles = scalar.cycles - this.words // 2
+            return LATE._replace(cycles=cycles, needs=("memory",))
+        if this.name.startswith("vcmp") and this.kind is Kind.FLOAT:
+            return Timing(needs=("multiply",))
+        if this.name == "vctp":
+            return Timing(latency=3, holds={"integer": _BEATS})
+        if this.kind is Kind.VECTOR_SUM and "ml" not in this.name:
+            return _SUM._replace(holds={"integer": _BEATS})
+        return _TIMINGS.get(this.kind) or super().timing(this, facts)

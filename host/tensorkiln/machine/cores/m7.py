@@ -22,9 +22,9 @@ def _latencies(operand: int, factor: int, accumulator: int, early: int) -> dict[
 
 
 _EARLY = _latencies(operand=0, factor=1, accumulator=0, early=1)
-_LATE = _latencies(operand=1, factor=1, accumulator=1, early=2)
+_LATE = _latencies(operand=1, factor=1, accumulator=0, early=2)
 _WORD = _latencies(operand=1, factor=2, accumulator=1, early=2)
-_BYTE = _latencies(operand=2, factor=3, accumulator=2, early=3)
+_BYTE = _latencies(operand=2, factor=2, accumulator=1, early=3)
 _PRODUCT = _latencies(operand=2, factor=2, accumulator=1, early=3)
 _ALONE = Kind.LOAD_MULTIPLE, Kind.STORE_MULTIPLE, Kind.DIVIDE
 _FIRST_ONLY = Kind.BIT_FIELD, Kind.SIMD
@@ -38,7 +38,7 @@ _TIMINGS = {
     Kind.FLOAT_MULTIPLY_ADD: Timing(
         latency=5, latencies={Use.ACCUMULATOR: 3, Use.STORED: 3}, holds=_FPU, blocks={_ADDER: 4}
     ),
-    Kind.FLOAT_DIVIDE: Timing(16, holds=_FPU),
+    Kind.FLOAT_DIVIDE: Timing(15, holds=_FPU),
 }
 
 
@@ -74,6 +74,10 @@ def _timing(this: Instruction, facts: Facts) -> Timing:
         latencies = {"ldr": _WORD, "vldr": {}}.get(this.name, _BYTE)
         cycles = 1 + _UNALIGNED_LOAD * bool(facts.misalignment)
         return Timing(cycles, latencies=latencies, holds={f"bank {facts.bank}": 1})
+    if this.name.startswith("vcmp"):
+        return Timing(holds=_FPU)
+    if this.kind is Kind.FLOAT_MOVE and any(each[0] == "s" for each in this.writes):
+        return Timing(latency=3, latencies={Use.STORED: 1})
     if this.name in ("vadd", "vsub"):
         return _TIMINGS[this.kind]._replace(needs=(_ADDER,))
     shifter = {"shifter": 1} if this.uses_shifter else {}
