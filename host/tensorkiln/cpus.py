@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from tensorkiln.errors import InputError
 from tensorkiln.hardware import Hardware
-from tensorkiln.machine import cores
+from tensorkiln.machine import Machine, cores
 from tensorkiln.machine.pipeline import Pipeline
 
 
@@ -44,6 +44,12 @@ class Cpu:
         if self.pipeline.name in ("", self.name):
             return ""
         return f"There is no model of a {self.name}, so these are a {self.pipeline.name}'s cycles."
+
+    def machine_with(self, hardware: Hardware) -> Machine:
+        is_thumb1 = self.architecture in ("armv6-m", "armv8-m.base")
+        is_arm = self.architecture.startswith("arm")
+        instruction_set = "thumb1" if is_thumb1 else "thumb2" if is_arm else "other"
+        return Machine(self.pipeline, instruction_set, hardware)
 
     @property
     def is_riscv(self) -> bool:

@@ -58,7 +58,3 @@ class Hardware:
             data_cache_ways=None,
             next_line_wait_states=None,
         )
-
-    def flash_cycles(self, nbytes: float) -> float:
-        """What reading so much past the cache costs in waiting."""
-        return nbytes / self.cache_line_bytes * self.flash_wait_states

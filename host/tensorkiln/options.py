@@ -5,12 +5,14 @@ import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from tensorkiln.cpus import Cpu, find_cpu
 from tensorkiln.errors import InputError
 from tensorkiln.hardware import Hardware
+from tensorkiln.machine import Machine
 from tensorkiln.model_file import ModelFile
 from tensorkiln.support import arguments
 from tensorkiln.support.cache import digest, product_digest
@@ -157,6 +159,10 @@ class Options:
         values["hardware"] = core.hardware.overridden(values.get("hardware"))
         schedules = _schedules(values["tuning"], model, cpu) if keywords.get("tuning") else {}
         return cls(core, schedules, **values)
+
+    @cached_property
+    def machine(self) -> Machine:
+        return self.cpu.machine_with(self.hardware)
 
     def bundle_id(self, model: ModelFile) -> str:
         """The same on every board, so that it can be told with no board at hand."""

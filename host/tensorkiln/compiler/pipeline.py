@@ -54,7 +54,7 @@ def compile_model(model: ModelFile, options: Options, stopwatch: Stopwatch) -> F
             slicing = Slicing(grain / _PAUSES_A_GRAIN, Timing(limit, {}))
             probe = emit_bundle(plan, options, identity, slicing)
             uses_float = json.loads(probe[MANIFEST])["uses_float"]
-            efforts = [Effort.of(step.candidate, options.hardware) for step in plan.program.steps]
+            efforts = [Effort.of(step.candidate, options.machine) for step in plan.program.steps]
             timing = Timing.measured(stopwatch(probe), limit, uses_float, efforts)
             if (longest := max(timing.costs.values())) <= limit:
                 return emit_bundle(plan, options, identity, replace(slicing, timing=timing))

@@ -69,7 +69,7 @@ def find_tasks(model: ModelFile, options: Options) -> list[Task]:
     for (step, runs), load in zip(steps, plan.timeline.loads[1:], strict=False):
         if isinstance(step.layer, Weighted):
             if (name := task_name(step.layer)) not in tasks:
-                space = {each.key: each for each in catalog.candidates(step.layer)}
+                space = {each.key: each for each in catalog.every(step.layer)}
                 tasks[name] = Task(name, step, space)
             tasks[name].runs += runs
             tasks[name].load = max(tasks[name].load, load)

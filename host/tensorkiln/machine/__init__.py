@@ -1,5 +1,44 @@
 """The one model of a chip's timing, which the meter and the compiler both ask. It needs no TVM.
 
 `instructions` says what an instruction reads and writes, `pipeline` and `cores/` how long a core
-takes for it, and `memories` what flash and caches add.
+takes for it, and `memories` what flash and caches add. `listings` and `prices` apply those rules to
+assembly and to C before either has run.
 """
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+from tensorkiln.hardware import Hardware
+from tensorkiln.machine.cost import Cost
+from tensorkiln.machine.listings import Loop, listing_cost
+from tensorkiln.machine.pipeline import Pipeline
+from tensorkiln.machine.prices import prices
+
+__all__ = ["Cost", "Machine"]
+
+
+@dataclass(frozen=True)
+class Machine:
+    pipeline: Pipeline
+    instruction_set: str  # see `prices`
+    hardware: Hardware
+
+    @cached_property
+    def prices(self) -> dict[str, Cost]:
+        """Of each operation in C."""
+        return prices(self.pipeline, self.instruction_set, self.hardware.fpu)
+
+    @cached_property
+    def without_wait_states(self) -> Self:
+        return replace(self, hardware=self.hardware.without_wait_states())
+
+    @property
+    def registers_for_c(self) -> int:
+        """Those in which compiled code computes."""
+        return min(self.hardware.registers, 8 if self.instruction_set == "thumb1" else 32)
+
+    def cost(self, listing: Sequence[str | Loop], flash: Collection[str] = ()) -> Cost:
+        """Of a routine in assembly, where the registers `flash` point to constants."""
+        return listing_cost(listing, self.pipeline, self.hardware, flash)

@@ -124,10 +124,12 @@ _VECTOR = [
     ("v[a-z0-9]+?", Kind.VECTOR, "wrr"),
 ]
 _SCALAR_FORMS = [
-    (re.compile(f"(?P<name>{names}){suffix}{_CONDITION}"), *rest)
-    for names, suffix, *rest in _SCALAR
+    (re.compile(f"(?P<name>{names}){suffix}{_CONDITION}"), kind, roles)
+    for names, suffix, kind, roles in _SCALAR
 ]
-_VECTOR_FORMS = [(re.compile(f"(?P<name>{names})[te]?"), *rest) for names, *rest in _VECTOR]
+_VECTOR_FORMS = [
+    (re.compile(f"(?P<name>{names})[te]?"), kind, roles) for names, kind, roles in _VECTOR
+]
 _USES = {
     "r": Use.OPERAND,
     "u": Use.OPERAND,
@@ -149,11 +151,9 @@ def parse(text: str, size: int) -> Instruction:
     mnemonic, operands = [*text.split(None, 1), ""][:2]
     mnemonic, _, types = mnemonic.partition(".")
     is_vector = bool(re.search(r"\bq\d\b(?!\[)", operands))
-    forms = _VECTOR_FORMS if is_vector else _SCALAR_FORMS
-    matches = ((pattern.fullmatch(mnemonic), *rest) for pattern, *rest in forms)
-    found, kind, roles = next((match for match in matches if match[0]), (None, Kind.OTHER, ""))
-    if not found:
-        return _distinct(mnemonic, kind, size)
+    if not (form := _form(mnemonic, is_vector)):
+        return _distinct(mnemonic, Kind.OTHER, size)
+    found, kind, roles = form
     name, suffixes = found["name"], found.groupdict()
     if kind in _LOADS + _STORES:
         return _transfer(name, kind, size, types, operands, bool(suffixes.get("condition")))
@@ -179,6 +179,14 @@ def parse(text: str, size: int) -> Instruction:
     if name in ("bl", "blx"):
         writes.append("lr")
     return _distinct(name, kind, size, (*reads,), (*writes,), None, uses_shifter, name[0] == "v")
+
+
+@functools.cache
+def _form(mnemonic: str, is_vector: bool) -> tuple[re.Match[str], Kind, str] | None:
+    for pattern, kind, roles in _VECTOR_FORMS if is_vector else _SCALAR_FORMS:
+        if found := pattern.fullmatch(mnemonic):
+            return found, kind, roles
+    return None
 
 
 def _by_role(

@@ -40,7 +40,7 @@ def plugin_option(qemu: str) -> str:
 
     def make(folder: Path) -> None:
         flags = ["-O2", "-shared", "-fPIC"]
-        command = ["cc", *flags, f"-DINTERFACE_VERSION={interface}", *sources]
+        command: list[str | Path] = ["cc", *flags, f"-DINTERFACE_VERSION={interface}", *sources]
         run_tool([*command, "-o", folder / "meter.so"], BuildError)
 
     key = digest(*map(Path.read_bytes, sorted(SOURCE.parent.glob("*.[ch]"))), interface)

@@ -1,7 +1,5 @@
 """Builds a bundle with a bare harness, for a roomy emulated machine with its CPU."""
 
-import functools
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +10,8 @@ from elftools.elf.elffile import ELFFile
 from tensorkiln.bundle import Bundle
 from tensorkiln.cpus import CPUS, Cpu
 from tensorkiln.errors import BuildError, DeviceError
-from tensorkiln.machine.instructions import Instruction, parse
+from tensorkiln.machine.disassembly import disassembled
+from tensorkiln.machine.instructions import Instruction
 from tensorkiln.support import resources
 from tensorkiln.support.tools import run_tool
 from tensorkiln.tensors import Array
@@ -117,7 +116,9 @@ class Image:
         """Gives the instruction at an address."""
         # Left to itself, objdump takes many of Helium's instructions for a coprocessor's.
         machine = [f"-m{core.architecture}"] * core.has_helium
-        return disassembled(self.tool(f"{self.rig.toolchain}objdump", "-d", *machine, self.elf))
+        listing = self.tool(f"{self.rig.toolchain}objdump", "-d", *machine, self.elf)
+        lines = {line.address: line for line in disassembled(listing)}
+        return lambda address: lines[address].instruction
 
     def read_only_range(self) -> tuple[int, int]:
         """The addresses of the code and the constants, which a chip would keep in flash."""
@@ -137,19 +138,6 @@ class Image:
             sizes.get(section, 0) for section in (".text", ".rodata", ".data", ".ARM.exidx")
         )
         return flash, sizes.get(".data", 0) + sizes.get(".bss", 0)
-
-
-def disassembled(listing: str) -> Callable[[int], Instruction]:
-    """From `objdump -d`. Most of an image never runs, so each line is parsed when it does."""
-    rows = re.findall(r"^ *(\w+):\t([0-9a-f ]+)\t([^@;\n]*)", listing, re.M)
-    lines = {int(address, 16): (text, digits) for address, digits, text in rows}
-
-    @functools.cache
-    def instruction_at(address: int) -> Instruction:
-        text, digits = lines[address]
-        return parse(text.strip(), len(digits.replace(" ", "")) // 2)
-
-    return instruction_at
 
 
 def _layout(bundle: Bundle, samples: int, in_steps: bool) -> str:

@@ -13,7 +13,7 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
 from tensorkiln.errors import BuildError, InputError
-from tensorkiln.meter.prices import Instruction, disassembled
+from tensorkiln.machine.disassembly import Line, disassembled
 from tensorkiln.support.tools import run_tool
 
 _TOOLCHAINS = {"EM_ARM": "arm-none-eabi-", "EM_RISCV": "riscv64-unknown-elf-"}
@@ -30,7 +30,7 @@ class _Function:
 
 class CallGraph:
     def __init__(self, elf: Path, objdump: str, usage_files: Iterable[Path]) -> None:
-        listing = run_tool([objdump, "-d", "--no-show-raw-insn", elf], BuildError)
+        listing = run_tool([objdump, "-d", elf], BuildError)
         _, *pieces = re.split(r"^\w+ <(.+)>:$", listing, flags=re.M)
         names, self._functions = pieces[0::2], dict[str, _Function]()
         for name, text, following in zip(names, pieces[1::2], [*names[1:], ""], strict=True):
@@ -86,9 +86,9 @@ def stack_bounds(elf: Path, functions: Sequence[str]) -> dict[str, int]:
     return {name: graph.depth(name) for name in functions}
 
 
-def _pushed(this: Instruction) -> int:
+def _pushed(this: Line) -> int:
     if this.is_a("v?push") or (this.is_a("v?stmdb") and this.operands.startswith("sp!")):
-        return 4 * this.listed_words
+        return 4 * this.instruction.words
     if this.is_a("jal") and "__riscv_save" in this.operands:
         return _SAVED_BY_MILLICODE
     lowering = (
@@ -98,12 +98,12 @@ def _pushed(this: Instruction) -> int:
     return int(found[1]) if found else 0
 
 
-def _target(this: Instruction) -> str | None:
+def _target(this: Line) -> str | None:
     found = re.search(r"<([^+>]+)", this.operands)
     return found[1] if found and this.is_a(r"b|cb|j|call|tail") else None
 
 
-def _leaves(this: Instruction) -> bool:
+def _leaves(this: Line) -> bool:
     """Whether control cannot run on into the next function. A call at the end never returns."""
     is_return = this.is_a(r"(pop|ldmia|ldr)(\.w)?$") and "pc" in this.operands
     return is_return or this.is_a(r"(b|bx|bl|blx|j|jr|jal|jalr|m?ret|udf)(\.[nw])?$")

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tensorkiln.compiler.codegen.calls import Call
-from tensorkiln.compiler.kernels.cost import CALL_CYCLES
 from tensorkiln.compiler.kernels.effort import Effort
 from tensorkiln.compiler.kernels.program import Program, Step, Unit, each_step
 from tensorkiln.compiler.memory.commits import commits
-from tensorkiln.hardware import Hardware
+from tensorkiln.machine import Machine
 
 _FIRST_PLACE = 2  # 0 stands for no run, and 1 for its start
 
@@ -37,11 +36,11 @@ class Body:
         self,
         calls: Mapping[Step, Call],
         program: Program,
-        hardware: Hardware,
+        machine: Machine,
         spacing: float,
     ) -> None:
         """`spacing` is that of the pauses, in estimated cycles, or 0 for none."""
-        self._calls, self._hardware, self._spacing = calls, hardware, spacing
+        self._calls, self._machine, self._spacing = calls, machine, spacing
         self._commit = next(iter(commits(program)), None)
         self.places: list[int] = []
         self.pauses = _FIRST_PLACE
@@ -75,6 +74,6 @@ class Body:
     def _cycles(self, unit: Unit) -> float:
         """Each time that it runs."""
         if isinstance(unit, Step):
-            cycles = CALL_CYCLES + Effort.of(unit.candidate, self._hardware).total
+            cycles = Effort.of(unit.candidate, self._machine).total
             return math.inf if self._calls[unit].definition.function.pauses else cycles
         return sum(times * self._cycles(step) for step, times in each_step([unit]))

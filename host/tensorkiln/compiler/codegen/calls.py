@@ -52,7 +52,7 @@ class Schedule:
         slicing: Slicing | None,
     ) -> None:
         self._plan, self._helpers, self._parameters = plan, helpers, parameters
-        self._name, self._hardware, self._slicing = options.name, options.hardware, slicing
+        self._name, self._machine, self._slicing = options.name, options.machine, slicing
         self.addresses = Addresses(plan, options.external_io)
         self._definitions: dict[tuple[str, ...], Definition] = {}
         steps, last = plan.program.steps, commits(plan.program)
@@ -126,7 +126,7 @@ class Schedule:
     def _call(self, step: Step, layer: int, condition: str) -> Call:
         body = None
         if self._slicing and step not in self._commits:
-            effort = Effort.of(step.candidate, self._hardware)
+            effort = Effort.of(step.candidate, self._machine)
             body = with_pauses(step.kernel.function.body, effort, self._slicing.spacing)
         function = print_function(step, self._helpers.link, self._overlapping(step), body)
         symbol = f"{self._name}_layer{layer}_{re.sub(r'[^a-z0-9]+', '_', step.kernel.kind)}"

@@ -32,7 +32,7 @@ def emit_bundle(
     helpers, parameters = HelperTable(name), ParameterTable(name, options.updatable)
     schedule = Schedule(plan, options, helpers, parameters, slicing)
     calls = list(schedule.calls.values())
-    body = Body(schedule.calls, program, options.hardware, slicing.spacing if slicing else 0)
+    body = Body(schedule.calls, program, options.machine, slicing.spacing if slicing else 0)
     states = [_state(plan, parameters, *pair) for pair in program.states if pair[0].size]
     costs = scales = None
     if slicing:

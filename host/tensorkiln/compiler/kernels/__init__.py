@@ -11,7 +11,7 @@ from tensorkiln.options import Options
 
 def catalog_for(options: Options) -> Catalog:
     family = pkgutil.resolve_name(f"{__name__}.{options.cpu.family}")
-    return Catalog(family, options.hardware, options.schedules)
+    return Catalog(family, options.machine, options.schedules)
 
 
 def select_kernels(model: Model, catalog: Catalog) -> Program:

@@ -6,10 +6,12 @@ optimization level or on a frame pointer. None touches r9, which an Arm platform
 
 import contextlib
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.compiler.kernels.program import Helper
+from tensorkiln.compiler.kernels.program import Argument, Helper
+from tensorkiln.machine import Cost, Machine
+from tensorkiln.machine.listings import Loop
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,15 @@ class CFallback:
     needs: tuple[Helper, ...] = ()
 
 
+Turns = int | Callable[[Sequence[Argument]], float]  # of a loop, perhaps by the routine's arguments
+
+
 class Assembly:
+    ARGUMENTS: Sequence[str] = ("r0", "r1", "r2", "r3")
+
     def __init__(self) -> None:
         self.lines: list[tuple[str, str]] = []
-        self._labels = 0
+        self._loops: dict[str, Turns] = {}  # by label
 
     def __call__(self, instruction: str, remark: str = "") -> None:
         self.lines.append((instruction, remark))
@@ -32,11 +39,31 @@ class Assembly:
     def leave(self) -> None:
         raise NotImplementedError
 
-    def label(self) -> str:
-        """Marks this place, and returns what a later branch calls it."""
-        self._labels += 1
-        self(f"{self._labels}:")
-        return f"{self._labels}b"
+    def label(self, turns: Turns) -> str:
+        """Begins a loop, and returns what the branch at its end calls this place."""
+        number = str(len(self._loops) + 1)
+        self._loops[number] = turns
+        self(f"{number}:")
+        return f"{number}b"
+
+    def cost(self, machine: Machine, arguments: Sequence[Argument]) -> Cost:
+        """Of a call. A pointer to constants is taken to stay in the register in which it came."""
+        bodies: list[list[str | Loop]] = [[]]
+        ends = {text.rpartition(" ")[2][:-1] for text, _ in self.lines if text[-1] == "b"}
+        labels: list[str] = []
+        for text, _ in self.lines:
+            if text[-1] == ":":
+                if text[:-1] in ends:
+                    labels.append(text[:-1])
+                    bodies.append([])
+                continue
+            bodies[-1].append(text)
+            if labels and text.endswith(f" {labels[-1]}b"):
+                turns, body = self._loops[labels.pop()], bodies.pop()
+                bodies[-1].append(Loop(turns(arguments) if callable(turns) else turns, body))
+        pairs = zip(self.ARGUMENTS, arguments, strict=False)
+        flash = [register for register, argument in pairs if argument.points_to_flash]
+        return machine.prices["call"] + machine.cost(bodies[0], flash)
 
     def routine(
         self, name: str, purpose: str, parameters: Sequence[str], fallback: CFallback | None = None
@@ -66,7 +93,7 @@ class Assembly:
             ]
             lines = [f"#if {fallback.condition}", *lines, "#else", *in_c, "#endif"]
         source = "\n".join([f"/* {purpose} */", *lines])
-        return Helper(name, source, fallback.needs if fallback else ())
+        return Helper(name, source, fallback.needs if fallback else (), self.cost)
 
 
 class Thumb2(Assembly):
@@ -126,7 +153,7 @@ class Thumb2(Assembly):
             yield
             return
         self.set(counter, times)
-        top = self.label()
+        top = self.label(times)
         yield
         self(f"subs {counter}, #1")
         self(f"bne {top}")
@@ -164,11 +191,11 @@ class Cursor:
         self.position = position
 
     @contextlib.contextmanager
-    def until(self, distance: int, spare: str, slot: str) -> Iterator[None]:
+    def until(self, distance: int, turns: int, spare: str, slot: str) -> Iterator[None]:
         """A loop with no counter, which ends when the pointer has moved so far."""
         self._asm.add(spare, distance, self.register)
         self._asm(f"str {spare}, {slot}")
-        top = self._asm.label()
+        top = self._asm.label(turns)
         yield
         self._asm(f"ldr {spare}, {slot}")
         self._asm(f"cmp {spare}, {self.register}")

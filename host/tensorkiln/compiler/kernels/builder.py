@@ -16,6 +16,7 @@ from tensorkiln.compiler.kernels.settings import with_settings
 from tensorkiln.tensors import Array
 
 SPAN = "kiln.span"  # a pointer, and how many elements are written through it
+USUAL_TURNS = "kiln.usual_turns"
 
 
 class KernelBuilder:
@@ -78,7 +79,10 @@ class KernelBuilder:
         return tirx.call_extern(dtype, helper.key, *arguments)
 
     @contextlib.contextmanager
-    def loop(self, name: str, stop: Expr, start: Expr = 0) -> Iterator[Expr]:
+    def loop(
+        self, name: str, stop: Expr, start: Expr = 0, usual: float | None = None
+    ) -> Iterator[Expr]:
+        """`usual` tells the estimate how often it turns, where a table decides that."""
         extent = stop - start
         if isinstance(extent, int) and extent == 1:
             yield start
@@ -86,7 +90,9 @@ class KernelBuilder:
         index = tirx.Var(name, "int32")
         with self._block() as body:
             yield index
-        self._statements.append(tirx.For(index, start, extent, tirx.ForKind.SERIAL, _join(body)))
+        notes = {} if usual is None else {USUAL_TURNS: float(usual)}
+        kind = tirx.ForKind.SERIAL
+        self._statements.append(tirx.For(index, start, extent, kind, _join(body), None, notes))
 
     def unrolled(self, name: str, count: int, by: int) -> Iterator[Expr]:
         """Each index below `count`: `by` in each turn of a loop, and the rest after it."""

@@ -2,19 +2,19 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 
 from tensorkiln.compiler.ir.layers import Layer
 from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.ir.windows import Axis
-from tensorkiln.compiler.kernels.cost import copy_cycles
+from tensorkiln.compiler.kernels.estimates import estimated
 from tensorkiln.compiler.kernels.family import Family
 from tensorkiln.compiler.kernels.limits import Limited, limited_afterwards, unlimited
 from tensorkiln.compiler.kernels.moves import MOVES
-from tensorkiln.compiler.kernels.program import Candidate
-from tensorkiln.hardware import Hardware
+from tensorkiln.compiler.kernels.program import Candidate, Prospect
+from tensorkiln.machine import Machine
 
 _CYCLES_PER_SCRATCH_BYTE = 5e-6  # as a share: 2 KB of RAM have to gain 1%
 _MOST_ASKED = 40
@@ -23,48 +23,91 @@ _MOST_ASKED = 40
 @dataclass(frozen=True)
 class Catalog:
     family: Family
-    hardware: Hardware
+    machine: Machine
     tuned: Mapping[str, str]  # keys of candidates, by task
     # How badly a candidate suits the options, from 0 up. To ask may mean to build it.
     objection: Callable[[Layer, Candidate], float] = lambda layer, candidate: 0
+    _offers: dict[tuple[Family, Layer], list[Candidate]] = field(default_factory=dict)
+
+    @cached_property
+    def best(self) -> Callable[[Layer], Candidate]:
+        return cache(self._best)
 
     @cached_property
     def candidates(self) -> Callable[[Layer], list[Candidate]]:
-        """Those of every family that the hardware can run, with the one to use first."""
-        return cache(self._ranked)
-
-    def _ranked(self, layer: Layer) -> list[Candidate]:
-        if move := MOVES.get(type(layer)):
-            cycles = copy_cycles(self.hardware, layer.results[0].nbytes)
-            return [Candidate("moves", lambda: move(layer, self.family.mover), cycles)]
-        found: dict[str, Candidate] = {}
-        candidates = self._generated(layer)
-        if is_updatable() and isinstance(layer, Limited):
-            candidates = (limited_afterwards(c, layer) for c in self._generated(unlimited(layer)))
-        for candidate in candidates:
-            found.setdefault(candidate.key, candidate)  # the nearer family moves data faster
-        ranked = sorted(
-            found.values(),
-            key=lambda c: c.cycles * (1 + c.scratch_bytes * _CYCLES_PER_SCRATCH_BYTE),
+        """The best, and then by their speed those that may suit a limit better."""
+        return cache(
+            lambda layer: _distinct([self.best(layer), *self._ranked(layer, Prospect.LIGHTER)])
         )
-        if isinstance(layer, Weighted) and (key := self.tuned.get(task_name(layer))) in found:
-            # It was measured to be no slower than the first.
-            ranked = [replace(found[key], cycles=ranked[0].cycles * 0.999), *ranked]
-        first = self.preferred(layer, ranked)
-        return [first, *(each for each in ranked if each is not first)]
+
+    def every(self, layer: Layer) -> list[Candidate]:
+        """Of all the families that the chip can run."""
+        return _distinct([self.best(layer), *itertools.chain(*self._by_family(layer))])
+
+    def _best(self, layer: Layer) -> Candidate:
+        first = self._ranked(layer, Prospect.FASTEST)[0]
+        if self.objection(layer, first):
+            return self.preferred(layer, self._ranked(layer, Prospect.LIGHTER))
+        return first
+
+    def _ranked(self, layer: Layer, prospect: Prospect) -> list[Candidate]:
+        if move := MOVES.get(type(layer)):
+            return [estimated("moves", lambda: move(layer, self.family.mover), self.machine)]
+        ranked: list[Candidate] = []
+        for candidates in self._by_family(layer):
+            hopeful = [each for each in candidates if each.prospect <= prospect]
+            ranked = _distinct([*ranked, *(hopeful if hopeful or ranked else candidates)])
+            if len(ranked) > 1:
+                ranked.sort(
+                    key=lambda c: c.cycles * (1 + c.scratch_bytes * _CYCLES_PER_SCRATCH_BYTE)
+                )
+            if ranked and self._is_beyond_reach(layer, ranked[0]):
+                break
+        if isinstance(layer, Weighted) and (key := self.tuned.get(task_name(layer))):
+            every = itertools.chain(*self._by_family(layer))
+            if tuned := next((each for each in every if each.key == key), None):
+                fastest = ranked[0].cost * 0.999  # it was measured to be no slower than the first
+                ranked = _distinct([replace(tuned, estimate=lambda: fastest), *ranked])
+        return ranked
+
+    def _is_beyond_reach(self, layer: Layer, best: Candidate) -> bool:
+        """Of the families that are left, which at best load a value for each multiply-add."""
+        if not isinstance(layer, Weighted):
+            return False
+        prices, is_float = self.machine.prices, layer.sum_dtype == "float32"
+        least = prices["float multiply-add" if is_float else "multiply-add"] + prices["load"]
+        return best.cost.work <= layer.multiply_adds * least.work * (1 + layer.is_depthwise)
 
     def preferred(self, layer: Layer, candidates: Sequence[Candidate]) -> Candidate:
         """The first that meets no objection, or else the one that meets the least."""
         asked, objection = candidates[:_MOST_ASKED], partial(self.objection, layer)
         return next(itertools.filterfalse(objection, asked), None) or min(asked, key=objection)
 
-    def _generated(self, layer: Layer) -> Iterator[Candidate]:
+    def _by_family(self, layer: Layer) -> Iterator[list[Candidate]]:
+        """The nearest first."""
         family: Family | None = self.family
         while family:
-            if family.simd_bytes <= self.hardware.simd_bytes:
-                for generate in family.generators.get(type(layer), ()):
-                    yield from generate(layer, self.hardware)
+            if family.simd_bytes <= self.machine.hardware.simd_bytes:
+                if (family, layer) not in self._offers:
+                    self._offers[family, layer] = list(self._generated(family, layer))
+                yield self._offers[family, layer]
             family = family.fallback
+
+    def _generated(self, family: Family, layer: Layer) -> Iterator[Candidate]:
+        for generate in family.generators.get(type(layer), ()):
+            if is_updatable() and isinstance(layer, Limited):
+                candidates = generate(unlimited(layer), self.machine)
+                yield from (limited_afterwards(each, layer) for each in candidates)
+            else:
+                yield from generate(layer, self.machine)
+
+
+def _distinct(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """The first with each key, since the nearer family moves data faster."""
+    found: dict[str, Candidate] = {}
+    for candidate in candidates:
+        found.setdefault(candidate.key, candidate)
+    return list(found.values())
 
 
 def task_name(layer: Weighted) -> str:

@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr, Tensor
-from tensorkiln.compiler.kernels.program import Helper, Parameter
+from tensorkiln.compiler.kernels.program import Helper, Parameter, operations
 
 WIDENERS = {
     "bfloat16": Helper(
@@ -21,6 +21,7 @@ $inline float $self(uint16_t bits) {
     memcpy(&value, &word, sizeof value);
     return value;
 }""",
+        cost=operations(arithmetic=2),
     ),
     "float16": Helper(
         "from_float16",
@@ -33,6 +34,7 @@ $inline float $self(uint16_t bits) {
     if (size < 0x400) value = (float)size * 0x1p-24f;
     return bits & 0x8000u ? -value : value;
 }""",
+        cost=operations(arithmetic=6, branch=2),
     ),
 }
 

@@ -5,22 +5,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkiln.compiler.ir.layers import Layer
+from tensorkiln.compiler.kernels.estimates import estimated
 from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.program import Candidate, Kernel
-from tensorkiln.hardware import Hardware
+from tensorkiln.machine import Machine
 
 # A generator has no candidates for a layer that is not its kind.
-Generator = Callable[[Any, Hardware], Iterable[Candidate]]
+Generator = Callable[[Any, Machine], Iterable[Candidate]]
 
 
-def only(
-    key: str, build: Callable[[Any], Kernel], cycles: Callable[[Any, Hardware], float]
-) -> Generator:
+def only(key: str, build: Callable[[Any], Kernel]) -> Generator:
     """For a kernel that has no choices to make."""
-    return lambda layer, hardware: [Candidate(key, lambda: build(layer), cycles(layer, hardware))]
+    return lambda layer, machine: [estimated(key, lambda: build(layer), machine)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Family:
     generators: Mapping[type[Layer], Sequence[Generator]]
     fallback: "Family | None" = None

@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.kernels.program import Helper
+from tensorkiln.compiler.kernels.program import Helper, operations
 
 STATUS = "status"  # a call_extern of this name is the address of the kernel's return code
 
@@ -23,6 +23,7 @@ $inline int32_t $self(int64_t index, int32_t extent, int *status) {
     *status = ${NAME}_ERROR_INDEX;
     return 0;
 }""",
+    cost=operations(branch=1),
 )
 
 _CHECKED_DIVISOR = Helper(
@@ -33,6 +34,7 @@ $inline int64_t $self(int64_t divisor, int64_t dividend, int64_t lowest, int *st
     *status = ${NAME}_ERROR_DIVISION;
     return 1;
 }""",
+    cost=operations(branch=2),
 )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.trained import Trained
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.program import Helper
+from tensorkiln.compiler.kernels.program import Helper, operations
 
 _COPY = Helper(
     "copy",
@@ -16,6 +16,7 @@ _COPY = Helper(
 $inline void $self(void *to, const void *from, size_t bytes) {
     memcpy(to, from, bytes);
 }""",
+    cost=operations(per=[2], load=0.25, store=0.25, turn=0.1),
 )
 
 
@@ -104,6 +105,7 @@ $inline void $self(void *to, {parameter}) {{
     *(block *)to = {value};
     __asm__(""); /* or a loop of these becomes a call of the library */
 }}""",
+            cost=operations(load=action == "copy", store=1),
         )
 
 

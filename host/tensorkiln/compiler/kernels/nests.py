@@ -1,5 +1,6 @@
 """The loops around a tile, and the choices in them that all tiles share."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,45 +13,45 @@ from tvm import tirx
 from tensorkiln.compiler.ir.layers import Pad
 from tensorkiln.compiler.ir.window_layers import Conv, Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.cost import (
-    CALL_CYCLES,
-    bus_waits,
-    cached_constants,
-    code_waits,
-    copy_cycles,
-    data_waits,
-)
+from tensorkiln.compiler.kernels.estimates import Estimate, sketch
 from tensorkiln.compiler.kernels.family import Generator
+from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.moves import emit_pad
 from tensorkiln.compiler.kernels.nibbles import EXPAND, compressed
-from tensorkiln.compiler.kernels.program import Candidate, Kernel, schedule_key
+from tensorkiln.compiler.kernels.patches import Patches
+from tensorkiln.compiler.kernels.program import Candidate, Kernel, Prospect, schedule_key
 from tensorkiln.compiler.kernels.rows import suits_rows
 from tensorkiln.compiler.kernels.tiling import Tile
 from tensorkiln.compiler.kernels.windows import image_tensors
-from tensorkiln.hardware import Hardware
+from tensorkiln.machine import Cost, Machine
+from tensorkiln.machine.memories import cached_constants
 
 _SMALL_FLASH = 2**16
 _PROMISING_TILES = 2  # of one generator, which get every choice
 _PASSES = (2, 3, 4, 6, 8, 16)
+_SKETCHED_WORDS = 256
 _CONSTANT_BYTES = 16  # for each filter, beside its weights
 
 L = TypeVar("L", bound=Weighted)
 
 
-def tiled(tiles: Callable[[L, Hardware], Iterator[Tile]]) -> Generator:
+def tiled(tiles: Callable[[L, Machine], Iterator[Tile]]) -> Generator:
     """A generator of kernels, from one of tiles. It adds the choices that all tiles share."""
 
-    def generate(layer: L, hardware: Hardware) -> Iterator[Candidate]:
-        passes, layer = layer.passes, replace(layer, passes=1)
+    def generate(layer: L, machine: Machine) -> Iterator[Candidate]:
+        passes, layer, parts = layer.passes, replace(layer, passes=1), _Parts(machine)
         for form in _forms(layer):
-            usable = [t for t in tiles(form, hardware) if t.pixels <= layer.window.positions]
-            usable.sort(key=lambda tile: _Nest(tile).cycles(hardware.without_wait_states())[0])
-            for rank, tile in enumerate(usable):
-                is_promising = rank < _PROMISING_TILES
+            usable = [t for t in tiles(form, machine) if t.pixels <= layer.window.positions]
+            # A tile with half the sums of another loads too much to be the fastest.
+            most = max((tile.pixels * tile.block for tile in usable), default=0)
+            large = [tile for tile in usable if 2 * tile.pixels * tile.block > most]
+            large.sort(key=lambda tile: _Nest(tile, min(tile.shares)).cost(parts).work)
+            for tile in dict.fromkeys([*large, *usable]):
+                is_promising = tile in large[:_PROMISING_TILES]
                 if not is_promising and form.window != layer.window:
                     break
                 ways: list[tuple[Any, ...]] = [(1, False)]
-                ways += _ways_past_flash(tile, hardware) if is_promising else ()
+                ways += _ways_past_flash(tile, machine) if is_promising else ()
                 if layer.is_packed:  # they are expanded as they are staged
                     ways = [
                         (n, True) for n in _divisors(form, (256, 128, 64, 32, *_PASSES[::-1], 1))
@@ -59,12 +60,49 @@ def tiled(tiles: Callable[[L, Hardware], Iterator[Tile]]) -> Generator:
                     ways = [(passes, True)]
                     ways += [] if layer.is_packed else [(passes, False), (passes, False, True)]
                 for way, share in itertools.product(ways, tile.shares if tile.unroll else (1,)):
-                    candidate = _Nest(tile, share, *way).candidate(layer, hardware)
+                    candidate = _Nest(tile, share, *way).candidate(layer, parts, is_promising)
                     is_least = tile.pixels == 1 and form is layer and way == ways[0]
-                    if is_least or candidate.scratch_bytes <= (hardware.ram_bytes or math.inf):
+                    if is_least or candidate.scratch_bytes <= (
+                        machine.hardware.ram_bytes or math.inf
+                    ):
                         yield candidate
 
     return generate
+
+
+class _Parts:
+    """The costs of what a layer's nests are put together from. Each is estimated once."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.products = functools.cache(self._products)
+        self.padding = functools.cache(self._padding)
+        self._sketch = functools.cache(Tile.sketch)
+        self._gatherings: dict[Any, Cost] = {}
+
+    def gathering(self, patches: Patches) -> Cost:
+        key = type(patches), patches.layer.window, patches.layer.groups
+        if key not in self._gatherings:
+            self._gatherings[key] = patches.cost(self.machine)
+        return self._gatherings[key].repeated(patches.pixels, self.machine.hardware)
+
+    def staging(self, tile: Tile, nbytes: int) -> Cost:
+        def write(k: KernelBuilder) -> None:
+            _staged(k, tile, Place(k.constant("", np.zeros(1, np.uint32))), _SKETCHED_WORDS)
+
+        if "staging" not in self._gatherings:
+            self._gatherings["staging"] = Estimate(sketch(write), self.machine).cost
+        cost = self._gatherings["staging"].shortened(nbytes / (4 * _SKETCHED_WORDS))
+        return cost.with_constants(nbytes, self.machine.hardware)
+
+    def _products(self, tile: Tile, share: float, reads_flash: bool) -> Cost:
+        return Estimate(self._sketch(tile, share), self.machine, reads_flash).cost
+
+    def _padding(self, pad: Pad, mover: Mover) -> Cost:
+        def write(k: KernelBuilder) -> None:
+            emit_pad(k, pad, mover, *(Place(k.tensor("", pad.dtype, 1)) for _ in range(2)))
+
+        return Estimate(sketch(write), self.machine).cost
 
 
 def _forms(layer: L) -> Iterator[L]:
@@ -82,12 +120,14 @@ def _divisors(layer: Weighted, passes: Sequence[int]) -> list[int]:
     return [n for n in passes if n == 1 or (layer.groups == 1 and layer.filters % (2 * n) == 0)]
 
 
-def _ways_past_flash(tile: Tile, hardware: Hardware) -> Iterator[tuple[int, bool]]:
+def _ways_past_flash(tile: Tile, machine: Machine) -> Iterator[tuple[int, bool]]:
     """Passes, and whether each is staged. Either way, a weight is read from flash only once."""
     layer = tile.layer
-    if hardware.flash_wait_states and layer.window.positions > tile.pixels:
+    if machine.hardware.flash_wait_states and layer.window.positions > tile.pixels:
         divisors = _divisors(layer, _PASSES)
-        cached = [n for n in divisors if layer.weights.nbytes / n <= cached_constants(hardware)]
+        cached = [
+            n for n in divisors if layer.weights.nbytes / n <= cached_constants(machine.hardware)
+        ]
         yield from ((n, False) for n in cached[:2])
         yield from ((n, True) for n in (1, *divisors) if n == 1 or layer.filters >= 8 * n)
 
@@ -102,7 +142,7 @@ class _Nest:
     is_staged: bool = False  # each pass first copies its weights to RAM
     is_inner: bool = False  # each tile is gathered once, and then gets all the passes
 
-    def candidate(self, given: Weighted, hardware: Hardware) -> Candidate:
+    def candidate(self, given: Weighted, parts: _Parts, is_promising: bool) -> Candidate:
         """The tile's layer is some form of the `given` one."""
         tile, layer = self.tile, self.tile.layer
         is_ungrouped, pad = given.groups > layer.groups, _padding(given, layer)
@@ -126,17 +166,18 @@ class _Nest:
         # In several passes, the output cannot grow over the input.
         forgone = layer.window.positions * min(layer.window.channels, layer.filters)
         stage = self._weight_bytes // self.passes if self.is_staged else 0
-        work, waits = self.cycles(hardware)
         if pad:
-            forgone, image = 0, pad.results[0]
-            stage += image.nbytes
-            work += 20 * math.prod(image.shape[:2]) + 2 * copy_cycles(hardware, image.nbytes)
+            forgone, stage = 0, stage + pad.results[0].nbytes
+        is_tight = (parts.machine.hardware.flash_bytes or math.inf) <= _SMALL_FLASH
+        prospect = Prospect.FASTEST if is_promising else Prospect.LIGHTER
+        if tile.unroll and self.share > max(0.5 if is_tight else 1, min(tile.shares)):
+            prospect = Prospect.TUNING  # more unrolling seldom pays for its flash
         return Candidate(
             key,
             lambda: self._kernel(", ".join(filter(words.get, words)), given, pad),
-            work + waits,
+            lambda: self.cost(parts, pad),
             tile.scratch_bytes + stage + (forgone if self.passes > 1 and not self.is_inner else 0),
-            waits,
+            prospect,
         )
 
     @property
@@ -144,31 +185,27 @@ class _Nest:
         layer = self.tile.layer
         return int(layer.weights.nbytes + _CONSTANT_BYTES * layer.filters)
 
-    def cycles(self, hardware: Hardware) -> tuple[float, float]:
-        """Of work, and of waiting for weights."""
-        tile, patches, layer = self.tile, self.tile.patches, self.tile.layer
-        parts, tiles = layer.groups * self.passes, -(-layer.window.positions // tile.pixels)
-        block, code = tile.block_cycles(hardware), 0
-        if tile.unroll:
-            is_tight = (hardware.flash_bytes or math.inf) <= _SMALL_FLASH
-            worth = 0.5 if is_tight else 1  # the most unrolling that pays for its flash
-            block += tile.turn_cycles(hardware, int(tile.unroll * min(self.share, worth)))
-            block *= 1 + 0.001 * (self.share > worth)
-            code = tile.loop_bytes(int(tile.unroll * self.share))
-            block += code_waits(hardware, code, block)
-        sums = tile.blocks_in(layer.filters // parts) * block
-        gathering = tile.pixels * patches.cycles / (self.passes if self.is_inner else 1)
-        code += patches.code_bytes  # each tile fetches it all again, if it is too much to cache
-        fetching = code_waits(hardware, code, code / 6)
-        work = hardware.flash_cycles(code) + parts * tiles * (
-            CALL_CYCLES + gathering + fetching + sums
-        )
+    def cost(self, parts: _Parts, pad: Pad | None = None) -> Cost:
+        tile, layer, machine = self.tile, self.tile.layer, parts.machine
+        hardware, turn, filters = machine.hardware, machine.prices["turn"], layer.group_filters
+        outer, inner = (1, self.passes) if self.is_inner else (self.passes, 1)
+        products = parts.products(tile, self.share, not self.is_staged)
+        if self.passes > 1:  # each has its share of the blocks, and a whole call
+            call = machine.prices["call"] + machine.prices["frame"] * 1.5
+            share = tile.blocks_in(filters // self.passes) / tile.blocks_in(filters)
+            products = products.shortened(share) + call.shortened(1 - share)
+        each = parts.gathering(tile.patches) + products.repeated(inner, hardware) + turn
+        tiles = each.repeated(layer.groups * -(-layer.window.positions // tile.pixels), hardware)
+        nbytes = self._weight_bytes // outer
+        one_pass = tiles.with_constants(nbytes, hardware)
         if self.is_staged:
-            nbytes = self._weight_bytes
-            return work + copy_cycles(hardware, nbytes), hardware.flash_cycles(nbytes)
-        outer = 1 if self.is_inner else self.passes
-        waits = outer * data_waits(hardware, self._weight_bytes / outer, tiles)
-        return work, waits + bus_waits(hardware, parts * tiles * sums)
+            one_pass += parts.staging(tile, nbytes)
+        whole = (
+            one_pass.repeated(outer, hardware) + machine.prices["call"] + machine.prices["frame"]
+        )
+        return (whole + parts.padding(pad, tile.patches.mover) if pad else whole).from_cold(
+            hardware
+        )
 
     def _kernel(self, method: str, given: Weighted, pad: Pad | None) -> Kernel:
         k, tile = KernelBuilder(), self.tile.in_passes(self.passes)

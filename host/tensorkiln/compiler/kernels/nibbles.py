@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from tensorkiln.compiler.kernels.program import Helper
+from tensorkiln.compiler.kernels.program import Helper, operations
 from tensorkiln.tensors import Array
 
 EXPAND = Helper(
@@ -32,6 +32,7 @@ $inline void $self(uint8_t *to, uint32_t value) {
 }""",
         ),
     ),
+    cost=operations(per=[2], load=0.5, store=1, arithmetic=5, turn=0.5),
 )
 
 

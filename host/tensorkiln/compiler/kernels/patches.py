@@ -1,5 +1,6 @@
 """Gathers the patches of a few output pixels into a matrix, for its product with the filters."""
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,15 +8,18 @@ import numpy as np
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.estimates import Estimate, sketch
 from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.windows import (
     Position,
+    image_tensors,
     is_inside,
     is_interior,
     origin,
     pixel_offset,
     position_at,
 )
+from tensorkiln.machine import Cost, Machine
 from tensorkiln.tensors import Array
 
 
@@ -60,19 +64,6 @@ class Patches:
     def nbytes(self) -> int:
         return 0 if self.is_in_place else self.pixels * self.length * self._itemsize
 
-    @property
-    def cycles(self) -> float:
-        """To gather one patch. At the image's edges, each tap is tested."""
-        rows, columns = self._window.rows, self._window.columns
-        inner = len(rows.interior) * len(columns.interior) / (rows.outputs * columns.outputs)
-        edges = 6 + (1 - inner) * 8 * self._window.taps if inner < 1 else 0
-        return 0 if self.is_in_place else 20 + self.length + edges
-
-    @property
-    def code_bytes(self) -> int:
-        """Roughly, of the code that gathers."""
-        return 0 if self.is_in_place else 150
-
     def order(self) -> Array:
         """For each element of a patch, the one of a filter that it meets."""
         return np.arange(self.length)
@@ -86,6 +77,22 @@ class Patches:
             at = position_at(k, self._window, first + pixel)
             self._gather_patch(k, self._start(patches, pixel), source + group * self._depth, at)
         return patches
+
+    def placed(self, place: Place) -> Place:
+        """As `gather` would give patches that lie there."""
+        return place
+
+    def cost(self, machine: Machine) -> Cost:
+        """Of gathering one patch, on average."""
+
+        def write(k: KernelBuilder) -> None:
+            single = copy.copy(self)
+            single.pixels = 1
+            with k.loop("first", self._window.positions) as first:
+                single.gather(k, image_tensors(k, self.layer)[0], first, 0)
+
+        gathering = Estimate(sketch(write), machine.without_wait_states).cost
+        return gathering.shortened(1 / self._window.positions)
 
     def gather_at(self, k: KernelBuilder, source: Place, at: Position) -> Place:
         """The one patch for this output pixel."""
@@ -198,13 +205,6 @@ class Widened(Patches):
     def nbytes(self) -> int:
         return 4 * self.pixels * self.steps
 
-    @property
-    def code_bytes(self) -> int:
-        (rows, columns), (units, rest) = self._grid, divmod(self._run, len(self.unit))
-        unrolled = min(rows, 3) if self._run < 16 and columns == 1 else 1
-        whole = 18 * unrolled * (units if units < 8 else 4) + 8 * rows * columns * rest
-        return 60 + (2 * whole + 120 if self._window.is_padded else whole)
-
     def order(self) -> Array:
         runs, size = np.arange(self.length).reshape(-1, self._run), len(self.unit)
         whole, rest = np.split(runs, [self._run // size * size], axis=1)
@@ -234,9 +234,9 @@ class Widened(Patches):
             super()._padded(k, to, patch, at)
             return
         # Units straddle taps, so the padding is put in first.
-        copy = Place(k.scratch("patch", self.layer.dtypes[0], self.length))
-        Patches(self.layer, 1, self.mover)._padded(k, copy, patch, at)
-        self._whole(k, to, Patch(copy, self._window.columns.taps * self._depth, self._depth))
+        padded = Place(k.scratch("patch", self.layer.dtypes[0], self.length))
+        Patches(self.layer, 1, self.mover)._padded(k, padded, patch, at)
+        self._whole(k, to, Patch(padded, self._window.columns.taps * self._depth, self._depth))
 
     def _skip(self, to: Place, runs: Expr, run: int) -> Place:
         return to.plus(runs * (run // 2 * self.pixels))

@@ -14,27 +14,21 @@ from tensorkiln.compiler.ir.trained import Trained
 from tensorkiln.compiler.ir.window_layers import Conv, FloatConv, Weighted
 from tensorkiln.compiler.ir.windows import Window
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
-from tensorkiln.compiler.kernels.cost import CALL_CYCLES
+from tensorkiln.compiler.kernels.estimates import estimated
 from tensorkiln.compiler.kernels.family import Generator
 from tensorkiln.compiler.kernels.portable.conv import SummingTile
 from tensorkiln.compiler.kernels.portable.elementwise import inlined
 from tensorkiln.compiler.kernels.program import Candidate, Kernel, schedule_key
-from tensorkiln.hardware import Hardware
-
-_PACKING_CYCLES = 10  # for each element
+from tensorkiln.machine import Machine
 
 
-def on_tiles(dtype: str, tiles: Callable[[Any, Hardware], Iterator[SummingTile]]) -> Generator:
-    def generate(layer: Product, hardware: Hardware) -> Iterator[Candidate]:
-        for tile in tiles(_as_dense(layer), hardware) if layer.dtype == dtype else ():
+def on_tiles(dtype: str, tiles: Callable[[Any, Machine], Iterator[SummingTile]]) -> Generator:
+    def generate(layer: Product, machine: Machine) -> Iterator[Candidate]:
+        for tile in tiles(_as_dense(layer), machine) if layer.dtype == dtype else ():
             if tile.pixels <= layer.rows:
-                each = CALL_CYCLES + tile.pixels * tile.patches.cycles
-                each += tile.blocks * tile.block_cycles(hardware)
-                weights = tile.layer.weights
-                cycles = -(-layer.rows // tile.pixels) * each + _PACKING_CYCLES * weights.size
                 key = schedule_key(tile.key, rows=tile.pixels, columns=tile.block)
-                scratch = tile.scratch_bytes + weights.nbytes
-                yield Candidate(key, partial(_kernel, layer, tile), layer.batch * cycles, scratch)
+                scratch = tile.scratch_bytes + tile.layer.weights.nbytes
+                yield estimated(key, partial(_kernel, layer, tile), machine, scratch)
 
     return generate
 

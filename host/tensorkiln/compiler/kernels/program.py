@@ -1,12 +1,15 @@
 """A model as a list of kernel calls over buffers that have no addresses yet."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorkiln.compiler.ir.graph import Origins
 from tensorkiln.compiler.ir.layers import Layer
+from tensorkiln.machine import Cost, Machine
 from tensorkiln.support.cache import digest
 from tensorkiln.tensors import Array, TensorSpec
 
@@ -52,6 +55,28 @@ def in_arena(operands: Sequence[Operand]) -> list[Part]:
     return [Part.of(operand) for operand in operands if not isinstance(operand, Parameter)]
 
 
+class Argument(NamedTuple):
+    """What an estimate knows of one that a helper gets."""
+
+    value: float  # on average
+    points_to_flash: bool
+
+
+HelperCost = Callable[[Machine, Sequence[Argument]], Cost]
+
+
+def operations(per: Sequence[int] = (), **counts: float) -> HelperCost:
+    """For a helper in C: so many of the machine's `prices`, times the arguments at `per`."""
+
+    def cost(machine: Machine, arguments: Sequence[Argument]) -> Cost:
+        parts = (machine.prices[name.replace("_", " ")] * n for name, n in counts.items())
+        turns = math.prod(arguments[index].value for index in per)
+        reads = 4 * counts.get("load", 0) * any(each.points_to_flash for each in arguments)
+        return sum(parts, Cost(flash_reads=reads)).shortened(turns)
+
+    return cost
+
+
 @dataclass(frozen=True)
 class Helper:
     """A C function that kernels reach by call_extern.
@@ -63,8 +88,10 @@ class Helper:
     name: str
     source: str
     needs: tuple["Helper", ...] = ()
+    cost: HelperCost = field(default=operations(arithmetic=1), compare=False)
+    is_search: bool = False  # whether the data decides when it ends
 
-    @property
+    @cached_property
     def key(self) -> str:
         """What TIR calls it. Generated helpers may share a name."""
         return f"{self.name}.{digest(self.source)}"
@@ -90,20 +117,36 @@ def schedule_key(method: str, **choices: float) -> str:
     return " ".join([method, *(f"{name}={n:g}" for name, n in choices.items() if n != 1)])
 
 
+class Prospect(IntEnum):
+    """What a candidate may be good for. Estimates take time, so each is made only when needed."""
+
+    FASTEST = 0
+    LIGHTER = 1  # in RAM, or in the length of its calls
+    TUNING = 2
+
+
 @dataclass(frozen=True, eq=False)
 class Candidate:
     """One way to compute a layer. Only the chosen one is built."""
 
     key: str  # see `schedule_key`
     build: Callable[[], Kernel]
-    cycles: float  # as `cost` estimates them
+    estimate: Callable[[], Cost]
     scratch_bytes: int = 0
-    waits: float = 0  # those of its cycles that go to waiting for flash
+    prospect: Prospect = Prospect.FASTEST
 
     @classmethod
-    def built(cls, kernel: Kernel, cycles: float = 0) -> "Candidate":
+    def built(cls, kernel: Kernel, estimate: Callable[[], Cost] = Cost) -> "Candidate":
         scratch = sum(part.nbytes for part in in_arena(kernel.own))
-        return cls(kernel.kind, lambda: kernel, cycles, scratch)
+        return cls(kernel.kind, lambda: kernel, estimate, scratch)
+
+    @cached_property
+    def cost(self) -> Cost:
+        return self.estimate()
+
+    @property
+    def cycles(self) -> float:
+        return self.cost.cycles
 
     @cached_property
     def kernel(self) -> Kernel:

@@ -9,10 +9,11 @@ from tvm import tirx
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.cost import CALL_CYCLES
+from tensorkiln.compiler.kernels.estimates import estimated
 from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.program import Candidate, Kernel
 from tensorkiln.compiler.kernels.windows import image_tensors, is_inside, origin, pixel_offset
+from tensorkiln.machine import Machine
 
 MAX_TAPS = 128  # they are unrolled
 
@@ -34,9 +35,8 @@ RowEmitter = Callable[[KernelBuilder, Row, Place, Place], None]
 
 
 def by_rows(
-    layer: Weighted, lines: "Lines", emit: RowEmitter, key: str, method: str, cycles: float
+    layer: Weighted, lines: "Lines", emit: RowEmitter, key: str, method: str, machine: Machine
 ) -> Candidate:
-    """`cycles` are those of one band, once its lines are there."""
     window, band = lines.window, lines.row.band
     bands = -(-window.rows.outputs // band)
 
@@ -52,17 +52,7 @@ def by_rows(
             emit(k, lines.row, lines.load(k, source, image, y), result + first * layer.output_step)
         return k.finish("depthwise", method, layer.multiply_adds)
 
-    total = window.batch * bands * (CALL_CYCLES + lines.cycles + cycles)
-    return Candidate(key, build, total, lines.nbytes)
-
-
-def by_single_rows(
-    layer: Weighted, mover: Mover, emit: RowEmitter, key: str, method: str, cost: float
-) -> Candidate:
-    """`cost` is the cycles for each multiply-add."""
-    lines = Lines(layer, mover)
-    cycles = cost * lines.row.pixels * layer.weights.size
-    return by_rows(layer, lines, emit, key, method, cycles)
+    return estimated(key, build, machine, lines.nbytes)
 
 
 def suits_rows(layer: Weighted) -> bool:
@@ -85,7 +75,6 @@ class Lines:
         self._spacing = rows.dilation if band == 1 and is_copied else 1
         self._height = ((band - 1) * rows.stride + rows.span - 1) // self._spacing + 1
         self.nbytes = self._height * self._length * itemsize if is_copied else 0
-        self.cycles = self.nbytes + 12 * self._height * is_copied
         pitch = self._length if is_copied else columns.size * layer.filters
         row_step = pitch * rows.dilation // self._spacing
         self.row = Row(

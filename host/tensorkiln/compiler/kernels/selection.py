@@ -8,7 +8,7 @@ from tensorkiln.compiler.ir.graph import DEVICE_TYPES, Graph, Model, Node, Origi
 from tensorkiln.compiler.ir.layers import Concat, Fused, Layer, Loop, View
 from tensorkiln.compiler.kernels.catalog import Catalog
 from tensorkiln.compiler.kernels.compact import compact_form
-from tensorkiln.compiler.kernels.cost import loop_cycles
+from tensorkiln.compiler.kernels.estimates import Estimate
 from tensorkiln.compiler.kernels.general import general_kernel
 from tensorkiln.compiler.kernels.moves import Copy, counter_kernel, stack_kernel
 from tensorkiln.compiler.kernels.program import (
@@ -85,7 +85,7 @@ class Selection:
     def _layer(
         self, layer: Layer, origins: Origins, inputs: Sequence[Operand], *outputs: Buffer | Part
     ) -> None:
-        candidate = self._catalog.candidates(layer)[0]
+        candidate = self._catalog.best(layer)
         _ = candidate.kernel  # built now, so that what it refuses is listed with the rest
         self._steps.append(Step(candidate, origins, tuple(inputs), outputs, layer=layer))
 
@@ -108,9 +108,8 @@ class Selection:
         stored = [
             Parameter("weights", forms[i].known) if i in forms else x for i, x in enumerate(inputs)
         ]
-        turns = layer.multiply_adds + max(each.count for each in layer.results)
-        cycles = loop_cycles(self._catalog.hardware, turns, 2, layer.results[0].dtype)
-        candidate = Candidate.built(general_kernel(layer, forms), cycles)
+        kernel, machine = general_kernel(layer, forms), self._catalog.machine
+        candidate = Candidate.built(kernel, lambda: Estimate(kernel, machine).whole)
         self._steps.append(Step(candidate, origins, tuple(stored), tuple(outputs)))
 
     def _loop(

@@ -30,7 +30,7 @@ class ShortCalls:
         """Of its calls, in grains."""
         if candidate.cycles <= self._grain:
             return 0
-        return Effort.of(candidate, self._given.hardware).routine_cycles / self._grain
+        return Effort.of(candidate, self._given.machine).routine_cycles / self._grain
 
     def _units(self, units: Sequence[Unit]) -> Iterator[Unit]:
         for unit in units:
@@ -41,7 +41,7 @@ class ShortCalls:
             elif isinstance(unit.layer, Weighted) and unit.layer.groups == 1:
                 yield from self._by_filters(unit, unit.layer)
             else:
-                yield replace(unit, candidate=self.catalog.candidates(unit.layer)[0])
+                yield replace(unit, candidate=self.catalog.best(unit.layer))
 
     def _by_filters(self, step: Step, layer: Weighted) -> Iterator[Step]:
         """In passes of one size. The filters that are left over get a step of their own."""
@@ -51,13 +51,13 @@ class ShortCalls:
             passes, rest = divmod(layer.filters, size)
             pieces = [replace(_filters(layer, slice(passes * size)), passes=passes)]
             pieces += [_filters(layer, slice(-rest, None))] if rest else []
-            candidate = self._given.candidates(pieces[0])[0]
+            candidate = self._given.best(pieces[0])
         whole, start = Part.of(step.outputs[0]), 0
         for piece in pieces:
             offset = whole.offset + start * np.dtype(layer.dtypes[1]).itemsize
             place = Part(whole.buffer, offset, piece.results[0].nbytes)
             outputs = (place,) if len(pieces) > 1 else step.outputs
-            candidate = self.catalog.candidates(piece)[0]
+            candidate = self.catalog.best(piece)
             yield replace(step, candidate=candidate, layer=piece, outputs=outputs)
             start += piece.filters
 

@@ -9,11 +9,9 @@ import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.cost import (
-    TURN_CYCLES,
-)
+from tensorkiln.compiler.kernels.estimates import sketch
 from tensorkiln.compiler.kernels.patches import Patches
-from tensorkiln.hardware import Hardware
+from tensorkiln.compiler.kernels.program import Kernel
 from tensorkiln.tensors import Array
 
 
@@ -46,17 +44,27 @@ class Tile(ABC):
         tile.patches, patches.layer = patches, replace(self.layer, passes=passes)
         return tile
 
-    def turn_cycles(self, hardware: Hardware, unroll: int) -> float:
-        """What the innermost loop adds to a block."""
-        return self.block_cycles(hardware) * TURN_CYCLES / unroll
+    def sketch(self, share: float) -> Kernel:
+        """What one tile does once it is gathered, with this share of the usual unrolling."""
 
-    def loop_bytes(self, unroll: int) -> int:
-        """Of the code that runs for each block: a loop, and what leads into it."""
-        return 8 * unroll
+        def write(k: KernelBuilder) -> None:
+            tile = copy.copy(self)
+            tile.unroll = int(self.unroll * share)
+            patches, output = (Place(k.tensor("", dtype, 1)) for dtype in self.layer.dtypes)
+            tile.emit(
+                k,
+                tile.patches.placed(patches),
+                Place(k.constant("", np.zeros(1, tile.stored_type))),
+                output,
+                0,
+            )
 
-    @abstractmethod
-    def block_cycles(self, hardware: Hardware) -> float:
-        """Roughly, for one block on one tile."""
+        return sketch(write)
+
+    @property
+    def stored_type(self) -> str:
+        """Of what `packed` gives."""
+        return "uint32"
 
     @abstractmethod
     def packed(self) -> Array:

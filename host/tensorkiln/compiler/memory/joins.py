@@ -44,5 +44,5 @@ def _redirected(maker: Unit, copy: Copy, place: Part, catalog: Catalog) -> Step 
     if copy.runs == 1 and place.offset % 4 == 0:
         return replace(maker, outputs=(place,))
     if layer := layer and layer.writing_between(copy.length, copy.pitch):
-        return replace(maker, candidate=catalog.candidates(layer)[0], layer=layer, outputs=(place,))
+        return replace(maker, candidate=catalog.best(layer), layer=layer, outputs=(place,))
     return None

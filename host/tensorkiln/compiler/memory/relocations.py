@@ -39,7 +39,7 @@ def with_relocations(
         ):
             new, layer = Buffer(old.nbytes, old.alignment), Relocate(old.nbytes)
             unit, offsets[new] = _reading(unit, old, new), placement.relocations[old]
-            candidate = catalog.candidates(layer)[0]
+            candidate = catalog.best(layer)
             units.append(Step(candidate, origins, (old,), (new,), layer=layer, is_chore=True))
         units.append(unit)
     return replace(program, units=units), offsets

@@ -122,7 +122,7 @@ class Streamer:
         }
         if any(len(each.fills) > 1 for each in lines.values()):
             return None
-        writer = _Writer(self._catalog.candidates, tensors, lines)
+        writer = _Writer(self._catalog.best, tensors, lines)
         for step, form, turns in timed:
             writer.add(step, form, turns, self._row)
         return writer.finish()
@@ -160,11 +160,11 @@ class Streamer:
 class _Writer:
     def __init__(
         self,
-        candidates: Callable[[Layer], list[Candidate]],
+        best: Callable[[Layer], Candidate],
         tensors: dict[Buffer, _Tensor],
         lines: dict[Buffer, _Lines],
     ) -> None:
-        self._candidates, self._tensors, self._lines = candidates, tensors, lines
+        self._best, self._tensors, self._lines = best, tensors, lines
         self._before: list[Step] = []
         self._body: list[Step] = []
         self._after: list[Step] = []
@@ -191,7 +191,7 @@ class _Writer:
             )
         elif whole.buffer in self._lines and not self._tensors[whole.buffer].is_whole:
             place = self._tend(self._lines[whole.buffer])
-        candidate = self._candidates(layer)[0]
+        candidate = self._best(layer)
         self._body.append(
             Step(candidate, step.origins, tuple(inputs), (place,), layer=layer, turns=turns)
         )
@@ -247,5 +247,5 @@ class _Writer:
         output: Buffer | Part,
         turns: range | None = None,
     ) -> Step:
-        candidate = self._candidates(layer)[0]
+        candidate = self._best(layer)
         return Step(candidate, origins, tuple(inputs), (output,), (), layer, turns, is_chore=True)

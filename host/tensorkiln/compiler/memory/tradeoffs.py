@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tensorkiln.compiler.kernels.catalog import Catalog
-from tensorkiln.compiler.kernels.cost import CALL_CYCLES
 from tensorkiln.compiler.kernels.program import (
     Buffer,
     Program,
@@ -135,12 +134,12 @@ class Tradeoffs:
         if not unit.layer or unit.candidate.scratch_bytes <= most:
             return unit
         every = self.catalog.candidates(unit.layer)
-        usable = [each for each in every if each.cycles - each.waits <= _SLOWEST * every[0].cycles]
-        usable = [each for each in usable if each.scratch_bytes <= unit.candidate.scratch_bytes]
+        usable = [each for each in every if each.scratch_bytes <= unit.candidate.scratch_bytes]
+        usable = [each for each in usable if each.cost.work <= _SLOWEST * every[0].cycles]
         usable.sort(key=lambda each: max(each.scratch_bytes, most))
         found = self.catalog.preferred(unit.layer, usable or [unit.candidate])
         return replace(unit, candidate=self.catalog.preferred(unit.layer, [found, unit.candidate]))
 
 
 def _cycles(units: Sequence[Unit]) -> float:
-    return sum(n * (step.candidate.cycles + CALL_CYCLES) for step, n in each_step(units))
+    return sum(n * step.candidate.cycles for step, n in each_step(units))

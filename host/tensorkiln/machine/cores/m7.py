@@ -50,7 +50,8 @@ class CortexM7(Pipeline):
     def issue(self, board: Scoreboard, this: Instruction, facts: Facts) -> int:
         timing = _timing(this, facts)
         may_pair = bool(board.history) and this.kind not in _ALONE + _FIRST_ONLY
-        if this.name in ("vldr", "vstr") and board.busy.get(_ADDER, -1) >= 0:
+        # A multiply-add keeps the FPU's second slot from all else for a while.
+        if this.uses_fpu and board.busy.get(_ADDER, -1) >= 0:
             may_pair = False
         if this.kind in (Kind.BRANCH, Kind.IT):  # they read their flags late
             board.busy.pop((FLAGS, Use.OPERAND), None)

@@ -13,13 +13,13 @@ import numpy as np
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.cost import code_waits
 from tensorkiln.compiler.kernels.dsp.requantize import OneShift, Requantizer, requantizer_for
+from tensorkiln.compiler.kernels.estimates import along_each_axis
 from tensorkiln.compiler.kernels.movers import BlockMover
 from tensorkiln.compiler.kernels.packing import pack_halves
 from tensorkiln.compiler.kernels.program import Candidate, Helper, schedule_key
 from tensorkiln.compiler.kernels.rows import Lines, Row, by_rows
-from tensorkiln.hardware import Hardware
+from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
 _INPUT, _OUTPUT, *_FREE = Thumb2.REGISTERS
@@ -29,27 +29,28 @@ _MOST_TAPS, _MOST_PIXELS = 64, 7
 Operand = tuple[int, ...]  # the offset of a byte, or those of two that share a register
 
 
-def channelwise(layer: Conv, hardware: Hardware) -> Iterator[Candidate]:
+def channelwise(layer: Conv, machine: Machine) -> Iterator[Candidate]:
     window = layer.window.upright()
-    is_fit = layer.is_depthwise and window.taps <= _MOST_TAPS and hardware.registers >= 13
+    is_fit = layer.is_depthwise and window.taps <= _MOST_TAPS and machine.hardware.registers >= 13
     if not (is_fit and Requantizer.can_handle(layer)):
         return
     height, width = window.rows.outputs, window.columns.outputs
     requantizer = requantizer_for(layer, scaled=None)
     sizes = (1, 2, 3, 4, 6, 8) if width > 1 else (1, 4, 5, 6, 12, 18, 24, 30)
-    for band in sorted({-(-height // -(-height // size)) for size in sizes}):
-        lines = Lines(layer, BlockMover(), band)
-        length = width if width > 1 else band
-        for pixels in sorted({min(n, length) for n in range(3, _MOST_PIXELS + 1)}):
-            routine = _Routine(layer, lines.row, pixels, requantizer)
-            yield by_rows(
-                layer,
-                lines,
-                routine.emit,
-                schedule_key("smlad-channel", pixels=pixels, rows=band),
-                f"SMLAD, {pixels} pixel(s) of a channel, {band} row(s) at a time",
-                routine.cycles(hardware),
-            )
+    bands = sorted({-(-height // -(-height // size)) for size in sizes})
+
+    def candidate(band: int, most: int) -> Candidate:
+        lines, pixels = Lines(layer, BlockMover(), band), min(most, width if width > 1 else band)
+        return by_rows(
+            layer,
+            lines,
+            _Routine(layer, lines.row, pixels, requantizer).emit,
+            schedule_key("smlad-channel", pixels=pixels, rows=band),
+            f"SMLAD, {pixels} pixel(s) of a channel, {band} row(s) at a time",
+            machine,
+        )
+
+    yield from along_each_axis(candidate, bands, range(3, _MOST_PIXELS + 1))
 
 
 class _Routine:
@@ -78,16 +79,6 @@ class _Routine:
         self._is_read = np.tile(is_inside | (not is_skippable), count // width)  # [pixel, tap]
         self._kinds = list(dict.fromkeys(map(tuple, self._is_read.tolist())))
 
-    def cycles(self, hardware: Hardware) -> float:
-        """For one band."""
-        tiles, rest = divmod(self._length, self._pixels)
-        counts = [self._tile_cycles(self._pixels), self._tile_cycles(rest) if rest else 0]
-        tiling = self._rows * (tiles * (counts[0] + 7) + counts[1] + 8)
-        words = self._word_count
-        waits = code_waits(hardware, 3.2 * sum(counts) + 100, tiling)
-        each = tiling + waits + 2 * words + 24 + hardware.flash_cycles(4 * words)
-        return self._layer.filters * each
-
     def emit(self, k: KernelBuilder, row: Row, windows: Place, output: Place) -> None:
         weights = Place(k.constant("weights", self._stream()))
         span = self._layer.span(row.band * row.pixels)
@@ -113,12 +104,6 @@ class _Routine:
         ]
         return np.stack(words, axis=1).astype(np.uint32)
 
-    def _tile_cycles(self, pixels: int) -> int:
-        asm = Thumb2()
-        self._emit_tile(asm, pixels)
-        are_loads = [text.startswith("ldr") for text, _ in asm.lines[1:]]
-        return len(are_loads) + sum(is_load for is_load, _ in itertools.groupby(are_loads))
-
     def _routine(self) -> Helper:
         asm, layer, row, words = Thumb2(), self._layer, self._row, self._word_count
         tiles, rest = divmod(self._length, self._pixels)
@@ -128,7 +113,7 @@ class _Routine:
         asm.reserve(4 * (words + 4))
         asm.add("r3", 4 * words * layer.filters, "r2")
         asm(f"str r3, {stream_end}")
-        channel = asm.label()
+        channel = asm.label(layer.filters)
         for start in range(0, words, len(_FREE) - 2):
             registers = _FREE[2:][: words - start]
             asm(f"ldm r2!, {{{', '.join(registers)}}}")
@@ -136,18 +121,18 @@ class _Routine:
                 asm(f"str {register}, [sp, #{4 * index}]")
         asm(f"str r2, {stream}")
 
-        def mark(slot: str, distance: int) -> str:
-            asm.add("r2", distance, _OUTPUT)
+        def mark(slot: str, turns: int, step: int) -> str:
+            asm.add("r2", turns * step, _OUTPUT)
             asm(f"str r2, {slot}")
-            return asm.label()
+            return asm.label(turns)
 
         def repeat_until(slot: str, label: str) -> None:
             asm(f"ldr r2, {slot}")
             asm(f"cmp r2, {_OUTPUT}")
             asm(f"bne {label}")
 
-        line = mark(band_end, self._rows * row_size) if self._rows > 1 else ""
-        tile = mark(row_end, tiles * self._pixels * layer.output_step) if tiles > 1 else ""
+        line = mark(band_end, self._rows, row_size) if self._rows > 1 else ""
+        tile = mark(row_end, tiles, self._pixels * layer.output_step) if tiles > 1 else ""
         done = 0  # pixels by which the pointers have moved along the row
         if tile:
             self._emit_tile(asm, self._pixels, self._pixels * self._step, self._pixels)

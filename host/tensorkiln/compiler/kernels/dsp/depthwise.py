@@ -8,37 +8,22 @@ from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.cost import code_waits, data_waits
 from tensorkiln.compiler.kernels.dsp.requantize import AnyConstants, Requantizer
 from tensorkiln.compiler.kernels.movers import BlockMover
 from tensorkiln.compiler.kernels.packing import pack_halves, word_stream
 from tensorkiln.compiler.kernels.program import Candidate, Helper
-from tensorkiln.compiler.kernels.rows import Row, by_single_rows, suits_rows
-from tensorkiln.hardware import Hardware
+from tensorkiln.compiler.kernels.rows import Lines, Row, by_rows, suits_rows
+from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
 _INPUT, _STREAM, _OUTPUT = Thumb2.REGISTERS[:3]
 _SPARE, _SUMS, _COUNTER = Thumb2.REGISTERS[3:8], Thumb2.REGISTERS[8:12], Thumb2.REGISTERS[12]
 
 
-def depthwise(layer: Conv, hardware: Hardware) -> Iterator[Candidate]:
+def depthwise(layer: Conv, machine: Machine) -> Iterator[Candidate]:
     if suits_rows(layer) and layer.filters >= 4 and Requantizer.can_handle(layer):
-        pixels, stream = layer.window.positions, 2 * layer.weights.size + 12 * layer.filters
-        cost = (
-            2.3
-            + (11 + data_waits(hardware, stream, pixels) / pixels / layer.filters)
-            / layer.window.taps
-        )
-        instructions = 7 * layer.window.taps + 30  # for four channels of a pixel
-        cost += code_waits(hardware, 4 * instructions, instructions) / (4 * layer.window.taps)
-        yield by_single_rows(
-            layer,
-            BlockMover(),
-            _Routine(layer).emit,
-            "smlad-rows",
-            "SMLAD, 4 channels by 2 taps",
-            cost,
-        )
+        lines, method = Lines(layer, BlockMover()), "SMLAD, 4 channels by 2 taps"
+        yield by_rows(layer, lines, _Routine(layer).emit, "smlad-rows", method, machine)
 
 
 class _Routine:
@@ -77,7 +62,7 @@ class _Routine:
         asm, layer, done = Thumb2(), self._layer, 4 * self._words
         asm.add("r3", row.pixels * layer.output_step, _OUTPUT)
         asm.push(["r3"], "where the row ends")
-        top = asm.label()
+        top = asm.label(row.pixels)
         with asm.repeat(_COUNTER, self._words):
             self._emit_word(asm, row.taps, lanes=4)
             asm.add(_INPUT, 4)

@@ -13,15 +13,15 @@ from tensorkiln.compiler.kernels.movers import BlockMover
 from tensorkiln.compiler.kernels.patches import Patches
 from tensorkiln.compiler.kernels.portable.conv import SummingTile
 from tensorkiln.compiler.kernels.tiling import split_loop
-from tensorkiln.hardware import Hardware
+from tensorkiln.machine import Machine
 
 _UNROLL = 176
 _WEIGHTS, _SUMS, _BLOCKS, _COUNTER = "r1", "r2", "r3", "lr"
 _LOAD_CYCLES = {"float32": 1, "float16": 1.5, "bfloat16": 3, "int8": 3.5}  # for each weight
 
 
-def tiles(layer: FloatConv, hardware: Hardware) -> Iterator[SummingTile]:
-    if hardware.fpu:
+def tiles(layer: FloatConv, machine: Machine) -> Iterator[SummingTile]:
+    if machine.hardware.fpu:
         for pixels, block in (
             (4, 4),
             (5, 4),
@@ -35,7 +35,9 @@ def tiles(layer: FloatConv, hardware: Hardware) -> Iterator[SummingTile]:
         ):
             if block % 2 == 0 or layer.weights.dtype == np.float32:  # others come in pairs
                 patches = Patches(layer, pixels, BlockMover())
-                yield (_FusedTile if hardware.dual_issue else _ScalarTile)(patches, block, _UNROLL)
+                yield (_FusedTile if machine.hardware.dual_issue else _ScalarTile)(
+                    patches, block, _UNROLL
+                )
 
 
 class FloatTile(SummingTile):
@@ -56,9 +58,6 @@ class FloatTile(SummingTile):
         """The pointer to the sums moves on to the next block's."""
         raise NotImplementedError
 
-    def block_cycles(self, hardware: Hardware) -> float:
-        return self.patches.length * (self.step_length + 1) + 12 * self.pixels * self.block + 10
-
     def emit_sums(
         self,
         k: KernelBuilder,
@@ -71,7 +70,7 @@ class FloatTile(SummingTile):
         length, asm = self.patches.length, Thumb2(float_registers=True)
         pointers = ["r4", "r5", "r6", "r7", "r8"][: self.pixels]
         head, turns, unroll = split_loop(length, min(self.unroll // self.step_length, 32))
-        top = asm.label()
+        top = asm.label(lambda arguments: arguments[3].value)
         for pixel, patch in enumerate(pointers):
             asm.add(patch, 4 * pixel * length, "r0")
         for step in range(head):

@@ -5,7 +5,7 @@ from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.movers import BlockMover
 from tensorkiln.compiler.kernels.patches import Widened
-from tensorkiln.compiler.kernels.program import Helper
+from tensorkiln.compiler.kernels.program import Helper, operations
 
 _WIDEN = Helper(
     "widen",
@@ -17,6 +17,7 @@ $inline void $self(const int8_t *from, uint32_t *even, uint32_t *odd) {
     __asm__("sxtb16 %0, %1" : "=r"(*even) : "r"(word));
     __asm__("sxtb16 %0, %1, ror #8" : "=r"(*odd) : "r"(word));
 }""",
+    cost=operations(load=1, arithmetic=2, store=2),
 )
 
 _PAIR = Helper(
@@ -25,6 +26,7 @@ _PAIR = Helper(
 $inline uint32_t $self(int32_t low, int32_t high) {
     return ((uint32_t)low & 0xffffu) | (uint32_t)high << 16;
 }""",
+    cost=operations(arithmetic=2),
 )
 
 

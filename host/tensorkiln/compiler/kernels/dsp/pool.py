@@ -1,6 +1,6 @@
 """Pooling on the four bytes of a word."""
 
-from tensorkiln.compiler.kernels.program import Helper
+from tensorkiln.compiler.kernels.program import Helper, operations
 
 LARGEST = Helper(
     "largest4",
@@ -17,6 +17,7 @@ $inline void $self(const int8_t *from, int8_t *to, int32_t height, int32_t width
     }
     __builtin_memcpy(to, &largest, 4);
 }""",
+    cost=operations(per=[2, 3], load=1, arithmetic=3),
 )
 
 SUMS = Helper(
@@ -35,4 +36,5 @@ $inline void $self(const int8_t *from, int16_t *to, int32_t height, int32_t widt
     to[0] = (int16_t)even, to[2] = (int16_t)(even >> 16);
     to[1] = (int16_t)odd, to[3] = (int16_t)(odd >> 16);
 }""",
+    cost=operations(per=[2, 3], load=1, arithmetic=3, turn=1),
 )

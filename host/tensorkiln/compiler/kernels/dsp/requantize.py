@@ -57,13 +57,6 @@ class Requantizer:
         """[filter, word]: what the stream holds."""
         return self.constants[:, :0] if self.is_shared else self.constants
 
-    @property
-    def cycles(self) -> int:
-        """For one value."""
-        asm = Thumb2()
-        self.store(asm, "value", Thumb2.REGISTERS, "place")
-        return len(asm.lines) - 1
-
     def load(self, asm: Thumb2, stream: Cursor, spare: Sequence[str], is_first: bool) -> None:
         """Bring the next filter's constants into `spare`, which has four registers."""
         registers = spare[: self.constants.shape[1]]

@@ -16,17 +16,21 @@ from tensorkiln.compiler.kernels.patches import Widened
 from tensorkiln.compiler.kernels.portable.conv import SummingTile
 from tensorkiln.compiler.kernels.program import Helper
 from tensorkiln.compiler.kernels.tiling import split_loop
-from tensorkiln.hardware import Hardware
+from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
 _REACH = range(Thumb2.MAX_OFFSET + 1)
 _UNROLL = 144
 
 
-def tiles(layer: Conv, hardware: Hardware) -> Iterator[SummingTile]:
+def tiles(layer: Conv, machine: Machine) -> Iterator[SummingTile]:
     """The products must fit 32 bits, even where the bias and the rest take 64."""
     fits = layer.products_fit_int32 or layer.sum_dtype == "int32"
-    if fits and hardware.registers >= 13 and not Requantizer.can_handle(layer, may_widen=True):
+    if (
+        fits
+        and machine.hardware.registers >= 13
+        and not Requantizer.can_handle(layer, may_widen=True)
+    ):
         for pixels, block in ((3, 2), (2, 2), (1, 4), (1, 2)):
             yield _SumTile(lanes_of(layer, pixels), block, _UNROLL)
 
@@ -50,9 +54,6 @@ class _SumTile(SummingTile):
     def _step_length(self) -> int:
         weights = self.block if self._is_wide else 3 * self.block // 2
         return int(self.pixels + weights + self.pixels * self.block)
-
-    def block_cycles(self, hardware: Hardware) -> float:
-        return float(self.patches.steps * (self._step_length + 1) + 14 * self.pixels * self.block)
 
     def packed(self) -> Array:
         weights = self.weights().astype(np.int64)
@@ -78,7 +79,8 @@ class _SumTile(SummingTile):
         head, turns, unroll = split_loop(self.patches.steps, self.unroll // self._step_length)
         has_counter = self.pixels + self.block < len(spare)
         asm.push(["r0", "r2", "r3", "r4"], "patches, sums, blocks, turns")
-        top, patches, stream = asm.label(), Cursor(asm, "r0", _REACH), Cursor(asm, "r1", _REACH)
+        top = asm.label(lambda arguments: arguments[3].value)
+        patches, stream = Cursor(asm, "r0", _REACH), Cursor(asm, "r1", _REACH)
         asm("ldr r0, [sp]")
 
         def emit_steps(steps: range) -> None:
@@ -104,7 +106,7 @@ class _SumTile(SummingTile):
                 with asm.repeat(spare[-1], turns):
                     emit_steps(range(head, head + unroll))
             else:
-                with patches.until(4 * self.pixels * unroll * turns, "r2", "[sp, #12]"):
+                with patches.until(4 * self.pixels * unroll * turns, turns, "r2", "[sp, #12]"):
                     emit_steps(range(head, head + unroll))
         stream.move(stream.read)
         asm("ldrd r2, r3, [sp, #4]")

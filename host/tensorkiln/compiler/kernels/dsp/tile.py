@@ -8,7 +8,6 @@ from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.cost import TURN_CYCLES
 from tensorkiln.compiler.kernels.dsp.lanes import lanes_of
 from tensorkiln.compiler.kernels.dsp.requantize import Requantizer, can_stack, requantizer_for
 from tensorkiln.compiler.kernels.movers import BlockMover
@@ -16,7 +15,7 @@ from tensorkiln.compiler.kernels.packing import pack_halves, word_stream
 from tensorkiln.compiler.kernels.patches import Patches
 from tensorkiln.compiler.kernels.program import Helper
 from tensorkiln.compiler.kernels.tiling import Tile, split_loop
-from tensorkiln.hardware import Hardware
+from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
 _PATCHES, _STREAM, *_FREE = Thumb2.REGISTERS
@@ -24,7 +23,7 @@ _UNROLL = 176
 _REACH = range(Thumb2.MAX_OFFSET + 1)
 
 
-def tiles(layer: Conv, hardware: Hardware) -> Iterator[Tile]:
+def tiles(layer: Conv, machine: Machine) -> Iterator[Tile]:
     if not Requantizer.can_handle(layer, may_widen=True):
         return
     stacked = bool(layer.weights.min() > -128) and not layer.is_packed and can_stack(layer)
@@ -39,7 +38,7 @@ def tiles(layer: Conv, hardware: Hardware) -> Iterator[Tile]:
             spare = max(patches.pixels + pairs + (not stacked) + 1, 5)
             reach = (patches.pixels - 1) * layer.output_step + 2 * pairs
             in_reach = reach * np.dtype(layer.output.dtype).itemsize <= Thumb2.MAX_OFFSET
-            free = min(len(_FREE), hardware.registers - 2)
+            free = min(len(_FREE), machine.hardware.registers - 2)
             if 2 * patches.pixels * pairs + spare <= free and in_reach:
                 yield _SmladTile(patches, pairs, stacked, requantizer)
 
@@ -61,7 +60,7 @@ class _SmladTile(Tile):
     ) -> None:
         super().__init__(patches, 2 * pairs, _UNROLL * (2 if patches.pixels == 1 else 1))
         self._requantizer, self._stacked = requantizer, stacked
-        self._widens, self._result_cycles = type(patches) is Patches, requantizer.cycles
+        self._widens = type(patches) is Patches
         self._itemsize = np.dtype(self.layer.output.dtype).itemsize
         # A lone patch is loaded for two steps at once.
         self._unit = 2 if patches.pixels == 1 else 1
@@ -69,29 +68,13 @@ class _SmladTile(Tile):
         self.method = "SMLAD on bytes" if self._widens else "SMLAD"
         self._steps = 2 * -(-patches.length // 4) if self._widens else -(-patches.length // 2)
 
-    def block_cycles(self, hardware: Hardware) -> float:
-        starts = 1.5 if self._unit == 2 and not self._widens else 1  # of runs of loads
-        constants = 1 if self._requantizer.is_shared else 1 + self._requantizer.words.shape[1]
-        results = self.block * (constants + (self._result_cycles + 0.5) * self.pixels) + 14
-        return self._steps * (starts + self._step_length(self.block // 2)) + results
-
     def blocks_in(self, filters: int) -> float:
-        whole, rest = divmod(filters, self.block)
-        return whole + (min((rest + 1) // 2 * 2 / self.block + 0.15, 1) if rest else 0)
-
-    def turn_cycles(self, hardware: Hardware, unroll: int) -> float:
-        turns = self._split(self.block // 2, unroll)[1]
-        return turns * (TURN_CYCLES if self._has_counter(self.block // 2) else TURN_CYCLES + 2)
+        """The last block has only the pairs that it needs."""
+        return (filters + filters % 2) / self.block
 
     def _has_counter(self, pairs: int) -> bool:
         operands = self.pixels * self._unit + pairs + (not self._stacked)
         return 2 * self.pixels * pairs + operands < len(_FREE)
-
-    def loop_bytes(self, unroll: int) -> int:
-        head, _, body = self._split(self.block // 2, unroll)
-        steps = (head + body) * self._unit
-        results = self.block * (3 + (1 + self._result_cycles) * self.pixels)
-        return int(3.7 * (steps * self._step_length(self.block // 2) + results))
 
     def emit(
         self, k: KernelBuilder, patches: Place, weights: Place, output: Place, group: Expr
@@ -148,9 +131,9 @@ class _SmladTile(Tile):
         asm.add("r3", blocks * self.block * self._itemsize, "r2")
         asm.push(["r0", "r2", "r3", "r4"], "patches, output, where whole blocks end, a spare")
         if blocks:
-            self._emit_blocks(asm, self.block, is_repeated=blocks > 1 or rest > 0)
+            self._emit_blocks(asm, self.block, blocks, is_repeated=blocks > 1 or rest > 0)
         if rest:
-            self._emit_blocks(asm, rest, is_repeated=False)
+            self._emit_blocks(asm, rest, 1, is_repeated=False)
         return asm.routine(
             "tile",
             f"{filters} filters over {self.pixels} patch(es) of {self.patches.length} elements.",
@@ -161,12 +144,12 @@ class _SmladTile(Tile):
             ],
         )
 
-    def _emit_blocks(self, asm: Thumb2, filters: int, is_repeated: bool) -> None:
+    def _emit_blocks(self, asm: Thumb2, filters: int, blocks: int, is_repeated: bool) -> None:
         pixels, pairs, unit = self.pixels, (filters + 1) // 2, self._unit
         spare = _FREE[: len(_FREE) - 2 * pixels * pairs]
         sums = np.reshape(_FREE[len(spare) :], (2 * pairs, pixels)).tolist()
         head, turns, unroll = self._split(pairs, self.unroll)
-        top, stream = asm.label(), Cursor(asm, _STREAM, _REACH)
+        top, stream = asm.label(blocks), Cursor(asm, _STREAM, _REACH)
         asm(f"ldr {_PATCHES}, [sp]", f"{filters} filter(s)")
         for totals in sums:
             asm(f"ldr {totals[-1]}, {stream.next_word()}", "a bias waits in its filter's last sum")
@@ -184,7 +167,7 @@ class _SmladTile(Tile):
             with (
                 asm.repeat(spare[-1], turns)
                 if self._has_counter(pairs)
-                else patches.until(end - patches.position, spare[0], "[sp, #12]")
+                else patches.until(end - patches.position, turns, spare[0], "[sp, #12]")
             ):
                 emit_steps(head * unit, (head + unroll) * unit, moves=True)
             patches.position = end

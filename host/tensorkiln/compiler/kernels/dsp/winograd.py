@@ -16,24 +16,24 @@ from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, unravel
-from tensorkiln.compiler.kernels.cost import CALL_CYCLES, code_waits, copy_cycles
 from tensorkiln.compiler.kernels.dsp.requantize import Requantizer, requantizer_for
+from tensorkiln.compiler.kernels.estimates import along_each_axis, estimated
 from tensorkiln.compiler.kernels.movers import BlockMover
 from tensorkiln.compiler.kernels.packing import bytes_as_words, word_stream
 from tensorkiln.compiler.kernels.patches import Patches
 from tensorkiln.compiler.kernels.program import Candidate, Helper, Kernel, schedule_key
 from tensorkiln.compiler.kernels.windows import Position, image_tensors
-from tensorkiln.hardware import Hardware
+from tensorkiln.machine import Machine
 
 _REACH = range(Thumb2.MAX_OFFSET + 1)
 _THIRD = 0xAAAAAAAB  # times 3 is 1, in 32 bits
 
 
-def winograd(layer: Conv, hardware: Hardware) -> Iterator[Candidate]:
+def winograd(layer: Conv, machine: Machine) -> Iterator[Candidate]:
     window = layer.window
     axes = window.rows, window.columns
     is_fit = all((a.taps, a.stride, a.dilation) == (3, 1, 1) and a.outputs >= 4 for a in axes)
-    is_fit &= layer.groups == 1 and window.channels % 4 == 0 and hardware.registers >= 13
+    is_fit &= layer.groups == 1 and window.channels % 4 == 0 and machine.hardware.registers >= 13
     is_fit &= not layer.is_packed
     if not (is_fit and 3 * layer.output_step in _REACH and Requantizer.can_handle(layer)):
         return
@@ -42,9 +42,11 @@ def winograd(layer: Conv, hardware: Hardware) -> Iterator[Candidate]:
     if largest.max() >= 2**31:
         return
     tiles, steps = window.batch * np.prod([-(-a.outputs // 4) for a in axes]), window.channels // 2
-    for band in sorted({-(-tiles // -(-tiles // size)) for size in (1, 2, 3, 4, 6, 8, 16)}):
-        for unroll in (n for n in range(1, 9) if steps % n == 0 and (n > 3 or steps % 4)):
-            yield _Winograd(layer, int(band), unroll).candidate(hardware)
+    bands = sorted({int(-(-tiles // -(-tiles // size))) for size in (1, 2, 3, 4, 6, 8, 16)})
+    unrolls = [n for n in range(1, 9) if steps % n == 0 and (n > 3 or steps % 4)]
+    yield from along_each_axis(
+        lambda band, unroll: _Winograd(layer, band, unroll).candidate(machine), bands, unrolls
+    )
 
 
 class _Winograd:
@@ -56,24 +58,9 @@ class _Winograd:
         self._grid = window.batch, -(-window.rows.outputs // 4), -(-window.columns.outputs // 4)
         self._tiles = int(np.prod(self._grid))
 
-    def candidate(self, hardware: Hardware) -> Candidate:
-        layer, channels, unroll = self._layer, self._channels, self._unroll
-        bands, turns = -(-self._tiles // self._band), channels // 2 // unroll
-        inputs = 2 * CALL_CYCLES + 135 * channels + copy_cycles(hardware, 36 * channels) + 200
-        products = CALL_CYCLES + 6 * (turns * (23 * unroll + 4) + 10) + 250
-        weights = CALL_CYCLES + 33 * channels
-        # All of a filter's code is fetched again if it overflows the cache.
-        code = 70 * unroll + 560
-        waits = hardware.flash_cycles(9 * channels) + code_waits(hardware, code, code / 4)
-        waits *= bands * layer.filters
-        work = self._tiles * (inputs + layer.filters * products) + bands * layer.filters * weights
-        return Candidate(
-            schedule_key("winograd", tiles=self._band, steps=unroll),
-            self._kernel,
-            work + waits,
-            36 * channels * (2 * self._band + 1),
-            waits,
-        )
+    def candidate(self, machine: Machine) -> Candidate:
+        key = schedule_key("winograd", tiles=self._band, steps=self._unroll)
+        return estimated(key, self._kernel, machine, 36 * self._channels * (2 * self._band + 1))
 
     def _kernel(self) -> Kernel:
         k, layer, size = KernelBuilder(), self._layer, 18 * self._channels
@@ -204,11 +191,11 @@ class _Winograd:
         inputs, filters = Cursor(asm, "r0", _REACH), Cursor(asm, "r1", _REACH)
         asm.push(["r2", "r3"], "output, constants")
         asm.set("lr", 8 * (turns - 1) + 5)
-        value = asm.label()
+        value = asm.label(6)
         fresh = set(sums) if turns == 1 else set()
         for total in sums if turns > 1 else ():
             asm(f"mov {total}, #0")
-        turn = asm.label()
+        turn = asm.label(turns)
         with inputs.advancing(24 * self._unroll), filters.advancing(12 * self._unroll):
             for step, row in np.ndindex(self._unroll, 6):
                 for tap, register in enumerate(taps if row == 0 else ()):
@@ -253,7 +240,7 @@ class _Winograd:
         asm(f"str {third}, [sp, #96]", "the bias, as a part of the second value")
         asm.set(third, _THIRD)
         asm(f"mov {row}, sp")
-        top = asm.label()
+        top = asm.label(4)
         asm(f"ldr {m[0]}, [sp, #96]")
         for index in range(1, 5):
             asm(f"ldr {m[index]}, [{row}, #{16 * (5 - index)}]")

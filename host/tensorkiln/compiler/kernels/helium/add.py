@@ -83,7 +83,7 @@ def _loop(asm: Thumb2, layer: TabledAdd, body: list[str], code: str, *needs: Hel
         asm(f"vdup.32 {vector}, r5")
     asm(f"ldr r5, [sp, #{asm.SAVED_BYTES}]", "count")
     asm("dlstp.32 lr, r5")
-    top = asm.label()
+    top = asm.label(lambda arguments: arguments[4].value / 4)
     for instruction in body:
         asm(instruction)
     asm("vmax.s32 q0, q0, q2")

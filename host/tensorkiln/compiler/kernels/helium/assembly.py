@@ -20,7 +20,7 @@ def low_overhead_loop(asm: Thumb2, times: int) -> Iterator[None]:
         return
     asm.set("lr", times)
     asm("dls lr, lr")
-    top = asm.label()
+    top = asm.label(times)
     yield
     asm(f"le lr, {top}")
 

@@ -18,8 +18,8 @@ from tensorkiln.compiler.kernels.helium.assembly import (
 from tensorkiln.compiler.kernels.helium.requantize import CODE, Requantizer
 from tensorkiln.compiler.kernels.packing import bytes_as_words, word_stream
 from tensorkiln.compiler.kernels.program import Candidate, Helper
-from tensorkiln.compiler.kernels.rows import Row, by_single_rows, suits_rows
-from tensorkiln.hardware import Hardware
+from tensorkiln.compiler.kernels.rows import Lines, Row, by_rows, suits_rows
+from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
 _INPUT, _OUTPUTS, _PIXELS, _SCALAR, _ZERO_POINT = "r0", ("r2", "r5"), "r3", "r4", "r6"
@@ -27,10 +27,11 @@ _SPARE = "q4", "q5", "q6"
 _MOST_PAIRED_TAPS = 49  # for a loop's reach
 
 
-def depthwise(layer: Conv, _: Hardware) -> Iterator[Candidate]:
+def depthwise(layer: Conv, machine: Machine) -> Iterator[Candidate]:
     if suits_rows(layer) and layer.is_int8 and layer.window.taps <= 100:  # a loop's reach
-        yield by_single_rows(
-            layer, VECTORS, _Routine(layer).emit, "vmull-rows", "VMULL, 8 channels", 1
+        emit = _Routine(layer).emit
+        yield by_rows(
+            layer, Lines(layer, VECTORS), emit, "vmull-rows", "VMULL, 8 channels", machine
         )
 
 

@@ -10,7 +10,7 @@ from tensorkiln.compiler.kernels.assembly import Thumb2
 from tensorkiln.compiler.kernels.dsp.floats import FloatTile
 from tensorkiln.compiler.kernels.helium.assembly import STREAM, VECTORS
 from tensorkiln.compiler.kernels.patches import Patches
-from tensorkiln.hardware import Hardware
+from tensorkiln.machine import Machine
 
 _UNROLL = 96
 _WIDEN_HALVES = ".inst.w 0xfe3fee0f"  # `vcvtb.f32.f16 q7, q7`, which binutils 2.40 encodes wrongly
@@ -22,8 +22,8 @@ _LOADS = {  # four weights, as floats
 }
 
 
-def tiles(layer: FloatConv, hardware: Hardware) -> Iterator[FloatTile]:
-    if hardware.fpu:
+def tiles(layer: FloatConv, machine: Machine) -> Iterator[FloatTile]:
+    if machine.hardware.fpu:
         for pixels, vectors in ((3, 2), (2, 3), (5, 1), (1, 1), (1, 2), (1, 4)):
             yield _VectorTile(Patches(layer, pixels, VECTORS), 4 * vectors, _UNROLL)
 

@@ -3,7 +3,7 @@
 from tensorkiln.compiler.kernels.dsp.pool import LARGEST as LARGEST_WORD
 from tensorkiln.compiler.kernels.dsp.pool import SUMS as SUMS_WORD
 from tensorkiln.compiler.kernels.helium.assembly import HAS_HELIUM
-from tensorkiln.compiler.kernels.program import Helper
+from tensorkiln.compiler.kernels.program import Helper, operations
 
 LARGEST = Helper(
     "largest16",
@@ -28,6 +28,7 @@ $inline void $self(const int8_t *from, int8_t *to, int32_t height, int32_t width
 #endif
 }}""",
     (LARGEST_WORD,),
+    cost=operations(per=[2, 3], load=1, arithmetic=3),
 )
 
 SUMS = Helper(
@@ -53,4 +54,5 @@ $inline void $self(const int8_t *from, int16_t *to, int32_t height, int32_t widt
 #endif
 }}""",
     (SUMS_WORD,),
+    cost=operations(per=[2, 3], load=1, arithmetic=3, turn=1),
 )

@@ -9,7 +9,7 @@ from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.helium.assembly import VECTORS
 from tensorkiln.compiler.kernels.patches import Patches
-from tensorkiln.compiler.kernels.program import Helper
+from tensorkiln.compiler.kernels.program import Helper, operations
 from tensorkiln.compiler.kernels.windows import (
     Position,
     is_interior,
@@ -23,6 +23,7 @@ _EITHER = Helper(
 $inline const int8_t *$self(bool is_first, const int8_t *first, const int8_t *second) {
     return is_first ? first : second;
 }""",
+    cost=operations(select=1),
 )
 
 
@@ -58,10 +59,8 @@ class RowsInPlace(Patches):
     def nbytes(self) -> int:
         return ((self.rows - 1) * self.pitch + self.pixels * self.run) * self._window.is_padded
 
-    @property
-    def cycles(self) -> float:
-        inner = len(self._window.rows.interior) * len(self._window.columns.interior)
-        return 20 + (1 - inner * self._window.batch / self._window.positions) * super().cycles
+    def placed(self, place: Place) -> Place:
+        return Scattered(place.buffer, 0, (place.pointer(),) * self.pixels)
 
     def gather(self, k: KernelBuilder, source: Place, first: Expr, group: Expr) -> Place:
         window = self._window

@@ -22,7 +22,7 @@ from tensorkiln.compiler.kernels.packing import bytes_as_words, word_stream
 from tensorkiln.compiler.kernels.patches import Patches
 from tensorkiln.compiler.kernels.program import Helper
 from tensorkiln.compiler.kernels.tiling import Tile, split_loop
-from tensorkiln.hardware import Hardware
+from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
 # VMLADAV sums into even registers only, and widening loads and narrowing stores take their
@@ -35,8 +35,8 @@ _MIDDLE = -REACH[0]  # where the pointers rest, to reach the most of a patch
 _LANES = {16: ("u8", "s8"), 8: ("s16", "s16"), 4: ("s32", "s32")}  # of a load, and of the products
 
 
-def tiles(layer: Conv, hardware: Hardware) -> Iterator[Tile]:
-    for pixels in (1, 2, 3) if layer.is_int8 and hardware.registers >= 13 else ():
+def tiles(layer: Conv, machine: Machine) -> Iterator[Tile]:
+    for pixels in (1, 2, 3) if layer.is_int8 and machine.hardware.registers >= 13 else ():
         yield _VectorTile(layer, Patches(layer, pixels, VECTORS))
         if (in_place := RowsInPlace(layer, pixels)).is_possible:
             yield _RowTile(layer, in_place)
@@ -55,10 +55,6 @@ class _VectorTile(Tile):
         self._vectors, self._tail = divmod(patches.length, 16)
         width = len(self._passes[0])
         self._step_length = self.pixels + width + self.pixels * width
-
-    def block_cycles(self, hardware: Hardware) -> float:
-        steps = len(self._passes) * -(-self.patches.length // 16)
-        return steps * self._step_length + 9 * self.pixels + 8
 
     def emit(
         self, k: KernelBuilder, patches: Place, weights: Place, output: Place, group: Expr
@@ -92,7 +88,7 @@ class _VectorTile(Tile):
             self._predicate_tail(asm)
         if filters % 4 or self._split()[1]:
             asm.set(_LEFT, filters)
-            top = asm.label()
+            top = asm.label(-(-filters // 4))
             self._emit_block(asm, is_ragged=filters % 4 > 0)
             asm(f"subs {_LEFT}, #4")
             asm(f"bgt {top}")
@@ -223,9 +219,6 @@ class _RowTile(_VectorTile):
     key, method = "vmladav-rows", "VMLADAV on rows in place"
     patches: RowsInPlace
     shares = (1,)
-
-    def block_cycles(self, hardware: Hardware) -> float:
-        return super().block_cycles(hardware) + len(self._passes) * self.patches.rows * self.pixels
 
     def _point_at_patches(self, asm: Thumb2) -> None:
         if self.pixels > 1:

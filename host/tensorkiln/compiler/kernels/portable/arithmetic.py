@@ -1,6 +1,6 @@
 """The device's side of ir.fixed_point."""
 
-from tensorkiln.compiler.kernels.program import Helper
+from tensorkiln.compiler.kernels.program import Helper, operations
 
 MULTIPLY_Q31 = Helper(
     "multiply_q31",
@@ -15,6 +15,7 @@ $inline int32_t $self(int32_t a, int32_t b) {
 #endif
     return (int32_t)(((int64_t)a * b + 0x40000000) >> 31);
 }""",
+    cost=operations(long_multiply=1, arithmetic=3),
 )
 
 SHIFT_ROUNDED = Helper(
@@ -26,6 +27,7 @@ $inline int32_t $self(int32_t x, int32_t bits) {
     x = (x - (x < 0)) >> (bits - 1);
     return (x >> 1) + (x & 1);
 }""",
+    cost=operations(arithmetic=4),
 )
 
 RESCALE = Helper(
@@ -37,6 +39,7 @@ $inline int32_t $self(int32_t sum, int32_t bias, int32_t multiplier, int32_t shi
     return $shift_rounded($multiply_q31((int32_t)total, multiplier), shift < 0 ? -shift : 0);
 }""",
     (MULTIPLY_Q31, SHIFT_ROUNDED),
+    cost=operations(long_multiply=1, arithmetic=7),
 )
 
 MULTIPLY_HIGH = Helper(
@@ -52,6 +55,7 @@ $inline int32_t $self(int32_t a, int32_t b) {
     return (int32_t)((int64_t)a * b >> 32);
 #endif
 }""",
+    cost=operations(multiply_high=1),
 )
 
 
@@ -71,6 +75,7 @@ $inline int32_t $self(int32_t x) {{
     return x < {low} ? {low} : x > {high} ? {high} : x;
 #endif
 }}""",
+        cost=operations(saturate=1),
     )
 
 
@@ -81,6 +86,7 @@ RESCALE_WIDE = Helper(
 $inline int32_t $self(int64_t sum, int64_t bias, int32_t multiplier, int32_t shift) {
     return (int32_t)((((sum + bias) * multiplier >> (shift - 1)) + 1) >> 1);
 }""",
+    cost=operations(long_multiply=1, multiply=2, arithmetic=20),
 )
 
 RECIPROCAL = Helper(
@@ -95,6 +101,7 @@ static int32_t $self(int32_t x) {
     return guess >= 0x40000000 ? INT32_MAX : 2 * guess;
 }""",
     (MULTIPLY_Q31,),
+    cost=operations(call=1, long_multiply=7, arithmetic=35),
 )
 
 HEADROOM = Helper(
@@ -110,6 +117,7 @@ static int32_t $self(int32_t x) {
     return bits;
 #endif
 }""",
+    cost=operations(arithmetic=2),
 )
 
 SQUARE_ROOT = Helper(
@@ -134,4 +142,5 @@ static uint32_t $self(uint64_t x) {
     if ((uint64_t)root * root > x) root--;
     return root + (x - (uint64_t)root * root > root && root != 0xffff && root != 0xffffffff);
 }""",
+    cost=operations(call=1, turn=20, arithmetic=120, divide=1),
 )

@@ -6,7 +6,7 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.program import Helper
+from tensorkiln.compiler.kernels.program import Helper, operations
 
 _OVERLAP = Helper(
     "overlap",
@@ -21,6 +21,7 @@ static float $self(const float *a, const float *b) {
     const float first = (a[2] - a[0]) * (a[3] - a[1]), second = (b[2] - b[0]) * (b[3] - b[1]);
     return shared / (first + second - shared);
 }""",
+    cost=operations(call=1, load=6, float=4, float_compare=4),
 )
 
 

@@ -11,16 +11,14 @@ from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.compact import WIDENERS
-from tensorkiln.compiler.kernels.cost import operation_cycles
 from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.patches import Patches
 from tensorkiln.compiler.kernels.portable.results import Finisher, finisher
 from tensorkiln.compiler.kernels.tiling import Tile
-from tensorkiln.hardware import Hardware
+from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
 _SUMS = 96  # held at a time
-_WIDENING_CYCLES = 5
 
 
 class SummingTile(Tile):
@@ -44,6 +42,10 @@ class SummingTile(Tile):
     def packed(self) -> Array:
         """[block, ...]"""
         return self.weights().swapaxes(1, 2)
+
+    @property
+    def stored_type(self) -> str:
+        return "uint16" if self.layer.weights.dtype.name in WIDENERS else self.packed().dtype.name
 
     @abstractmethod
     def emit_sums(
@@ -114,14 +116,6 @@ def operand(value: Expr) -> Expr:
 class _PlainTile(SummingTile):
     key = method = "portable"
 
-    def block_cycles(self, hardware: Hardware) -> float:
-        products = self.pixels * self.block
-        arithmetic = 2 * products * operation_cycles(hardware, self.layer.sum_dtype)
-        loads = (self.pixels + self.block) * 3  # with their addresses, which C works out apart
-        is_widened = self.sum_dtype == "float32" and self.layer.weights.dtype != np.float32
-        loads += _WIDENING_CYCLES * self.block * is_widened
-        return self.patches.length * (arithmetic + loads + 2) + 12 * products
-
     def emit_sums(
         self,
         k: KernelBuilder,
@@ -149,12 +143,12 @@ class _PlainTile(SummingTile):
                 k.put(sums + self.sum_index(block * self.block + member, pixel), total[0])
 
 
-def plain_tiles(mover: Mover, taken: int) -> Callable[[Weighted, Hardware], Iterator[Tile]]:
+def plain_tiles(mover: Mover, taken: int) -> Callable[[Weighted, Machine], Iterator[Tile]]:
     """`taken` is how many registers the C compiler will not have for sums and operands."""
 
-    def tiles(layer: Weighted, hardware: Hardware) -> Iterator[Tile]:
-        in_fpu = layer.sum_dtype == "float32" and hardware.fpu
-        available = 28 if in_fpu else hardware.registers - taken
+    def tiles(layer: Weighted, machine: Machine) -> Iterator[Tile]:
+        in_fpu = layer.sum_dtype == "float32" and machine.hardware.fpu
+        available = 28 if in_fpu else machine.hardware.registers - taken
         for pixels, block in itertools.product((1, 2, 4), (1, 2, 3, 4, 8)):
             words = np.dtype(layer.sum_dtype).itemsize // 4
             fits = pixels * block * words + pixels + 1 <= available or pixels * block == 1

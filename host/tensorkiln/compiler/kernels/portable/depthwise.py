@@ -7,29 +7,23 @@ from functools import partial
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.cost import operation_cycles
 from tensorkiln.compiler.kernels.family import Generator
 from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.portable.conv import operand, read_weight
 from tensorkiln.compiler.kernels.portable.results import finisher
 from tensorkiln.compiler.kernels.program import Candidate, schedule_key
 from tensorkiln.compiler.kernels.rows import Lines, Row, by_rows, suits_rows
-from tensorkiln.hardware import Hardware
+from tensorkiln.machine import Machine
 
 _UNROLLED_TAPS, _MOST_PIXELS = 12, 5
 
 
-def depthwise(mover: Mover, pixels: int) -> Generator:
-    """`pixels` is how many neighbours should share their loads."""
-
-    def generate(layer: Weighted, hardware: Hardware) -> Iterator[Candidate]:
+def depthwise(mover: Mover) -> Generator:
+    def generate(layer: Weighted, machine: Machine) -> Iterator[Candidate]:
         window = layer.window.upright()
         is_signal = window.columns.outputs == 1  # then the neighbours lie down the column
         width = window.rows.outputs if is_signal else window.columns.outputs
-        arithmetic = operation_cycles(hardware, layer.sum_dtype)
-        best = width if width <= _MOST_PIXELS else pixels  # a whole short row needs no loop
         for count in range(1, min(width, _MOST_PIXELS) + 1) if suits_rows(layer) else ():
-            cost = 2.5 + 2 * arithmetic + 14 / window.taps + abs(count - best) / 10
             lines = Lines(layer, mover, band=count if is_signal else 1)
             yield by_rows(
                 layer,
@@ -37,7 +31,7 @@ def depthwise(mover: Mover, pixels: int) -> Generator:
                 partial(_emit, layer, count),
                 schedule_key("portable-rows", pixels=count),
                 f"portable, {count} pixel(s) of a channel",
-                cost * lines.row.band * lines.row.pixels * layer.weights.size,
+                machine,
             )
 
     return generate

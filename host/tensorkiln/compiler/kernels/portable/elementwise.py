@@ -12,7 +12,6 @@ from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import Elementwise
 from tensorkiln.compiler.ir.trained import with_literals_marked
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.cost import loop_cycles
 from tensorkiln.compiler.kernels.portable.arithmetic import (
     HEADROOM,
     RECIPROCAL,
@@ -22,7 +21,6 @@ from tensorkiln.compiler.kernels.portable.arithmetic import (
     saturation,
 )
 from tensorkiln.compiler.kernels.program import Kernel
-from tensorkiln.hardware import Hardware
 from tensorkiln.tensors import Shape
 
 _FUNCTIONS = {
@@ -83,13 +81,6 @@ def inlined(k: KernelBuilder, formula: Formula) -> Callable[..., Expr]:
         return tvm_ffi.structural_map(with_literals_marked(formula.result), rules)
 
     return compute
-
-
-def elementwise_cycles(layer: Elementwise, hardware: Hardware) -> float:
-    (operations, calls), (result,) = layer.formula.operations(), layer.results
-    lanes = _unrolling(layer)
-    turns, work = result.count / lanes, (operations + len(layer.operands)) * lanes
-    return loop_cycles(hardware, turns, work, result.dtype, calls * lanes)
 
 
 def _unrolling(layer: Elementwise) -> int:

@@ -1,12 +1,15 @@
 """Walks the trees that `forest_tables` packs."""
 
+import math
+from statistics import fmean
+
 from tvm import tirx
 
 from tensorkiln.compiler.ir.classical import Forest
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.forest_tables import Layout, Leaves, Tables, packed
-from tensorkiln.compiler.kernels.program import Helper, Kernel
+from tensorkiln.compiler.kernels.program import Helper, Kernel, operations
 
 _FLOATS = {
     "float32": ("float", 32, "0x7f800000u"),
@@ -31,13 +34,14 @@ def forest(layer: Forest) -> Kernel:
     result = k.tensor("output", layer.dtype, layer.results[0].count)
     splits, roots = k.constant("splits", tables.splits), k.constant("roots", tables.roots)
     keys = Place(k.scratch("keys", "uint32", tables.columns.size))
+    depth = fmean(math.log2(len(tree.leaves) + 1) for tree in layer.trees)
     with k.loop("row", layer.rows) as row:
         _find_keys(k, tables, layer.dtype, Place(source, row * layer.features), keys)
         tally = _Votes if tables.leaves.are_votes else _Sums
         sums = tally(k, layer, tables.leaves, Place(result, row * layer.targets))
         with k.loop("tree", len(layer.trees)) as tree:
             root = Place(splits, wide(roots[tree]))
-            leaf = k.value_of(_walk(tables.layout), root.pointer(), keys.pointer())
+            leaf = k.value_of(_walk(tables.layout, depth), root.pointer(), keys.pointer())
             sums.add(tree, k.let("leaf", leaf))
         sums.finish()
     method = "ranks" if tables.layout.rank_bits else "thresholds"
@@ -109,6 +113,7 @@ $inline uint{bits}_t $self({real} value, int32_t nan_is_high) {{
     if (magnitude > {infinity}) return nan_is_high ? UINT{bits}_MAX : 0;
     return bits & zero ? zero - magnitude : zero + magnitude;
 }}""",
+        cost=operations(arithmetic=4, select=2),
     )
 
 
@@ -124,10 +129,11 @@ $inline uint32_t $self(const {dtype}_t *sorted, uint32_t count, {dtype}_t key) {
     }}
     return (uint32_t)(at - sorted) + (*at < key);
 }}""",
+        cost=operations(turn=6, load=6, select=6, arithmetic=12),
     )
 
 
-def _walk(layout: Layout) -> Helper:
+def _walk(layout: Layout, depth: float) -> Helper:
     """A rank is compared in the top bits of a word, where the column below it changes nothing."""
     last, spare = layout.words - 1, 32 - layout.rank_bits - layout.column_bits
     column, limit = (
@@ -143,4 +149,5 @@ $inline int32_t $self(const uint32_t *tree, int32_t link, const uint32_t *keys) 
     return (int32_t)links >> {32 - layout.link_bits};
 }}""",
     )
-    return Helper("walk", _WALK, (step,))
+    cost = operations(load=3 * depth, select=depth, arithmetic=4 * depth, branch=depth)
+    return Helper("walk", _WALK, (step,), cost, is_search=True)

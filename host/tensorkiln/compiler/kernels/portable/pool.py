@@ -10,11 +10,11 @@ from tensorkiln.compiler.ir.layers import PixelSum
 from tensorkiln.compiler.ir.window_layers import Pool
 from tensorkiln.compiler.ir.windows import Axis
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
-from tensorkiln.compiler.kernels.cost import loop_cycles
+from tensorkiln.compiler.kernels.estimates import estimated
 from tensorkiln.compiler.kernels.family import Generator
 from tensorkiln.compiler.kernels.program import Candidate, Helper, Kernel, schedule_key
 from tensorkiln.compiler.kernels.windows import each_position, image_tensors, origin, pixel_offset
-from tensorkiln.hardware import Hardware
+from tensorkiln.machine import Machine
 
 # Takes a window's first pixel, its output, and the height and the width of what it covers.
 WindowEmitter = Callable[[KernelBuilder, Place, Place, Expr, Expr], None]
@@ -40,11 +40,6 @@ def pool(layer: Pool) -> Kernel:
         _by_fours(k, window.channels, reduce)
 
     return _by_windows(layer, emit, "portable")
-
-
-def pool_cycles(layer: Pool, hardware: Hardware) -> float:
-    window = layer.window
-    return loop_cycles(hardware, window.positions * window.channels * window.taps, 1, layer.dtype)
 
 
 def pixel_sum(layer: PixelSum) -> Kernel:
@@ -78,7 +73,7 @@ def _by_fours(k: KernelBuilder, channels: int, emit: Callable[[Expr, int], None]
 def lane_pool(reduction: str, lanes: int, reduce: Helper) -> Generator:
     """By a helper that takes a window of so many channels. It gives maxima, or sums in int16."""
 
-    def generate(layer: Pool, hardware: Hardware) -> Iterator[Candidate]:
+    def generate(layer: Pool, machine: Machine) -> Iterator[Candidate]:
         window, method = layer.window, f"{lanes} channels at a time"
         steps = window.columns.size * window.channels, window.channels
 
@@ -100,12 +95,9 @@ def lane_pool(reduction: str, lanes: int, reduce: Helper) -> Generator:
             and (layer.reduction, layer.dtype) == (reduction, "int8")
             and window.channels >= lanes
         ):
-            key, cycles = (
-                schedule_key("lanes", channels=lanes),
-                pool_cycles(layer, hardware) / lanes,
-            )
+            key = schedule_key("lanes", channels=lanes)
             scratch = 0 if reduction == "max" else 2 * lanes
-            yield Candidate(key, lambda: _by_windows(layer, emit, method), cycles, scratch)
+            yield estimated(key, lambda: _by_windows(layer, emit, method), machine, scratch)
 
     return generate
 

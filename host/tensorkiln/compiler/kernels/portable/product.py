@@ -10,21 +10,18 @@ from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.matrix_layers import Product
 from tensorkiln.compiler.ir.trained import Trained
 from tensorkiln.compiler.kernels.builder import KernelBuilder
-from tensorkiln.compiler.kernels.cost import TURN_CYCLES, operation_cycles
+from tensorkiln.compiler.kernels.estimates import estimated
 from tensorkiln.compiler.kernels.portable.elementwise import inlined
 from tensorkiln.compiler.kernels.program import Candidate, Kernel, schedule_key
-from tensorkiln.hardware import Hardware
+from tensorkiln.machine import Machine
 
 
-def products(layer: Product, hardware: Hardware) -> Iterator[Candidate]:
-    in_fpu = layer.dtype == "float32" and hardware.fpu
+def products(layer: Product, machine: Machine) -> Iterator[Candidate]:
+    in_fpu = layer.dtype == "float32" and machine.hardware.fpu
     for height, width in ((4, 4), (4, 2), (2, 2), (1, 4), (1, 1)) if in_fpu else ((2, 2), (1, 1)):
         if height <= layer.rows and width <= layer.columns:
-            blocks = layer.batch * -(-layer.rows // height) * -(-layer.columns // width)
-            arithmetic = 2 * height * width * operation_cycles(hardware, layer.dtype)
-            cycles = blocks * layer.depth * (arithmetic + 3 * (height + width) + TURN_CYCLES)
             key = schedule_key("portable", rows=height, columns=width)
-            yield Candidate(key, partial(_kernel, layer, height, width), cycles)
+            yield estimated(key, partial(_kernel, layer, height, width), machine)
 
 
 def _kernel(layer: Product, height: int, width: int) -> Kernel:

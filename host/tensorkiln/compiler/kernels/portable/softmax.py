@@ -13,7 +13,7 @@ from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import HEADROOM, RECIPROCAL
 from tensorkiln.compiler.kernels.portable.reductions import largest_of, unrolling
 from tensorkiln.compiler.kernels.portable.results import limited
-from tensorkiln.compiler.kernels.program import Helper, Kernel
+from tensorkiln.compiler.kernels.program import Helper, Kernel, operations
 from tensorkiln.tensors import Array
 
 _SUM_BITS = 12  # the integer bits of the sum of exponentials
@@ -25,6 +25,7 @@ $inline int32_t $self(uint32_t term, uint32_t doubled, int32_t shift) {
     const uint32_t product = (uint32_t)(((uint64_t)term * doubled + 0x80000000u) >> 32);
     return (int32_t)((product + (1u << (shift - 1))) >> shift);
 }""",
+    cost=operations(long_multiply=1, arithmetic=4),
 )
 
 

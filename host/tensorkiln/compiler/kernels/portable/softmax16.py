@@ -10,7 +10,7 @@ from tensorkiln.compiler.ir.matrix_layers import Softmax
 from tensorkiln.compiler.ir.trained import trained
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import HEADROOM, RESCALE
-from tensorkiln.compiler.kernels.program import Helper, Kernel
+from tensorkiln.compiler.kernels.program import Helper, Kernel, operations
 from tensorkiln.tensors import Array, round_half_away
 
 _INTERPOLATE = Helper(
@@ -21,6 +21,7 @@ static int32_t $self(const int16_t *table, int32_t x) {
     const int16_t *left = &table[256 + (x >> 7)];
     return left[0] + (((left[1] - left[0]) * (x & 127) + 64) >> 7);
 }""",
+    cost=operations(load=2, multiply=1, arithmetic=7),
 )
 
 

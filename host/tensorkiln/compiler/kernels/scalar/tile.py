@@ -20,9 +20,15 @@ from tensorkiln.compiler.kernels.packing import bytes_as_words
 from tensorkiln.compiler.kernels.patches import Widened
 from tensorkiln.compiler.kernels.portable.conv import SummingTile
 from tensorkiln.compiler.kernels.program import Helper
-from tensorkiln.compiler.kernels.scalar.machines import BLOCKS, COLUMNS, END, SUMS, Machine
+from tensorkiln.compiler.kernels.scalar.instruction_sets import (
+    BLOCKS,
+    COLUMNS,
+    END,
+    SUMS,
+    InstructionSet,
+)
 from tensorkiln.compiler.kernels.tiling import Tile, split_loop
-from tensorkiln.hardware import Hardware
+from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
 _OFFSET = 129
@@ -38,11 +44,15 @@ class _Lanes(Widened):
         return high * 2**16 + low + _OFFSET
 
 
-def tiles(machine: type[Machine], mover: Mover) -> Callable[[Conv, Hardware], Iterator[Tile]]:
-    def generate(layer: Conv, hardware: Hardware) -> Iterator[Tile]:
+def tiles(
+    instruction_set: type[InstructionSet], mover: Mover
+) -> Callable[[Conv, Machine], Iterator[Tile]]:
+    def generate(layer: Conv, machine: Machine) -> Iterator[Tile]:
         if not layer.is_int8 or layer.is_packed or layer.weights[0].size >= 2**15:
             return
-        free = len(machine.temporaries) - max(machine.registers - hardware.registers, 0)
+        free = len(instruction_set.temporaries) - max(
+            instruction_set.registers - machine.hardware.registers, 0
+        )
         order = _Lanes(layer, 1, mover).order()
         cut = int(np.count_nonzero(_split(layer.matrix[:, order])[2])) / layer.weights.size
         cut = _USUAL_CUT if is_updatable() else cut
@@ -50,7 +60,7 @@ def tiles(machine: type[Machine], mover: Mover) -> Callable[[Conv, Hardware], It
             for pairs in range(1, (layer.group_filters + 1) // 2 + 1):
                 if _operands(pixels, pairs) + 2 * pixels * pairs > free:
                     break
-                yield _PairTile(machine, _Lanes(layer, pixels, mover), pairs, cut)
+                yield _PairTile(instruction_set, _Lanes(layer, pixels, mover), pairs)
 
     return generate
 
@@ -75,14 +85,9 @@ class _PairTile(SummingTile):
 
     key, method = "packed", "two products a multiply"
 
-    def __init__(self, machine: type[Machine], patches: _Lanes, pairs: int, cut: float) -> None:
+    def __init__(self, instruction_set: type[InstructionSet], patches: _Lanes, pairs: int) -> None:
         super().__init__(patches, 2 * pairs, _UNROLL)
-        self._machine, self._steps, self._pairs, self._cut = machine, patches.steps, pairs, cut
-
-    def block_cycles(self, hardware: Hardware) -> float:
-        sums = self.pixels * self.block
-        cuts = self._cut * self.block * self.patches.length * (8 + 5 * self.pixels)
-        return self._steps * self._step_cycles() + cuts + 12 * sums + 5 * self.block + 12
+        self._instruction_set, self._steps, self._pairs = instruction_set, patches.steps, pairs
 
     def surplus(self) -> Array:
         w0, w1, cut = self._halves
@@ -111,10 +116,12 @@ class _PairTile(SummingTile):
     def _halves(self) -> tuple[Array, Array, Array]:
         return _split(self.weights())
 
-    def _step_cycles(self) -> float:
-        m = self._machine
-        each_pair = m.load_cycles + m.unpack_cycles + 2 * self.pixels * m.product_cycles
-        return self._pairs * each_pair + self.pixels * m.load_cycles
+    def _step_length(self) -> int:
+        """In instructions."""
+        m = self._instruction_set()
+        start = len(m.asm.lines)
+        self._emit_steps(m, m.temporaries[-self.pixels * self.block :], 1, is_start=False)
+        return len(m.asm.lines) - start
 
     def _emit_cuts(
         self, k: KernelBuilder, patches: Place, sums: Place, first: Expr, blocks: Expr
@@ -129,7 +136,9 @@ class _PairTile(SummingTile):
         most = cut.size if is_updatable() else starts[-1]
         bounds = k.constant("bounds", starts.astype(np.min_scalar_type(most)))
         end = k.let("end", wide(bounds[first + blocks]))
-        with k.loop("i", end, k.let("start", wide(bounds[first]))) as i:
+        usual = _USUAL_CUT * cut.size * 2 if is_updatable() else len(entries)
+        chunks = self.layer.parts * -(-self.blocks // self.chunk_blocks)
+        with k.loop("i", end, k.let("start", wide(bounds[first])), usual / chunks) as i:
             entry = k.let("cut", cuts[i])
             amount = k.let("amount", entry >> 24)
             totals = sums + k.let("total", (entry >> 16 & 0xFF) * self.pixels)
@@ -138,20 +147,20 @@ class _PairTile(SummingTile):
                 k.put(totals + pixel, totals[pixel] + amount * wide(words[pixel].astype("uint16")))
 
     def _routine(self) -> Helper:
-        m, step_bytes = self._machine(), 4 * self.pixels
+        m, step_bytes = self._instruction_set(), 4 * self.pixels
         pointer, count, spare = m.temporaries[:3]
         sums = m.temporaries[_operands(self.pixels, self._pairs) :][: self.pixels * self.block]
-        most = min(self.unroll // int(self._step_cycles()), m.reach // step_bytes // 2)
+        most = min(self.unroll // self._step_length(), m.reach // step_bytes // 2)
         head, turns, unroll = split_loop(self._steps, most)
         if turns:
             m.add(m.patches, self._steps * step_bytes)
             m.store(m.patches, "sp", 4 * END, spare)
-        top = m.asm.label()
+        top = m.asm.label(lambda arguments: arguments[3].value)
         m.load(m.patches, "sp", 4 * COLUMNS)
         self._emit_steps(m, sums, head, is_start=True)
         if turns:
             m.add(m.patches, head * step_bytes)
-            inner = m.asm.label()
+            inner = m.asm.label(turns)
             self._emit_steps(m, sums, unroll, is_start=False)
             m.add(m.patches, unroll * step_bytes)
             m.load(spare, "sp", 4 * END)
@@ -176,7 +185,9 @@ class _PairTile(SummingTile):
             CFallback(m.condition, self._in_c()),
         )
 
-    def _emit_steps(self, m: Machine, sums: tuple[str, ...], steps: int, is_start: bool) -> None:
+    def _emit_steps(
+        self, m: InstructionSet, sums: tuple[str, ...], steps: int, is_start: bool
+    ) -> None:
         even, odd, *held, spare = m.temporaries[: _operands(self.pixels, self._pairs)]
         held, offset = [register for register in held if register != spare], 0
         for step, pair in np.ndindex(steps, self._pairs):

@@ -12,7 +12,7 @@ LANES, MIDDLE = 0x00FF00FF, 0x00800080
 COLUMNS, SUMS, BLOCKS, END = range(4)
 
 
-class Machine(ABC):
+class InstructionSet(ABC):
     """A routine under way. It starts with its arguments in `patches`, `weights` and the frame."""
 
     condition: ClassVar[str]  # for the preprocessor
@@ -21,9 +21,6 @@ class Machine(ABC):
     temporaries: ClassVar[tuple[str, ...]]  # the first five are the tile's; the rest hold sums
     registers: ClassVar[int]  # in all
     reach: ClassVar[int]  # of a load, in bytes
-    unpack_cycles: ClassVar[int]
-    load_cycles: ClassVar[float]
-    product_cycles: ClassVar[float]
     asm: Assembly
 
     @abstractmethod
@@ -53,7 +50,7 @@ class Machine(ABC):
         """None stands for zero."""
 
 
-class _Arm(Machine):
+class _Arm(InstructionSet):
     patches, weights = "r0", "r1"
 
     def load(self, register: str, base: str, offset: int) -> None:
@@ -64,7 +61,7 @@ class CortexM3(_Arm):
     condition = "defined(__thumb2__)"
     temporaries = Thumb2.REGISTERS[2:]
     registers = 13
-    reach, unpack_cycles, load_cycles, product_cycles = 4096, 5, 1.5, 2
+    reach = 4096
 
     def __init__(self) -> None:
         self.asm: Thumb2 = Thumb2()
@@ -123,7 +120,7 @@ class CortexM0(_Arm):
     # r5 stands in for a second word of the patches, which the tile then goes without.
     temporaries = ("r2", "r3", "r4", "r5", "r5", "r8", "r10", "r11", "r12", "lr")
     registers = 13
-    reach, unpack_cycles, load_cycles, product_cycles = 128, 6, 2.5, 3
+    reach = 128
     _lanes, _middle = "r6", "r7"
 
     def __init__(self) -> None:
@@ -179,6 +176,8 @@ class CortexM0(_Arm):
 class _RiscV(Assembly):
     """Saves the registers that the routine turns out to use."""
 
+    ARGUMENTS = ("a0", "a1", "a2", "a3")
+
     def leave(self) -> None:
         words = set(re.findall(r"\b(?:s\d+|ra)\b", " ".join(text for text, _ in self.lines)))
         saved = dict(zip(sorted(words), itertools.count(16, 4)))
@@ -191,7 +190,7 @@ class _RiscV(Assembly):
         self("ret")
 
 
-class Rv32(Machine):
+class Rv32(InstructionSet):
     condition = "defined(__riscv_mul) && __riscv_xlen == 32 && !defined(__riscv_32e)"
     patches, weights = "a0", "a1"
     temporaries = (
@@ -201,7 +200,7 @@ class Rv32(Machine):
         "ra",
     )
     registers = 28
-    reach, unpack_cycles, load_cycles, product_cycles = 2048, 5, 1, 3
+    reach = 2048
     _lanes, _middle = "t0", "t1"
 
     def __init__(self) -> None:
