@@ -52,7 +52,10 @@ static passage_t now;
 static uint32_t block_end, fetched, last_pc, code_line = UINT32_MAX;
 static int opening = -1;
 static cache_t *code_cache, *data_cache;
-static uint8_t predictors[PREDICTORS]; /* from 2 up, a jump is expected */
+static struct predictor {
+    uint32_t target; /* of its last jump. There is no stack for returns. */
+    int8_t count;    /* from -1 to 2: above 0, a jump is expected */
+} predictors[PREDICTORS];
 
 static void *receive(void *into, size_t size, size_t count) {
     if (!into) into = calloc(count + 1, size);
@@ -68,7 +71,7 @@ static void send(uint32_t kind, const void *message, size_t size) {
 
 static entry_t *entry_for(const passage_t *passage) {
     uint64_t hash = ((uint64_t)passage->state << 32 | passage->first) + passage->ending;
-    for (int i = 0; i < passage->event_count; i++) hash = hash * 0x100000001B3u + passage->events[i];
+    for (int i = 0; i < passage->event_count; i++) hash = hash * 1000003u + passage->events[i];
     for (uint32_t at = (uint32_t)(hash * 0x9E3779B97F4A7C15u >> 40);; at++) {
         entry_t *entry = &known[at & (known_size - 1)];
         if (!entry->passage.next || !memcmp(&entry->passage, passage, sizeof *passage)) return entry;
@@ -135,10 +138,11 @@ static void fetch_up_to(uint32_t end) {
     }
 }
 
-static bool is_mispredicted(bool jumps) {
-    uint8_t *counter = &predictors[block_end / 2 % PREDICTORS];
-    const bool was_expected = (*counter >= 2) == jumps;
-    *counter = jumps ? *counter + (*counter < 3) : *counter - (*counter > 0);
+static bool is_mispredicted(bool jumps, uint32_t target) {
+    struct predictor *it = &predictors[block_end / 2 % PREDICTORS];
+    const bool was_expected = jumps ? it->count > 0 && it->target == target : it->count <= 0;
+    it->count += jumps ? it->count < 2 : -(it->count > -1);
+    if (jumps) it->target = target;
     return !was_expected;
 }
 
@@ -148,7 +152,9 @@ void tally_block(uint32_t first, uint32_t next) {
         const bool jumps = block_end - first > 2;
         fetch_up_to(block_end);
         now.ending = ENDS_BLOCK | (jumps ? JUMPS : 0);
-        if (settings.predicts_branches && is_mispredicted(jumps)) now.ending |= IS_MISPREDICTED;
+        if (settings.predicts_branches && is_mispredicted(jumps, first)) {
+            now.ending |= IS_MISPREDICTED;
+        }
         close_passage(block_end);
         if (opening == 0) {
             send(BILL, accounts + 1, (settings.account_count - 1) * sizeof *accounts);

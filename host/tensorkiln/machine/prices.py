@@ -51,7 +51,7 @@ _SOFTWARE: dict[str, Mapping[str, float]] = {
     "divide by constant": {"long multiply": 1, "arithmetic": 2},
     "saturate": {"select": 2},
     "multiply high": {"long multiply": 1},
-    "float": {"call": 1, "arithmetic": 24, "long multiply": 0.4, "saturate": 4, "branch": 2},
+    "float": {"call": 1, "arithmetic": 20, "long multiply": 0.4, "saturate": 9, "branch": 2},
     "float multiply-add": {"float": 2},
     "float divide": {"float": 3},
     "float compare": {"float": 0.7},

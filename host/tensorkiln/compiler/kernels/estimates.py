@@ -26,6 +26,7 @@ _USUAL_TURNS = 6  # of a loop whose length the data decides
 _POINTERS = 4  # registers that a loop takes for its addresses and its count
 _FLOAT_REGISTERS = 28
 _SPILLED = 0.8  # of the values that find no register, as some die early
+_OUR_OWN = ("exp", "tanh", "erf")  # functions that are shorter than the C library's
 _FREE_CALLS = ("address_of", "likely", "reinterpret")
 _ONE_INSTRUCTION = ("fabs", "copysign", "isnan")
 _COMPARISONS = {
@@ -98,7 +99,7 @@ class Estimate:
         self._depths: dict[Any, int] = {}  # of the loop in which a value changes
         self._values: dict[Any, Any] = {}  # of variables: their expression, or a loop's samples
         self._scalars: list[Any] = []
-        self._held: list[list[str]] = [[]]  # the types of the values that each loop loads
+        self._held: list[list[Any]] = [[]]  # the values that each loop loads
         self._pointers: set[tuple[Any, int]] = set()
         self._weights = np.ones(_SAMPLES)  # how often each sample gets here
         self.work: dict[Any, float] = {}  # of each statement, each time that it runs
@@ -125,7 +126,7 @@ class Estimate:
                 self._values[node.var] = node.value
                 loaded = node.value.value if isinstance(node.value, tirx.Cast) else node.value
                 if isinstance(loaded, tvm.ir.TensorLoad):
-                    self._held[-1].append(str(node.var.ty))
+                    self._held[-1].append(node.var)
             case tirx.BufferStore():
                 self._value(node.value)
                 self._access(node.buffer, node.indices, "store")
@@ -164,16 +165,16 @@ class Estimate:
         turn, self._weights = self._loops.pop(), weights
         self._loops[-1] += turn.repeated(turns, self._machine.hardware) + self._prices["entry"]
 
-    def _spill(self, held: list[str]) -> None:
-        """Compilers start a turn's loads early, and what then finds no register goes on the stack."""
-        floats = held.count("float32") * self._machine.hardware.fpu
+    def _spill(self, held: list[Any]) -> None:
+        """Loads that are hoisted out of a loop take the registers that its own would need."""
+        here = len(self._loops) - 1
+        if all(self._depths[each] == here for each in held):
+            return
+        floats = sum(str(each.ty) == "float32" for each in held) * self._machine.hardware.fpu
         excess = max(len(held) - floats + _POINTERS - self._machine.registers_for_c, 0)
+        excess += max(floats - _FLOAT_REGISTERS, 0)
         for operation in "store", "load":
-            self._charge(
-                operation,
-                len(self._loops) - 1,
-                _SPILLED * (excess + max(floats - _FLOAT_REGISTERS, 0)),
-            )
+            self._charge(operation, here, _SPILLED * excess)
 
     def _branch(self, node: Any) -> None:
         self._value(node.condition)
@@ -261,8 +262,8 @@ class Estimate:
         here = len(self._loops) - 1
         if buffer in self._scalars:  # in a register, unless there are too many
             in_fpu = str(buffer.dtype) == "float32" and self._machine.hardware.fpu
-            free = _FLOAT_REGISTERS if in_fpu else self._machine.registers_for_c - _POINTERS
-            return self._charge(operation, here, max(1 - free / len(self._scalars), 0))
+            free = _FLOAT_REGISTERS if in_fpu else self._machine.hardware.registers - _POINTERS
+            return self._charge(operation, here, min(max(1 - free / len(self._scalars), 0), 1))
         depth = self._address(buffer, indices)
         if buffer not in self.constants:  # which alone are sure not to change
             depth = here
@@ -295,7 +296,9 @@ class Estimate:
             return self._charge("arithmetic", depth, 2)
         if str(node.ty) == "float64":
             return self._charge("double", depth, 30)
-        return self._charge("float divide" if name == "sqrt" else "function", depth)
+        if name in ("sqrt", "sqrtf"):
+            return self._charge("float divide", depth)
+        return self._charge("function", depth, 1 if name.startswith(_OUR_OWN) else 2.6)
 
     def _argument(self, node: Any) -> Argument:
         if isinstance(node, tvm.ir.Call) and node.op.name.endswith("address_of"):

@@ -43,8 +43,8 @@ def tiled(tiles: Callable[[L, Machine], Iterator[Tile]]) -> Generator:
         for form in _forms(layer):
             usable = [t for t in tiles(form, machine) if t.pixels <= layer.window.positions]
             # A tile with half the sums of another loads too much to be the fastest.
-            most = max((tile.pixels * tile.block for tile in usable), default=0)
-            large = [tile for tile in usable if 2 * tile.pixels * tile.block > most]
+            sums = {tile: tile.pixels * form.group_filters / tile.blocks for tile in usable}
+            large = [tile for tile in usable if 2 * sums[tile] > max(sums.values())]
             large.sort(key=lambda tile: _Nest(tile, min(tile.shares)).cost(parts).work)
             for tile in dict.fromkeys([*large, *usable]):
                 is_promising = tile in large[:_PROMISING_TILES]

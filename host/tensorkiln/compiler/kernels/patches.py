@@ -92,7 +92,10 @@ class Patches:
                 single.gather(k, image_tensors(k, self.layer)[0], first, 0)
 
         gathering = Estimate(sketch(write), machine.without_wait_states).cost
-        return gathering.shortened(1 / self._window.positions)
+        # Its size is overrated on purpose: a loop that just overflows the cache is far slower.
+        return gathering.shortened(1 / self._window.positions) + Cost(
+            code_bytes=gathering.code_bytes / 2
+        )
 
     def gather_at(self, k: KernelBuilder, source: Place, at: Position) -> Place:
         """The one patch for this output pixel."""

@@ -34,9 +34,9 @@ _TIMINGS = {
     Kind.MULTIPLY: Timing(latencies=_PRODUCT, holds=_MULTIPLIER),
     Kind.DIVIDE: Timing(7, latencies=_LATE),
     Kind.STORE: Timing(holds=_MULTIPLIER),
-    Kind.FLOAT: Timing(latency=3, latencies={Use.STORED: 1}, holds=_FPU),
+    Kind.FLOAT: Timing(latency=3, latencies={Use.STORED: 2}, holds=_FPU, needs=(_ADDER,)),
     Kind.FLOAT_MULTIPLY_ADD: Timing(
-        latency=5, latencies={Use.ACCUMULATOR: 3, Use.STORED: 3}, holds=_FPU, blocks={_ADDER: 4}
+        latency=5, latencies={Use.ACCUMULATOR: 3, Use.STORED: 4}, holds=_FPU, blocks={_ADDER: 4}
     ),
     Kind.FLOAT_DIVIDE: Timing(15, holds=_FPU),
 }
@@ -78,9 +78,7 @@ def _timing(this: Instruction, facts: Facts) -> Timing:
     if this.name.startswith("vcmp"):
         return Timing(holds=_FPU)
     if this.kind is Kind.FLOAT_MOVE and any(each[0] == "s" for each in this.writes):
-        return Timing(latency=3, latencies={Use.STORED: 1})
-    if this.name in ("vadd", "vsub"):
-        return _TIMINGS[this.kind]._replace(needs=(_ADDER,))
+        return _TIMINGS[Kind.FLOAT]._replace(holds={})
     shifter = {"shifter": 1} if this.uses_shifter else {}
     return _TIMINGS.get(this.kind, Timing(latencies=_LATE, holds=shifter))
 
