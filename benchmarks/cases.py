@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,20 @@ sys.path.append(str(HERE.parent))
 from tests.support.networks import NETWORKS  # noqa: E402
 
 MLPERF_TINY = ("kws_int8", "resnet_int8", "vww_int8", "ad01_int8")
-CORES = ("cortex-m4", "cortex-m55", "cortex-m3", "cortex-m0plus", "rv32imc")
-CHIP = "stm32l4r5"  # a Cortex-M4 with its flash, which is what `--cpu cortex-m4` assumes
-# The best closed engines on that chip's silicon, in MLPerf Tiny v1.1 and v1.2.
-RECORD = dict(zip(MLPERF_TINY, (5.18e6, 19.8e6, 10.7e6, 0.486e6), strict=True))
+CORES = ("cortex-m4", "cortex-m55", "cortex-m3", "cortex-m0plus", "rv32imc")  # with ideal memory
+# Each with its flash, which is what --cpu assumes for its core.
+CHIPS = {"stm32l4r5": "cortex-m4", "stm32u575": "cortex-m33", "stm32h7a3": "cortex-m7"}
+CHIP = "stm32l4r5"
+# The best cycles on each chip's silicon in the closed division of MLPerf Tiny v1.1 to v1.4.
+RECORDS = {
+    (chip, model): round(millions * 1e6)
+    for chip, row in {
+        "stm32l4r5": (5.18, 19.8, 10.7, 0.486),
+        "stm32u575": (4.64, 16.7, 9.48, 0.495),
+        "stm32h7a3": (3.17, 11.4, 6.67, 0.303),
+    }.items()
+    for model, millions in zip(MLPERF_TINY, row, strict=True)
+}
 BEYOND_MLPERF = """micro_speech_quantized person_detect micro_kws_m_int8 okay_nabu_v2 rnnoise_int8
     trained_lstm_int8 resnet_int16 lstm_cell_int16 segmenter_int8""".split()
 OTHER_KINDS = """transformer_int8 transformer_qdq.onnx transformer_float yolo_int8 yolo_qdq.onnx
@@ -43,7 +54,7 @@ class Case:
 
     @property
     def core(self) -> str:
-        return "cortex-m4" if self.cpu == CHIP else self.cpu
+        return CHIPS.get(self.cpu, self.cpu)
 
     @property
     def is_available(self) -> bool:
@@ -58,6 +69,10 @@ class Case:
     @property
     def peer(self) -> dict[str, int] | None:
         return _peer().get((self.cpu, self.model))
+
+    @property
+    def record(self) -> int | None:
+        return None if self.options else RECORDS.get((self.cpu, self.model))
 
     def _files(self) -> list[Path]:
         suffix = ".onnx" if self.model in FLOAT_ONNX else Path(self.model).suffix or ".tflite"
@@ -87,23 +102,96 @@ KEYWORDS: dict[str, dict[str, Any]] = {
     "--slice 200000": {"slice": 200_000},
     "--updatable": {"updatable": True},
 }
-# Each group gets a geometric mean.
-GROUPS = {
-    f"MLPerf Tiny on {CHIP}": [Case(model, CHIP) for model in MLPERF_TINY],
-    f"Other real models on {CHIP}": [Case(model, CHIP) for model in BEYOND_MLPERF],
-    **{f"MLPerf Tiny on {cpu}": [Case(model, cpu) for model in MLPERF_TINY] for cpu in CORES},
-    "MLPerf Tiny for RAM": [Case(model, CHIP, LEAST_RAM) for model in MLPERF_TINY],
-    "Float on cortex-m4": [Case(model, "cortex-m4") for model in ("resnet_fp32", "ad01_fp32")],
-    **{f"Other shapes on {cpu}": [Case(model, cpu) for model in NETWORKS] for cpu in CORES[:2]},
-    "Other shapes for RAM": [Case(model, "cortex-m4", LEAST_RAM) for model in NETWORKS],
-}
-SINGLES = [
-    *(Case(model, CHIP) for model in NETWORKS),
-    *(Case(model, "cortex-m4") for model in OTHER_KINDS + QUANTIZERS),
-    *(Case("vww_int8", cpu, "--keep-dead-channels") for cpu in (CHIP, *CORES[1:])),
-    *(Case(model, CHIP, option) for option in PRODUCT_OPTIONS for model in MLPERF_TINY),
-    *(Case(model, "cortex-m4", compiler) for model in FLOAT_ONNX for compiler in ("", RIVAL)),
+
+
+@dataclass(frozen=True)
+class Table:
+    """Answers one question in docs/figures.md. Each group that has a title gets its means."""
+
+    question: str
+    remark: str
+    columns: tuple[str, ...]  # see tables.COLUMNS
+    groups: dict[str, list[Case]]
+
+
+def _on(cpus: Iterable[str], models: Iterable[str], options: str = "") -> dict[str, list[Case]]:
+    return {cpu: [Case(model, cpu, options) for model in models] for cpu in cpus}
+
+
+_SIZES = ("RAM", "Of the peer's RAM", "Flash", "Of the peer's flash")
+_PEER = "Times the peer's speed"
+_AGAINST_THE_PEER = ("Cycles", "For each multiply-add", _PEER, *_SIZES)
+_AGAINST_THE_DEFAULT = (
+    "Cycles",
+    "Of the default's cycles",
+    "RAM",
+    "Flash",
+    "Of the default's flash",
+)
+TABLES = [
+    Table(
+        "How does it compare with the records?",
+        "MLPerf Tiny's int8 models, with each chip's flash and caches. The records were measured.",
+        ("Cycles", "The record", "Times the record's speed", _PEER, *_SIZES),
+        _on(CHIPS, MLPERF_TINY),
+    ),
+    Table(
+        "How fast is each core?",
+        "The same models, from memory with no wait states.",
+        _AGAINST_THE_PEER,
+        _on(CORES[:-1], MLPERF_TINY),
+    ),
+    Table(
+        "How many instructions does RISC-V take?",
+        "Its pipelines vary too much to be modelled.",
+        ("Instructions", _PEER, *_SIZES),
+        _on(CORES[-1:], MLPERF_TINY),
+    ),
+    Table(
+        "Does the lead hold on other real models?",
+        "Convolutions, recurrent networks and int16.",
+        _AGAINST_THE_PEER,
+        _on((CHIP, "cortex-m55"), BEYOND_MLPERF),
+    ),
+    Table(
+        "Does it hold on other shapes?",
+        "Seeded networks, which no kernel was tuned to.",
+        _AGAINST_THE_PEER,
+        _on(("cortex-m4", "cortex-m55", CHIP), NETWORKS),
+    ),
+    Table(
+        "How little RAM can a model take?",
+        f"With `{LEAST_RAM}`.",
+        ("RAM", "Of the peer's RAM", "Cycles", "Of the default's cycles", _PEER),
+        _on([CHIP], MLPERF_TINY, LEAST_RAM) | _on(["cortex-m4"], NETWORKS, LEAST_RAM),
+    ),
+    Table(
+        "How fast are float models?",
+        f"The peer has only reference kernels for them. `{RIVAL}` is another compiler.",
+        _AGAINST_THE_PEER,
+        _on(["cortex-m4"], ("resnet_fp32", "ad01_fp32"))
+        | {"": [Case(model, "cortex-m4", how) for model in FLOAT_ONNX for how in ("", RIVAL)]},
+    ),
+    Table(
+        "What do other kinds of model take?",
+        "Transformers, detectors and spectra, and then one network as each quantizer writes it.",
+        ("Cycles", "For each multiply-add", "RAM", "Flash"),
+        {"": [Case(model, "cortex-m4") for model in OTHER_KINDS + QUANTIZERS]},
+    ),
+    Table(
+        "What do steps and replaceable parameters cost?",
+        "[The options](products.md).",
+        _AGAINST_THE_DEFAULT,
+        {"": [Case(model, CHIP, option) for option in PRODUCT_OPTIONS for model in MLPERF_TINY]},
+    ),
+    Table(
+        "How much comes from dead channels?",
+        "Two thirds of the filters in `vww_int8` are dead. The other models have next to none.",
+        ("Cycles", "Of the default's cycles", _PEER, "Flash"),
+        {"": [Case("vww_int8", cpu, "--keep-dead-channels") for cpu in (*CHIPS, *CORES[1:-1])]},
+    ),
 ]
+CASES = [case for table in TABLES for group in table.groups.values() for case in group]
 
 
 def is_quick(case: Case) -> bool:
@@ -117,5 +205,8 @@ def is_quick(case: Case) -> bool:
         "yolo_int8",
         "log_mel.onnx",
     )
-    has_chip_row = case.model in NETWORKS or case.model in MLPERF_TINY
-    return not is_twin and (case.cpu == CHIP or not has_chip_row or case.model == "kws_int8")
+    if case.model in MLPERF_TINY:
+        return case.cpu in (*CHIPS, "cortex-m55") or case.model == "kws_int8"
+    if case.model in BEYOND_MLPERF or case.model in NETWORKS:
+        return case.cpu == CHIP and not is_twin
+    return not is_twin

@@ -3,7 +3,7 @@
 import argparse
 import json
 import os
-import statistics
+import re
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -11,8 +11,9 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from cases import CHIP, GROUPS, HERE, KEYWORDS, RIVAL, SINGLES, Case, is_quick, models_folder
+from cases import CASES, CHIPS, HERE, KEYWORDS, RIVAL, Case, is_quick, models_folder
 from rival import rival_bundle
+from tables import Figures, headline, sections
 
 import tensorkiln as tk
 from tensorkiln import meter
@@ -20,7 +21,6 @@ from tensorkiln.errors import BuildError
 from tensorkiln.meter.rig import RIGS
 from tensorkiln.support.tools import locate, run_tool
 
-Figures = dict[str, int]
 COMMITTED = HERE / "figures.json"
 TOLERANCE, TOLERANCE_FOR_OTHER_COMPILERS = 0.01, 0.25
 
@@ -33,31 +33,30 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="only the cases of scripts/check")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--check", action="store_true", help="fail on a figure 1%% above the committed one")
-    mode("--update", action="store_true", help="rewrite the figures, their table and the chart")
+    mode("--update", action="store_true", help="rewrite the figures, their tables and the chart")
     mode("--yardstick", action="store_true", help="measure with the folder's own meter instead")
     options = parser.parse_args()
     if options.folder:
         os.environ["KILN_MODELS"] = options.folder
-    every = [*(case for group in GROUPS.values() for case in group), *SINGLES]
     cases = [
         case
-        for case in every
+        for case in CASES
         if case.is_available
         and (is_quick(case) or not options.quick)
         and options.cpu in (None, case.cpu)
         and (not options.models or case.model in options.models)
         and (case.options != RIVAL or (locate(RIVAL) and not (options.check or options.yardstick)))
     ]
-    if absent := sorted({case.model for case in every if not case.is_available}):
+    if absent := sorted({case.model for case in CASES if not case.is_available}):
         print(f"Skipping what is not in {models_folder()}: {', '.join(absent)}", file=sys.stderr)
     if not cases:
         parser.error("there is no such case to measure")
-    if options.update and cases != every:
+    if options.update and cases != CASES:
         parser.error("--update needs every model and the `benchmarks` extra")
     if options.check:
         sys.exit(check(cases))
     results = measure_all(cases, options.yardstick)
-    print(text := table(results))
+    print(text := sections(results))
     if options.update:
         update(results, text)
 
@@ -70,7 +69,7 @@ def measure_all(cases: list[Case], by_yardstick: bool = False) -> dict[Case, Fig
 def measure(by_yardstick: bool, case: Case) -> Figures:
     path = case.path()
     keywords = KEYWORDS.get(case.options, {})
-    hardware = {} if case.cpu == CHIP else {"flash_wait_states": 0}
+    hardware = {} if case.cpu in CHIPS else {"flash_wait_states": 0}
     bundle = tk.compile(path, case.core, hardware=hardware, **keywords)
     work = sum(layer["multiply_adds"] for layer in bundle.manifest["layers"])
     with tempfile.TemporaryDirectory() as scratch:
@@ -87,36 +86,6 @@ def measure(by_yardstick: bool, case: Case) -> Figures:
             if case.options == RIVAL:
                 np.testing.assert_allclose(result.outputs, ours.outputs, rtol=1e-3, atol=1e-3)
     return {"cycles": result.cycles, "ram": result.ram, "flash": result.flash, "work": work}
-
-
-def ratios(case: Case, ours: Figures) -> list[float]:
-    """Times the peer's speed, and the shares of its RAM and its flash."""
-    peer = case.peer
-    if not peer:
-        return []
-    return [peer["cycles"] / ours["cycles"], *(ours[key] / peer[key] for key in ("ram", "flash"))]
-
-
-def table(results: dict[Case, Figures]) -> str:
-    heads = "Model, Core, Cycles, For each multiply-add, RAM, Flash"
-    rows = [[*heads.split(", "), "Times the peer's speed", "Of its RAM", "Of its flash"]]
-    rows.append(["---", "---", *["--:"] * 7])
-    for title, group in [*GROUPS.items(), ("", SINGLES)]:
-        measured = [case for case in group if case in results]
-        for case in measured:
-            ours, name = results[case], f"`{case.model}` {case.options}".strip()
-            sizes = f"{ours['ram']:,}", f"{ours['flash']:,}"
-            cycles = (
-                f"{ours['cycles']:,}",
-                f"{ours['cycles'] / ours['work']:.2f}" if ours["work"] else "",
-            )
-            shares = [f"{ratio:.2f}" for ratio in ratios(case, ours)] or [""] * 3
-            rows.append([name, case.cpu, *cycles, *sizes, *shares])
-        if title and measured == group:
-            columns = zip(*(ratios(case, results[case]) for case in group), strict=True)
-            means = [f"**{statistics.geometric_mean(column):.2f}**" for column in columns]
-            rows.append([f"**{title}**", *[""] * 5, *means])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def compiler_version(cpu: str) -> str:
@@ -154,8 +123,15 @@ def update(results: dict[Case, Figures], text: str) -> None:
     figures = ",\n".join(rows)
     COMMITTED.write_text(f'{{"compilers": {compilers},\n"figures": {{\n{figures}\n}}}}\n')
     docs = HERE.parent / "docs"
-    head = "# Figures\n\nWritten by `benchmarks/speed.py --update`. [The method](performance.md)."
+    head = (
+        "# Figures\n\nWritten by `benchmarks/speed.py --update`. Our cycles and the peer's are "
+        "modelled, and nothing has run\non silicon. Sizes are in bytes. [The method](performance.md)."
+    )
     (docs / "figures.md").write_text(f"{head}\n\n{text}\n")
+    readme = HERE.parent / "README.md"
+    readme.write_text(
+        re.sub(r"^\| Chip \|.*?(?=\n\n)", headline(results), readme.read_text(), flags=re.M | re.S)
+    )
     draw({case: ours["cycles"] for case, ours in results.items()}, docs / "speed.svg")
 
 

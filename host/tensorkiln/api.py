@@ -3,9 +3,10 @@
 Stages are imported where they are needed, so that talking to a board starts at once.
 """
 
+import json
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -20,7 +21,7 @@ from tensorkiln.model_file import ModelFile, PathLike
 from tensorkiln.options import Options
 from tensorkiln.rpc.device import DEFAULT_TIMEOUT, Device
 from tensorkiln.rpc.ports import DEFAULT_BAUD
-from tensorkiln.support.cache import cached
+from tensorkiln.support.cache import cached, digest
 from tensorkiln.support.folders import freshen, write_folder
 from tensorkiln.support.keywords import checked, keyword_types, only, takes
 
@@ -165,6 +166,28 @@ def cached_bundle(model: PathLike, cpu: str, keywords: Mapping[str, Any]) -> Bun
 
     title = f"Compiling {options.name} for {cpu}"
     return Bundle.open(cached("bundles", options.cache_key(file), make, title))
+
+
+def estimated_cycles(
+    model: PathLike, boards: Sequence["Board"], keywords: Mapping[str, Any]
+) -> list[float]:
+    """For each board, roughly and with no C compiler, with the kernels that suit the first."""
+    file, machines = ModelFile.read(model), [b.core.machine_with(b.chip) for b in boards]
+    hardware = replace(machines[0].hardware, ram_bytes=None)
+    given = {name: keywords[name] for name in keywords.keys() - {"slice", "tuning"}}
+    options = Options.resolve(file, boards[0].core.name, **given | {"hardware": hardware})
+
+    def make(folder: Path) -> None:
+        from tensorkiln.compiler.pipeline import estimate_cycles
+
+        fixed = with_constants(file, options.constants)
+        (folder / "cycles.json").write_text(
+            json.dumps(estimate_cycles(fixed, options, machines[1:]))
+        )
+
+    key = digest(options.cache_key(file), [(board.cpu, board.chip) for board in boards])
+    folder = cached("estimates", key, make, f"Estimating {options.name} on {boards[0].core.name}")
+    return list(json.loads((folder / "cycles.json").read_text()))
 
 
 def fitted(

@@ -167,6 +167,14 @@ class Board(Table):
         return find_cpu(self.cpu or "generic")
 
     @property
+    def core_name(self) -> str:
+        """As its flags have it. A Cortex-M0, for one, runs the kernels of a Cortex-M0+."""
+        named = re.findall(
+            r"-mcpu=([\w-]+)", " ".join(self.bare_metal.flags if self.bare_metal else [])
+        )
+        return str(named[-1]) if named and self.core.name == "cortex-m0plus" else self.core.name
+
+    @property
     def chip(self) -> Hardware:
         flash = sum(memory.bytes for memory in (self.flash, self.parameters) if memory)
         sizes = {"ram_bytes": self.ram.bytes if self.ram else None, "flash_bytes": flash or None}

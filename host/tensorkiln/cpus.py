@@ -31,19 +31,13 @@ class Cpu:
 
     @property
     def unit(self) -> str:
-        """What the meter counts."""
-        return self.pipeline.unit
+        """What the meter counts. A core with no model of its own takes the nearest, and says so."""
+        is_stand_in = self.counts_cycles and self.pipeline.name != self.name
+        return self.pipeline.unit + f" of a {self.pipeline.name}" * is_stand_in
 
     @property
     def counts_cycles(self) -> bool:
         return self.pipeline is not cores.INSTRUCTION_COUNT
-
-    @property
-    def stand_in(self) -> str:
-        """A sentence for users, if the cycles are modelled with another core's pipeline."""
-        if self.pipeline.name in ("", self.name):
-            return ""
-        return f"There is no model of a {self.name}, so these are a {self.pipeline.name}'s cycles."
 
     def machine_with(self, hardware: Hardware) -> Machine:
         is_thumb1 = self.architecture in ("armv6-m", "armv8-m.base")

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+from itertools import product
 
 import pytest
 
@@ -12,9 +13,14 @@ from tensorkiln.meter import measure
 from tensorkiln.samples import seeded_inputs
 from tests.support import DIGITS, run, shared
 from tests.support.networks import NETWORKS
-from tests.support.optional import some
+from tests.support.optional import some, with_sweep
 
+CHIPS = {"stm32l4r5": "cortex-m4", "stm32u575": "cortex-m33", "stm32h7a3": "cortex-m7"}
 CORES = ("cortex-m0plus", "cortex-m3", "cortex-m4", "cortex-m55", "rv32imc")
+MLPERF_TINY = ("kws_int8", "resnet_int8", "vww_int8", "ad01_int8")
+OTHERS = """cases/applications/log_mel.tflite cases/quantizers/dynamic.onnx
+    models/converted/transformer_float.onnx models/converted/unet_float.tflite
+    models/public/trained_lstm_int8.tflite""".split()
 
 
 def by_yardstick(bundle, cpu, folder):
@@ -24,11 +30,12 @@ def by_yardstick(bundle, cpu, folder):
     return json.loads(run(*yardstick, bundle.path, cpu, folder / "inputs.bin"))
 
 
-def assert_agrees(model, cpu, folder):
-    bundle = tk.compile(model, cpu, hardware={"flash_wait_states": 0})
+def assert_agrees(model, cpu, folder, within=0.02):
+    hardware = {} if cpu in CHIPS else {"flash_wait_states": 0}
+    bundle = tk.compile(model, CHIPS.get(cpu, cpu), hardware=hardware)
     ours, theirs = measure(bundle), by_yardstick(bundle, cpu, folder)
     for figure in ("cycles", "ram", "flash"):
-        assert getattr(ours, figure) == pytest.approx(theirs[figure], rel=0.02), figure
+        assert getattr(ours, figure) == pytest.approx(theirs[figure], rel=within), figure
     assert len(ours.layers) == len(bundle.manifest["layers"])
     assert min(ours.layers) > 0
 
@@ -36,6 +43,22 @@ def assert_agrees(model, cpu, folder):
 @pytest.mark.parametrize("cpu", some(CORES, every=2))
 def test_an_integer_network(tmp_path, cpu):
     assert_agrees(NETWORKS["inverted_residuals"]().save(tmp_path / "m.tflite"), cpu, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model", "cpu"),
+    with_sweep(
+        [("kws_int8", cpu) for cpu in ("stm32u575", "stm32h7a3", "cortex-m55")],
+        product(MLPERF_TINY, [*CHIPS, *CORES]),
+    ),
+)
+def test_mlperf_tiny(tmp_path, model, cpu):
+    assert_agrees(shared(f"models/mlperf-tiny/{model}.tflite"), cpu, tmp_path)
+
+
+@pytest.mark.parametrize(("model", "cpu"), some(product(OTHERS, [*CHIPS, "cortex-m55"]), every=5))
+def test_other_models(tmp_path, model, cpu):
+    assert_agrees(shared(model), cpu, tmp_path, within=0.04)
 
 
 @pytest.mark.parametrize("model", ["converted/cnn_float.onnx", "converted/gru_float.tflite"])

@@ -2,8 +2,11 @@
 
 import pytest
 
-from tensorkiln.meter.cycles import _settings, obstacle, plugin_interface
+from tensorkiln.cpus import CPUS
+from tensorkiln.machine.disassembly import disassembled
+from tensorkiln.meter.plugin import obstacle, plugin_interface, plugin_option
 from tensorkiln.meter.rig import RIGS
+from tensorkiln.meter.tally import Tally
 from tests.support import run
 
 
@@ -25,13 +28,22 @@ def test_falling_through_the_end_of_a_page_is_no_jump(tmp_path, monkeypatch):
         """.syntax unified; .thumb
         .word 0x20001000, 0x3f9
         .org 0x3f8
-        nop; nop; nop; nop.w; nop; b 1f
+        nop; nop; nop; nop.w; nop; b 1f; nop
         1: movs r0, 0x18; ldr r1, =0x20026; bkpt 0xab"""
     )
     run("arm-none-eabi-gcc", "-mcpu=cortex-m4", "-nostdlib", "-Wl,-Ttext=0,-e0", "a.s")
-    opens = {0x3F8: 1, 0x3FA: -1, 0x3FC: -1, 0x3FE: -1, 0x402: -1, 0x404: -1, 0x406: 0}
-    (tmp_path / "prices").write_text("".join(f"{at:x} 1 {n} 0\n" for at, n in opens.items()))
+    lines = disassembled(run("arm-none-eabi-objdump", "-d", "a.out").decode())
+    code, core = {line.address: line.instruction for line in lines}, CPUS["cortex-m3"]
+    tally = Tally(core.pipeline, core.hardware, [], code.get, {0x3F8: 1, 0x408: 0})
     qemu = RIGS["cortex-m4"].qemu
-    quiet = ["-display", "none", "-nic", "none", "-semihosting"]
-    run(*qemu, *quiet, "-plugin", _settings(qemu[0], 100), "-kernel", "a.out")
-    assert (tmp_path / "bill").read_text().split() == ["106", "0", "0"], "only the entry is a jump"
+    options = [
+        "-display",
+        "none",
+        "-nic",
+        "none",
+        "-semihosting",
+        "-plugin",
+        plugin_option(qemu[0]),
+    ]
+    (bill,) = tally.run([*qemu, *options, "-kernel", "a.out"], tmp_path)
+    assert bill.tolist() == [[5 + 3, 0, 0]], "only the branch jumps"

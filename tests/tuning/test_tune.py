@@ -94,7 +94,7 @@ def test_a_wrong_kernel_is_thrown_out(model, tmp_path, monkeypatch):
         tasks = trials.find_tasks(*arguments)
         for task in tasks:
             layer = replace(task.step.layer, bias=task.step.layer.bias + 500)
-            space = catalog_for(arguments[1]).candidates(layer)
+            space = catalog_for(arguments[1]).every(layer)
             task.candidates |= {c.key: c for c in space if c.key != task.default}
         return tasks
 

@@ -15,7 +15,7 @@ _BARE_METAL_FLASH, _ZEPHYR_FLASH, _FLASH_A_FUNCTION = 6144, 24576, 1536
 def describe_model(model: str, cpu: str, keywords: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     bundle, boards = api.compile(model, cpu, **keywords), list(map(find_board, shipped_boards()))
     fits = {board.name: _fits(bundle, board) for board in boards}
-    least = bundle
+    least, is_roomy = bundle, dict(fits)
     if not all(fits.values()):
         least = api.cached_bundle(model, cpu, keywords | {"optimize": "ram"})
         fits = {board.name: fits[board.name] or _fits(least, board) for board in boards}
@@ -38,8 +38,42 @@ def describe_model(model: str, cpu: str, keywords: dict[str, Any]) -> tuple[str,
         f"It is too large for: {', '.join(name for name in fits if not fits[name]) or 'none'}",
         "That is an estimate; `kiln build` gives the exact sizes.",
     ]
+    real = [board for board in boards if fits[board.name] and board.clock_hz]
+    seconds = _latencies(model, [each for each in real if is_roomy[each.name]], keywords)
+    tight = [each for each in real if not is_roomy[each.name]]
+    seconds |= _latencies(model, tight, keywords | {"optimize": "ram"})
+    lines += _latency_table(real, seconds) if real else []
     totals = {"multiply_adds": multiply_adds, "parameter_bytes": bundle.parameter_bytes}
-    return "\n".join(lines), {**manifest, **totals, "fits": fits}
+    return "\n".join(lines), {**manifest, **totals, "fits": fits, "seconds": seconds}
+
+
+def _latencies(model: str, boards: list[Board], keywords: dict[str, Any]) -> dict[str, float]:
+    """Choosing kernels takes time, so a family shares those of its board with the slowest flash."""
+    seconds = {}
+    for family in dict.fromkeys(board.core.family for board in boards):
+        alike = [board for board in boards if board.core.family == family]
+        alike.sort(key=lambda board: -board.chip.flash_wait_states / board.chip.cache_line_bytes)
+        for board, cycles in zip(alike, api.estimated_cycles(model, alike, keywords), strict=True):
+            seconds[board.name] = cycles / (board.clock_hz or 1)
+    return seconds
+
+
+def _latency_table(boards: list[Board], seconds: dict[str, float]) -> list[str]:
+    row = "{:>10} ms  {}, a {} at {:g} MHz".format
+    return [
+        "",
+        "One inference takes roughly:",
+        *(
+            row(_rounded(1000 * seconds[b.name]), b.name, b.core_name, (b.clock_hz or 0) / 1e6)
+            for b in sorted(boards, key=lambda board: seconds[board.name])
+        ),
+        "Those are estimates too; `kiln profile --board BOARD --emulate` models the cycles.",
+    ]
+
+
+def _rounded(value: float) -> str:
+    """To two digits."""
+    return f"{float(f'{value:.2g}'):,.6f}".rstrip("0").rstrip(".")
 
 
 def _table(bundle: Bundle, multiply_adds: int) -> list[str]:

@@ -18,11 +18,13 @@ from tensorkiln.compiler.ir.window_layers import Windowed
 from tensorkiln.compiler.kernels import catalog_for, select_kernels
 from tensorkiln.compiler.kernels.catalog import Catalog
 from tensorkiln.compiler.kernels.effort import Effort
-from tensorkiln.compiler.kernels.program import Candidate, buffers_read
+from tensorkiln.compiler.kernels.estimates import Estimate
+from tensorkiln.compiler.kernels.program import Candidate, buffers_read, each_step
 from tensorkiln.compiler.kernels.short_calls import ShortCalls
 from tensorkiln.compiler.memory import Plan, plan_memory
 from tensorkiln.compiler.passes import optimize
 from tensorkiln.errors import ArenaError, SliceError
+from tensorkiln.machine import Machine
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
 from tensorkiln.support.folders import Files
@@ -36,6 +38,16 @@ _PAUSES_A_GRAIN = 6
 
 def plan_model(model: ModelFile, options: Options) -> Plan:
     return _plan(optimize(import_model(model, options), options), catalog_for(options), options)
+
+
+def estimate_cycles(model: ModelFile, options: Options, others: Sequence[Machine]) -> list[float]:
+    """For one run on the options' own machine, and with the same kernels on each of the others."""
+    steps = list(each_step(plan_model(model, options).program.units))
+    own = sum(times * step.candidate.cycles for step, times in steps)
+    return [own] + [
+        sum(times * Estimate(step.kernel, machine).whole.cycles for step, times in steps)
+        for machine in others
+    ]
 
 
 def compile_model(model: ModelFile, options: Options, stopwatch: Stopwatch) -> Files:

@@ -103,7 +103,7 @@ class Profile:
         if self.times.source == "modelled":
             if seconds:
                 text += f" That is {seconds * 1000:.2f} ms at {self.cycles / seconds / 1e6:g} MHz."
-            return f"{text} {self._waiting()}"
+            return f"{text} {self._waiting()} {self.times.note}".rstrip()
         if seconds:
             return f"{text} That is {seconds * 1000:.3f} ms."
         if not find_cpu(cpu := self.manifest["cpu"]).counts_cycles:

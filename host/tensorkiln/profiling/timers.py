@@ -40,6 +40,7 @@ class Times:
     code_waits: list[int] = field(default_factory=list)
     data_waits: list[int] = field(default_factory=list)
     model_flash: int | None = None  # code and constants, as the meter linked them
+    note: str = ""  # on how the cycles were modelled
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,10 @@ class Stopwatch:
             found = meter.measure(bundle, board.cpu, inputs, self._rig, hardware)
         outputs = [array[0] for array in found.outputs]
         times = Times("modelled", found.unit, found.layers, found.cycles, board.clock_hz, outputs)
-        if found.unit == "instructions":
+        if (modelled := board.core.pipeline.name) not in ("", board.core_name):
+            note = f"There is no model of a {board.core_name}, so a {modelled} stands in for it."
+            times = replace(times, note=note)
+        if not board.core.counts_cycles:
             times = replace(times, source="instructions", unit=_INSTRUCTIONS, hz=None)
         elif hardware.flash_wait_states:
             times = replace(times, code_waits=found.code_waits, data_waits=found.data_waits)

@@ -17,7 +17,7 @@ from tensorkiln.errors import OutputError
 from tensorkiln.support import resources
 from tensorkiln.support.progress import working
 
-_KINDS = ("bundles", "libraries", "meter", "projects", "surveys")
+_KINDS = ("estimates", "bundles", "libraries", "meter", "projects", "surveys")
 
 
 def digest(*parts: object) -> str:

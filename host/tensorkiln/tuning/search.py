@@ -115,9 +115,12 @@ class Search:
     def _time_whole(self, project: Subject) -> int:
         sample = [array[0] for array in seeded_inputs(project.bundle.inputs, 1)]
         times = self._stopwatch.time(project, sample)
-        is_modelled, was_modelled = ("modelled" in u for u in (times.unit, self._records.unit))
-        if self._records.tasks and is_modelled != was_modelled:
-            raise InputError(f"{self._path} holds {self._records.unit}; choose another file")
+        if self._records.tasks and _measure_of(times.unit) != _measure_of(self._records.unit):
+            raise InputError(
+                f"{self._path} holds {self._records.unit}, which cannot be compared with "
+                f"{times.unit}; choose another file, and give this one to --tuning to start from "
+                "its schedules"
+            )
         self._records.unit = times.unit
         return times.total
 
@@ -177,6 +180,11 @@ class Search:
         record.trials[schedule] = result
         if isinstance(result, int) and result < best_cycles(record):
             record.best = schedule
+
+
+def _measure_of(unit: str) -> str:
+    """Without where it was measured, as in "cycles, measured on hardware"."""
+    return unit.partition(",")[0]
 
 
 def _resumed(path: Path, project: Subject) -> Records:
