@@ -26,7 +26,7 @@ Bill = Array  # for each account from 1 on: its work, its wait for code, and its
 _PASSAGE, _ANSWER = struct.Struct("=3I2H10I"), struct.Struct("=3I")
 _QUESTION = struct.pack("=I", 0)
 _ENDS_BLOCK, _JUMPS, _IS_MISPREDICTED = 1, 2, 4
-_MISALIGNMENT, _BANK, _IS_CACHED, _CODE_MISS, _FOLLOWS_MISS = 3, 4, 8, 16, 32
+_MISALIGNMENT, _BANK, _IS_CACHED, _CODE_MISS, _FOLLOWS_MISS, _DATA_MISS = 3, 4, 8, 16, 32, 64
 
 
 class Tally:
@@ -93,7 +93,8 @@ class Tally:
         words = [line, chip.cache_bytes // line, chip.cache_ways or 0]
         words += [(chip.data_cache_bytes or 0) // line, chip.data_cache_ways or 0]
         words += [chip.data_cache_bytes is None]
-        words += [_MISALIGNMENT * pipeline.minds_alignment | _BANK * pipeline.has_banks]
+        minded = _MISALIGNMENT * pipeline.minds_alignment | _BANK * pipeline.has_banks
+        words += [minded | _DATA_MISS * prefetches_code(chip)]
         words += [pipeline.predicts_branches, len(self._regions), len(self._marks)]
         words += [1 + self._accounts]
         for each in self._regions:
@@ -138,7 +139,8 @@ class Tally:
                 bank=(access & _BANK) // _BANK,
             )
             cycles, state = self._pipeline.step(state, this, facts)
-            work, on_line, address = work + cycles, (on_line or 0) + cycles, following
+            stall = self._hardware.flash_wait_states if access & _DATA_MISS else 0
+            work, on_line, address = work + cycles, (on_line or 0) + cycles + stall, following
         waits += sum(map(fetch, list(misses)))
         is_running_on = (
             on_line is not None and not ending & _JUMPS and prefetches_code(self._hardware)
