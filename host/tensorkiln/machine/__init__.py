@@ -12,8 +12,9 @@ from typing import Self
 
 from tensorkiln.hardware import Hardware
 from tensorkiln.machine.cost import Cost
-from tensorkiln.machine.listings import Loop, listing_cost
-from tensorkiln.machine.pipeline import Pipeline
+from tensorkiln.machine.instructions import Instruction
+from tensorkiln.machine.listings import Argument, Line, Listing, Walk, timing
+from tensorkiln.machine.pipeline import Facts, Pipeline
 from tensorkiln.machine.prices import prices
 
 __all__ = ["Cost", "Machine"]
@@ -39,6 +40,11 @@ class Machine:
         """Those in which compiled code computes."""
         return min(self.hardware.registers, 8 if self.instruction_set == "thumb1" else 32)
 
-    def cost(self, listing: Sequence[str | Loop], flash: Collection[str] = ()) -> Cost:
-        """Of a routine in assembly, where the registers `flash` point to constants."""
-        return listing_cost(listing, self.pipeline, self.hardware, flash)
+    def cost(self, listing: Listing, arguments: Sequence[Argument]) -> Cost:
+        """Of a routine in assembly."""
+        return Walk(self.pipeline, self.hardware, arguments).cost(listing)
+
+    def timing(self, line: Line, flash: Collection[int]) -> tuple[Instruction, Facts]:
+        """What the pipeline takes for a line, if these arguments point to flash."""
+        has_flash = bool(self.hardware.flash_wait_states)
+        return timing(line.text, has_flash and line.argument in flash, has_flash)[:2]

@@ -2,79 +2,98 @@
 
 import functools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensorkiln.hardware import Hardware
 from tensorkiln.machine.cost import Cost
 from tensorkiln.machine.encodings import thumb_size
-from tensorkiln.machine.instructions import Instruction, Kind, Use, parse
+from tensorkiln.machine.instructions import Instruction, Kind, parse
 from tensorkiln.machine.pipeline import Facts, Pipeline
+
+
+class Argument(NamedTuple):
+    """What an estimate knows of one that a call is given."""
+
+    value: float  # on average
+    points_to_flash: bool
+
+
+class Line(NamedTuple):
+    text: str  # an instruction, a label or a directive
+    argument: int | None = None  # the one through which it loads or stores
+
+    @property
+    def size(self) -> int:
+        return thumb_size(self.text)
 
 
 @dataclass(frozen=True)
 class Loop:
-    turns: float
-    body: Sequence["str | Loop"]  # its last instruction branches back
+    turns: int | Callable[[Sequence[Argument]], float]
+    body: "Listing"  # its last instruction branches back
 
 
-def listing_cost(
-    listing: Sequence[str | Loop], pipeline: Pipeline, hardware: Hardware, flash: Collection[str]
-) -> Cost:
-    """`flash` are the registers that point to constants there."""
-    return _Walk(pipeline, hardware, frozenset(flash)).cost(listing)
+Listing = list[Line | Loop]
 
 
-class _Walk:
-    def __init__(self, pipeline: Pipeline, hardware: Hardware, flash: frozenset[str]) -> None:
-        self._pipeline, self._hardware = pipeline, hardware
-        self._flash = flash if hardware.flash_wait_states else frozenset()
+class Walk:
+    """Runs a listing through the pipeline, with one turn of each loop."""
+
+    def __init__(
+        self, pipeline: Pipeline, hardware: Hardware, arguments: Sequence[Argument]
+    ) -> None:
+        self._pipeline, self._hardware, self._arguments = pipeline, hardware, arguments
+        self._has_flash = bool(hardware.flash_wait_states)
+        self._flash = {i for i, each in enumerate(arguments) if each.points_to_flash}
         self._state = self._address = 0
 
-    def cost(self, listing: Sequence[str | Loop], last: str = "taken") -> Cost:
-        """`last` says how the last instruction ends: "taken", or "exit" from a loop."""
-        loops, work, nbytes, reads = Cost(), 0, 0, 0
-        step, has_flash = self._pipeline.step, bool(self._hardware.flash_wait_states)
-        for index, line in enumerate(listing, 1):
-            if isinstance(line, Loop):
+    def cost(self, listing: Listing) -> Cost:
+        """The last instruction jumps, to the top of a loop or back to the caller."""
+        loops, work, reads, inner = Cost(), 0, 0, 0
+        last = next(each for each in reversed(listing) if isinstance(each, Line) and each.size)
+        for line in listing:
+            if type(line) is Loop:
                 loops += self._loop(line)
-                continue
-            ending = last if index == len(listing) else ""
-            this, facts, read = _line(line, self._flash, has_flash, self._address % 4, ending)
-            cycles, self._state = step(self._state, this, facts)
-            work, nbytes, reads = work + cycles, nbytes + this.size, reads + read
-            self._address += this.size
-        return loops + Cost(work, 0, nbytes, work, reads)
+            elif isinstance(line, Line) and line.size:
+                reads_flash = self._has_flash and line.argument in self._flash
+                this, facts, read = timing(
+                    line.text, reads_flash, self._has_flash, self._address % 4 == 2, line is last
+                )
+                cycles, self._state = self._pipeline.step(self._state, this, facts)
+                work, reads, inner = work + cycles, reads + read, inner + this.size
+                self._address += this.size
+        return loops + Cost(work, 0, inner, work, reads)
 
     def _loop(self, loop: Loop) -> Cost:
-        """The turns before the last are priced as the first is."""
-        start = self._address
-        if loop.turns <= 1:
-            return self.cost(loop.body, "exit").shortened(loop.turns)
+        turns = loop.turns(self._arguments) if callable(loop.turns) else loop.turns
         turn = self.cost(loop.body)
-        branch, state = loop.body[-1], self._state
-        assert isinstance(branch, str)
-        ends = [_line(branch, self._flash, False, start % 4, how)[:2] for how in ("exit", "taken")]
-        leaving, staying = (self._pipeline.step(state, *each)[0] for each in ends)
-        return turn.repeated(loop.turns, self._hardware) + Cost(leaving - staying)
+        branch = next(each for each in reversed(loop.body) if isinstance(each, Line) and each.size)
+        this, staying, _ = timing(branch.text, False, False, False, True)
+        leaving = Facts(is_mispredicted=True)
+        ends = [self._pipeline.step(self._state, this, facts)[0] for facts in (leaving, staying)]
+        return turn.repeated(turns, self._hardware) + Cost(ends[0] - ends[1])
 
 
 @functools.lru_cache(2**17)
-def _line(
-    text: str, flash: frozenset[str], has_flash: bool, alignment: int, ending: str
+def timing(
+    text: str,
+    reads_flash: bool,
+    has_flash: bool,
+    is_misaligned: bool = False,
+    is_taken: bool = False,
 ) -> tuple[Instruction, Facts, int]:
     """With the bytes that it reads from flash. Each pointer is taken to be aligned."""
     this = parse(text, thumb_size(text))
     found = re.search(r"#(-?\d+)\]", text) if this.words else None
-    offset, is_scalar = int(found[1]) if found else 0, this.kind in (Kind.LOAD, Kind.STORE)
-    reads_flash = bool(flash.intersection(this.used_as(Use.ADDRESS)[:1]))
+    offset = int(found[1]) if found else 0
     facts = Facts(
-        is_taken=ending == "taken",
-        is_mispredicted=ending == "exit",
-        straddles=this.size == 4 and alignment == 2,
+        is_taken=is_taken,
+        straddles=this.size == 4 and is_misaligned,
         runs_from_flash=has_flash,
         reads_flash=reads_flash,
-        misalignment=offset % 4 if is_scalar and this.name in ("ldr", "str") else 0,
+        misalignment=offset % 4 if this.name in ("ldr", "str") else 0,
         bank=offset // 4 % 2,
     )
     return this, facts, _bytes_moved(this, text) if reads_flash else 0
@@ -83,4 +102,4 @@ def _line(
 def _bytes_moved(this: Instruction, text: str) -> int:
     size = {"b": 1, "h": 2}.get(this.name[-1], 4)
     lane = re.match(r"\w+\.\D?(\d+)", text) if this.kind is Kind.VECTOR_LOAD else None
-    return size * (128 // int(lane[1]) if lane else this.words)
+    return size * (128 // int(lane[1]) if lane else max(this.words, 1))

@@ -71,7 +71,9 @@ class Pipeline:
     width: ClassVar[int] = 1  # instructions that can issue in one cycle
     predicts_branches: ClassVar[bool] = False
     has_banks: ClassVar[bool] = False
-    minds_alignment: ClassVar[bool] = False
+    minds_alignment: ClassVar[bool] = False  # of data
+    minds_straddling: ClassVar[bool] = False  # of code
+    gains_from_order: ClassVar[bool] = False  # beyond having its loads together
 
     def __init__(self) -> None:
         self._states: list[tuple[frozenset[tuple[Hashable, int]], Hashable]] = [(frozenset(), None)]
@@ -81,6 +83,10 @@ class Pipeline:
     def issue(self, board: Scoreboard, this: Instruction, facts: Facts) -> int:
         """Returns the cycles that the instruction adds: 0 if it pairs, and more if it stalls."""
         raise NotImplementedError
+
+    def can_be_second(self, this: Instruction) -> bool:
+        """Of a pair. A scheduler must give the others the first slot."""
+        return True
 
     def step(self, state: int, this: Instruction, facts: Facts) -> tuple[int, int]:
         """The cycles that the instruction adds, and the state after it."""

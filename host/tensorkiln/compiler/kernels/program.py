@@ -1,15 +1,17 @@
 """A model as a list of kernel calls over buffers that have no addresses yet."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cache, cached_property
+from typing import Any
 
 from tensorkiln.compiler.ir.graph import Origins
 from tensorkiln.compiler.ir.layers import Layer
 from tensorkiln.machine import Cost, Machine
+from tensorkiln.machine.listings import Argument as Argument
 from tensorkiln.support.cache import digest
 from tensorkiln.tensors import Array, TensorSpec
 
@@ -55,13 +57,6 @@ def in_arena(operands: Sequence[Operand]) -> list[Part]:
     return [Part.of(operand) for operand in operands if not isinstance(operand, Parameter)]
 
 
-class Argument(NamedTuple):
-    """What an estimate knows of one that a helper gets."""
-
-    value: float  # on average
-    points_to_flash: bool
-
-
 HelperCost = Callable[[Machine, Sequence[Argument]], Cost]
 
 
@@ -95,6 +90,23 @@ class Helper:
     def key(self) -> str:
         """What TIR calls it. Generated helpers may share a name."""
         return f"{self.name}.{digest(self.source)}"
+
+
+class LazyHelper(Helper):
+    """One whose source takes long to write, and is not needed to estimate its cost."""
+
+    _numbers = itertools.count()
+
+    def __init__(
+        self, name: str, define: Callable[[], tuple[str, tuple[Helper, ...]]], cost: HelperCost
+    ) -> None:
+        key = f"{name}.{next(self._numbers)}"
+        vars(self).update(name=name, cost=cost, key=key, _define=cache(define))
+
+    def __getattribute__(self, field: str) -> Any:
+        if field in ("source", "needs"):
+            return self._define()[field == "needs"]
+        return super().__getattribute__(field)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from tensorkiln.compiler.kernels.program import Candidate, Kernel
 from tensorkiln.compiler.kernels.windows import image_tensors, is_inside, origin, pixel_offset
 from tensorkiln.machine import Machine
 
+ROW_PARAMETERS = ("const int8_t *windows", "const uint32_t *weights", "int8_t *output")
 MAX_TAPS = 128  # they are unrolled
 
 

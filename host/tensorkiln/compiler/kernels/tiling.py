@@ -12,6 +12,7 @@ from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.estimates import sketch
 from tensorkiln.compiler.kernels.patches import Patches
 from tensorkiln.compiler.kernels.program import Kernel
+from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
 
@@ -22,9 +23,10 @@ class Tile(ABC):
     method: str  # the same for people
     shares: tuple[float, ...] = (1, 0.5, 0.25, 2)  # of the usual unrolling, which may be tried
 
-    def __init__(self, patches: Patches, block: int, unroll: int) -> None:
+    def __init__(self, patches: Patches, block: int, unroll: int, machine: Machine) -> None:
         """`unroll` bounds the instructions in the innermost loop."""
         self.patches, self.pixels, self.block, self.unroll = patches, patches.pixels, block, unroll
+        self.machine = machine
 
     @property
     def layer(self) -> Any:

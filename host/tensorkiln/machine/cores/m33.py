@@ -30,7 +30,7 @@ class _History(NamedTuple):
 
 class CortexM33(Pipeline):
     name = "cortex-m33"
-    minds_alignment = True
+    minds_alignment = gains_from_order = True
 
     def issue(self, board: Scoreboard, this: Instruction, facts: Facts) -> int:
         before = board.history or _History()

@@ -24,9 +24,8 @@ class _History(NamedTuple):
 
 class CortexM4(Pipeline):
     name = "cortex-m4"
-    minds_alignment = True
+    minds_alignment = minds_straddling = True
     _slow_multiplies: ClassVar[Mapping[str, int]] = {}
-    _minds_straddling: ClassVar[bool] = True
 
     def issue(self, board: Scoreboard, this: Instruction, facts: Facts) -> int:
         before = board.history or _History()
@@ -43,7 +42,7 @@ class CortexM4(Pipeline):
         if facts.straddles and before.straddlers is not None:
             straddlers = before.straddlers + 1
         is_late = (
-            self._minds_straddling and facts.straddles and (before.has_jumped or straddlers == 3)
+            self.minds_straddling and facts.straddles and (before.has_jumped or straddlers == 3)
         )
         if timing.cycles > 1 or is_late:
             straddlers = 0 if timing.cycles > 1 else None
@@ -62,7 +61,7 @@ class CortexM3(CortexM4):
         "smlal": 5,
         "umlal": 5,
     }
-    _minds_straddling = False  # only the Cortex-M4 has been measured for it
+    minds_straddling = False  # only the Cortex-M4 has been measured for it
 
 
 def _transfer_cycles(this: Instruction, facts: Facts, before: _History) -> int:

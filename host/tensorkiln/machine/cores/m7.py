@@ -45,11 +45,14 @@ _TIMINGS = {
 class CortexM7(Pipeline):
     name = "cortex-m7"
     width = 2
-    predicts_branches = has_banks = minds_alignment = True
+    predicts_branches = has_banks = minds_alignment = gains_from_order = True
+
+    def can_be_second(self, this: Instruction) -> bool:
+        return this.kind not in _ALONE + _FIRST_ONLY
 
     def issue(self, board: Scoreboard, this: Instruction, facts: Facts) -> int:
         timing = _timing(this, facts)
-        may_pair = bool(board.history) and this.kind not in _ALONE + _FIRST_ONLY
+        may_pair = bool(board.history) and self.can_be_second(this)
         # A multiply-add keeps the FPU's second slot from all else for a while.
         if this.uses_fpu and board.busy.get(_ADDER, -1) >= 0:
             may_pair = False

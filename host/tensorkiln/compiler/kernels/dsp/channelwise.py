@@ -11,19 +11,20 @@ from functools import cached_property
 import numpy as np
 
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.dsp.requantize import OneShift, Requantizer, requantizer_for
 from tensorkiln.compiler.kernels.estimates import along_each_axis
 from tensorkiln.compiler.kernels.movers import BlockMover
 from tensorkiln.compiler.kernels.packing import pack_halves
 from tensorkiln.compiler.kernels.program import Candidate, Helper, schedule_key
-from tensorkiln.compiler.kernels.rows import Lines, Row, by_rows
+from tensorkiln.compiler.kernels.routines import Address, Cursor, Register, Routine
+from tensorkiln.compiler.kernels.routines.instruction_sets.thumb import DSP
+from tensorkiln.compiler.kernels.rows import ROW_PARAMETERS, Lines, Row, by_rows
 from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
-_INPUT, _OUTPUT, *_FREE = Thumb2.REGISTERS
-_REACH = range(-255, Thumb2.MAX_OFFSET + 1)
+_REACH = range(-255, DSP.reach.stop)
+_FREE = len(DSP.classes["r"]) - 2  # registers, beside the two pointers
 _MOST_TAPS, _MOST_PIXELS = 64, 7
 
 Operand = tuple[int, ...]  # the offset of a byte, or those of two that share a register
@@ -44,7 +45,7 @@ def channelwise(layer: Conv, machine: Machine) -> Iterator[Candidate]:
         return by_rows(
             layer,
             lines,
-            _Routine(layer, lines.row, pixels, requantizer).emit,
+            _Routine(layer, lines.row, pixels, requantizer, machine).emit,
             schedule_key("smlad-channel", pixels=pixels, rows=band),
             f"SMLAD, {pixels} pixel(s) of a channel, {band} row(s) at a time",
             machine,
@@ -59,8 +60,10 @@ class _Routine:
     Taps of two rows of the window go into one SMLAD, and those of an odd row into SMLABB.
     """
 
-    def __init__(self, layer: Conv, row: Row, pixels: int, requantizer: Requantizer) -> None:
-        self._layer, self._row, self._pixels = layer, row, pixels
+    def __init__(
+        self, layer: Conv, row: Row, pixels: int, requantizer: Requantizer, machine: Machine
+    ) -> None:
+        self._layer, self._row, self._pixels, self._machine = layer, row, pixels, machine
         self._requantizer, self._is_gained = requantizer, isinstance(requantizer, OneShift)
         is_signal = row.pixels == 1
         self._rows, self._length = (1, row.band) if is_signal else (row.band, row.pixels)
@@ -82,7 +85,7 @@ class _Routine:
     def emit(self, k: KernelBuilder, row: Row, windows: Place, output: Place) -> None:
         weights = Place(k.constant("weights", self._stream()))
         span = self._layer.span(row.band * row.pixels)
-        k.call(self._routine(), windows.pointer(), output.pointer(span), weights.pointer())
+        k.call(self._routine(), windows.pointer(), weights.pointer(), output.pointer(span))
 
     @cached_property
     def _word_count(self) -> int:
@@ -105,101 +108,60 @@ class _Routine:
         return np.stack(words, axis=1).astype(np.uint32)
 
     def _routine(self) -> Helper:
-        asm, layer, row, words = Thumb2(), self._layer, self._row, self._word_count
-        tiles, rest = divmod(self._length, self._pixels)
+        r, layer, row = Routine(DSP, self._machine, ROW_PARAMETERS), self._layer, self._row
+        (windows, stream, output), words = r.arguments, r.array(self._word_count)
+        (tiles, rest), size = divmod(self._length, self._pixels), self._pixels * layer.output_step
         row_size = self._length * layer.output_step
-        # Above the channel's words: where a row's tiles end, the band and the weights.
-        row_end, band_end, stream, stream_end = (f"[sp, #{4 * (words + i)}]" for i in range(4))
-        asm.reserve(4 * (words + 4))
-        asm.add("r3", 4 * words * layer.filters, "r2")
-        asm(f"str r3, {stream_end}")
-        channel = asm.label(layer.filters)
-        for start in range(0, words, len(_FREE) - 2):
-            registers = _FREE[2:][: words - start]
-            asm(f"ldm r2!, {{{', '.join(registers)}}}")
-            for index, register in enumerate(registers, start):
-                asm(f"str {register}, [sp, #{4 * index}]")
-        asm(f"str r2, {stream}")
+        with r.repeat(layer.filters, pointer=stream, stride=4 * self._word_count):
+            for start in range(0, self._word_count, _FREE - 2):
+                count = min(self._word_count - start, _FREE - 2)
+                loaded = r("ldm", Address(stream, 4 * count, "after"), to=r.group("r", count))
+                for index, word in enumerate(loaded, start):
+                    r("str", word, _word(words, index))
+            with r.repeat(self._rows, pointer=output, stride=row_size):
+                whole = tiles if tiles > 1 or rest else 0  # the last also moves to the next row
+                if whole:
+                    with r.repeat(whole, pointer=output, stride=size):
+                        self._emit_tile(r, words, self._pixels, self._pixels * self._step)
+                done = whole * self._pixels
+                self._emit_tile(r, words, self._length - done, row.band_step - done * self._step)
+            r.advance(windows, 1 - self._rows * row.band_step)
+            r.advance(output, 1 - self._rows * row_size)
+        purpose = f"{row.band} row(s) of {row.pixels} window(s), on {layer.filters} channels."
+        return r.finish("band", purpose)
 
-        def mark(slot: str, turns: int, step: int) -> str:
-            asm.add("r2", turns * step, _OUTPUT)
-            asm(f"str r2, {slot}")
-            return asm.label(turns)
-
-        def repeat_until(slot: str, label: str) -> None:
-            asm(f"ldr r2, {slot}")
-            asm(f"cmp r2, {_OUTPUT}")
-            asm(f"bne {label}")
-
-        line = mark(band_end, self._rows, row_size) if self._rows > 1 else ""
-        tile = mark(row_end, tiles, self._pixels * layer.output_step) if tiles > 1 else ""
-        done = 0  # pixels by which the pointers have moved along the row
-        if tile:
-            self._emit_tile(asm, self._pixels, self._pixels * self._step, self._pixels)
-            repeat_until(row_end, tile)
-            done = tiles * self._pixels
-        elif rest:
-            self._emit_tile(asm, self._pixels, self._pixels * self._step, self._pixels)
-            done = self._pixels
-        last = self._length - done
-        self._emit_tile(asm, last, row.band_step - done * self._step, last)
-        if line:
-            repeat_until(band_end, line)
-        asm(f"ldr r2, {stream}")
-        asm(f"ldr r3, {stream_end}")
-        asm.add(_INPUT, 1 - self._rows * row.band_step)
-        asm.add(_OUTPUT, 1 - self._rows * row_size)
-        asm("cmp r2, r3")
-        asm(f"bne {channel}")
-        return asm.routine(
-            "band",
-            f"{row.band} row(s) of {row.pixels} window(s), on {layer.filters} channels.",
-            ["const int8_t *windows", "int8_t *output", "const uint32_t *weights"],
-        )
-
-    def _emit_tile(self, asm: Thumb2, pixels: int, advance: int = 0, written: int = 0) -> None:
-        """Afterwards the input has moved on by `advance`, and the output by `written` pixels."""
-        spare, sums = _FREE[: len(_FREE) - pixels], _FREE[len(_FREE) - pixels :]
-        inputs, outputs = Cursor(asm, _INPUT, _REACH), Cursor(asm, _OUTPUT, _REACH)
+    def _emit_tile(self, r: Routine, words: Address, pixels: int, advance: int) -> None:
+        """Afterwards the input has moved on by `advance`, and the output past the tile."""
+        inputs, outputs = (Cursor(r, each, _REACH) for each in r.arguments[0::2])
         if pixels:
-            self._emit_sums(asm, sums, spare, inputs)
+            sums = self._emit_sums(r, words, pixels, inputs)
             first = self._word_count - self._requantizer.constants.shape[1]
-            for register, word in zip(spare, range(first, self._word_count), strict=False):
-                asm(f"ldr {register}, [sp, #{4 * word}]")
-        for pixel, total in enumerate(sums):
-            place = outputs.at(pixel * self._layer.output_step)
-            self._requantizer.store(asm, total, spare, place, self._is_gained)
+            constants = [r("ldr", _word(words, index)) for index in range(first, self._word_count)]
+            for pixel, total in enumerate(sums):
+                place = outputs.at(pixel * self._layer.output_step)
+                self._requantizer.store(r, total, constants, place, self._is_gained)
         inputs.move(advance)
-        outputs.move(written * self._layer.output_step)
+        outputs.move(pixels * self._layer.output_step)
 
-    def _emit_sums(self, asm: Thumb2, sums: list[str], spare: list[str], inputs: Cursor) -> None:
-        kinds = [self._kinds.index(tuple(each)) for each in self._is_read[: len(sums)].tolist()]
-        # A bias waits in the last sum that starts from it.
-        holders = dict(zip(kinds, sums, strict=True))
-        for kind, total in holders.items():
-            asm(f"ldr {total}, [sp, #{4 * kind}]")
-        starts = {total: holders[kind] for kind, total in zip(kinds, sums, strict=True)}
-        word = len(self._kinds)
-        for group in self._groups(len(spare) - 2):
-            weights, temporaries = spare[: len(group)], spare[len(group) :]
-            for register in weights:
-                asm(f"ldr {register}, [sp, #{4 * word}]")
-                word += 1
-            uses = self._uses(group, weights, sums)
+    def _emit_sums(self, r: Routine, words: Address, pixels: int, inputs: Cursor) -> list[Register]:
+        kinds = [self._kinds.index(tuple(each)) for each in self._is_read[:pixels].tolist()]
+        biases = {kind: r("ldr", _word(words, kind)) for kind in dict.fromkeys(kinds)}
+        starts, sums = [biases[kind] for kind in kinds], [r.register() for _ in kinds]
+        indices = itertools.count(len(self._kinds))
+        for group in self._groups(_FREE - pixels - 2):
+            weights = [r("ldr", _word(words, next(indices))) for _ in group]
+            uses = self._uses(group, weights, pixels)
             operands = sorted(uses)
-            size = len(temporaries) // len(operands[0]) if operands else 1
+            # As many are loaded together as there are registers for.
+            size = (_FREE - pixels - len(group)) // len(operands[0]) if operands else 1
             for start in range(0, len(operands), size):
-                batch, free = operands[start : start + size], iter(temporaries)
-                held = [[next(free) for _ in operand] for operand in batch]
-                for offset, register in zip(itertools.chain(*batch), temporaries, strict=False):
-                    asm(f"ldrsb {register}, {inputs.at(offset)}")
-                for operand, (value, *upper) in zip(batch, held, strict=True):
-                    if upper:
-                        asm(f"pkhbt {value}, {value}, {upper[0]}, lsl #16")
-                    for instruction, total, weight in uses[operand]:
-                        for other in [t for t in starts if starts[t] == total != t]:
-                            asm(f"mov {other}, {starts.pop(other)}")
-                        asm(f"{instruction} {total}, {value}, {weight}, {starts.pop(total, total)}")
+                batch = operands[start : start + size]
+                held = [[r("ldrsb", inputs.at(offset)) for offset in each] for each in batch]
+                for operand, halves in zip(batch, held, strict=True):
+                    value = r("pkhbt", *halves) if halves[1:] else halves[0]
+                    for name, pixel, weight in uses[operand]:
+                        starts[pixel] = r(name, value, weight, starts[pixel], to=sums[pixel])
+        return sums
 
     def _groups(self, most: int) -> Iterator[Sequence[tuple[int, ...]]]:
         """The words of weights that are in registers together."""
@@ -212,19 +174,23 @@ class _Routine:
             yield from (words[start : start + size] for start in range(0, len(words), size))
 
     def _uses(
-        self, group: Sequence[tuple[int, ...]], weights: list[str], sums: list[str]
-    ) -> dict[Operand, list[tuple[str, str, str]]]:
-        """For each operand: an instruction, a sum and a weight for each product that it is in."""
+        self, group: Sequence[tuple[int, ...]], weights: list[Register], pixels: int
+    ) -> dict[Operand, list[tuple[str, int, Register]]]:
+        """For each operand: an opcode, a pixel and a weight for each product that it is in."""
         uses, taps = defaultdict(list), self._row.taps
-        for (pixel, total), (word, weight) in itertools.product(
-            enumerate(sums), zip(group, weights, strict=True)
+        for pixel, (word, weight) in itertools.product(
+            range(pixels), zip(group, weights, strict=True)
         ):
             offsets = tuple(pixel * self._step + taps[tap] for tap in word)
             if word in self._pairs:
                 if self._is_read[pixel, word[0]]:
-                    uses[offsets].append(("smlad", total, weight))
+                    uses[offsets].append(("smlad", pixel, weight))
                 continue
             for tap, offset, half in zip(word, offsets, "bt", strict=False):
                 if self._is_read[pixel, tap]:
-                    uses[offset,].append((f"smlab{half}", total, weight))
+                    uses[offset,].append((f"smlab{half}", pixel, weight))
         return uses
+
+
+def _word(array: Address, index: int) -> Address:
+    return Address(array.base, array.offset + 4 * index)

@@ -6,31 +6,29 @@ import numpy as np
 
 from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.dsp.requantize import AnyConstants, Requantizer
 from tensorkiln.compiler.kernels.movers import BlockMover
 from tensorkiln.compiler.kernels.packing import pack_halves, word_stream
 from tensorkiln.compiler.kernels.program import Candidate, Helper
-from tensorkiln.compiler.kernels.rows import Lines, Row, by_rows, suits_rows
+from tensorkiln.compiler.kernels.routines import Address, Cursor, Register, Routine
+from tensorkiln.compiler.kernels.routines.instruction_sets.thumb import DSP
+from tensorkiln.compiler.kernels.rows import ROW_PARAMETERS, Lines, Row, by_rows, suits_rows
 from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
-
-_INPUT, _STREAM, _OUTPUT = Thumb2.REGISTERS[:3]
-_SPARE, _SUMS, _COUNTER = Thumb2.REGISTERS[3:8], Thumb2.REGISTERS[8:12], Thumb2.REGISTERS[12]
 
 
 def depthwise(layer: Conv, machine: Machine) -> Iterator[Candidate]:
     if suits_rows(layer) and layer.filters >= 4 and Requantizer.can_handle(layer):
         lines, method = Lines(layer, BlockMover()), "SMLAD, 4 channels by 2 taps"
-        yield by_rows(layer, lines, _Routine(layer).emit, "smlad-rows", method, machine)
+        yield by_rows(layer, lines, _Routine(layer, machine).emit, "smlad-rows", method, machine)
 
 
 class _Routine:
     """Channels that do not fill a word are the last lanes of one that overlaps the one before."""
 
-    def __init__(self, layer: Conv) -> None:
-        self._layer = layer
+    def __init__(self, layer: Conv, machine: Machine) -> None:
+        self._layer, self._machine = layer, machine
         self._requantizer = AnyConstants(layer, False) if is_updatable() else Requantizer(layer)
         self._words, self._rest = divmod(layer.filters, 4)
 
@@ -59,57 +57,45 @@ class _Routine:
         ).ravel()
 
     def _routine(self, row: Row, stream_bytes: int) -> Helper:
-        asm, layer, done = Thumb2(), self._layer, 4 * self._words
-        asm.add("r3", row.pixels * layer.output_step, _OUTPUT)
-        asm.push(["r3"], "where the row ends")
-        top = asm.label(row.pixels)
-        with asm.repeat(_COUNTER, self._words):
-            self._emit_word(asm, row.taps, lanes=4)
-            asm.add(_INPUT, 4)
-            asm.add(_OUTPUT, 4)
-        if self._rest:
-            asm.add(_INPUT, self._rest - 4)
-            self._emit_word(asm, row.taps, lanes=self._rest)
-        asm.add(_INPUT, row.step - (layer.filters - 4 if self._rest else done))
-        asm.add(_OUTPUT, layer.output_step - done)
-        asm.add(_STREAM, -stream_bytes)
-        asm("ldr r3, [sp]")
-        asm(f"cmp r3, {_OUTPUT}")
-        asm(f"bne {top}")
-        return asm.routine(
-            "row",
-            f"{row.pixels} window(s) of {len(row.taps)} taps on {layer.filters} channels.",
-            ["const int8_t *windows", "const uint32_t *weights", "int8_t *output"],
-        )
+        layer, done = self._layer, 4 * self._words
+        r = Routine(DSP, self._machine, ROW_PARAMETERS)
+        windows, stream, output = r.arguments
+        with r.repeat(row.pixels, pointer=output, stride=layer.output_step):
+            with r.repeat(self._words):
+                self._emit_word(r, row.taps, lanes=4)
+                r.advance(windows, 4)
+                r.advance(output, 4)
+            if self._rest:
+                r.advance(windows, self._rest - 4)
+                self._emit_word(r, row.taps, lanes=self._rest)
+            r.advance(windows, row.step - (layer.filters - 4 if self._rest else done))
+            r.advance(output, layer.output_step - done)
+            r.advance(stream, -stream_bytes)
+        purpose = f"{row.pixels} window(s) of {len(row.taps)} taps on {layer.filters} channels."
+        return r.finish("row", purpose)
 
-    def _emit_word(self, asm: Thumb2, offsets: Sequence[int], lanes: int) -> None:
-        a, b, pair, *weights = _SPARE
-        asm(f"ldm {_STREAM}!, {{{', '.join(_SUMS)}}}", "biases")
+    def _emit_word(self, r: Routine, offsets: Sequence[int], lanes: int) -> None:
+        windows, output, stream = r.arguments[0], r.arguments[2], Cursor(r, r.arguments[1])
+        sums = r("ldm", Address(stream.register, 16, "after"), to=r.group("r", 4))
 
-        def load_weights() -> None:
-            for register in weights:
-                asm(f"ldr {register}, [{_STREAM}], #4")
+        def weights() -> list[Register]:
+            return [r("ldr", Address(stream.register, 4, "after")) for _ in range(2)]
 
-        for first, second in zip(offsets[0::2], offsets[1::2], strict=False):
-            asm.load(a, _INPUT, first)
-            asm.load(b, _INPUT, second)
-            load_weights()
-            asm(f"pkhbt {pair}, {a}, {b}, lsl #16", "channels 0 and 1 of two taps")
-            asm(f"pkhtb {b}, {b}, {a}, asr #16", "channels 2 and 3")
-            for lane, total in enumerate(_SUMS):
-                if lane == 2:
-                    load_weights()
-                asm(f"sxtb16 {a}, {(pair, b)[lane // 2]}{', ror #8' * (lane % 2)}")
-                asm(f"smlad {total}, {a}, {weights[lane % 2]}, {total}")
+        for pair in zip(offsets[0::2], offsets[1::2], strict=False):
+            (a, b), words = [r("ldr", r.at(windows, each)) for each in pair], weights()
+            halves = r("pkhbt", a, b), r("pkhtb", b, a)  # two channels of both taps in each
+            for lane, total in enumerate(sums):
+                words = weights() if lane == 2 else words
+                codes = r("sxtb16 ror" if lane % 2 else "sxtb16", halves[lane // 2])
+                r("smlad", codes, words[lane % 2], total, to=total)
         if len(offsets) % 2:
-            asm.load(a, _INPUT, offsets[-1])
-            load_weights()
-            for lane in (0, 1):
-                asm(f"sxtb16 {b}, {a}{', ror #8' if lane else ''}")
-                asm(f"smlabb {_SUMS[lane]}, {b}, {weights[lane]}, {_SUMS[lane]}")
-                asm(f"smlatt {_SUMS[lane + 2]}, {b}, {weights[lane]}, {_SUMS[lane + 2]}")
-        stream = Cursor(asm, _STREAM, range(Thumb2.MAX_OFFSET))
-        for index, total in enumerate(_SUMS[-lanes:]):
-            self._requantizer.load(asm, stream, _SPARE, is_first=index == 0)
-            self._requantizer.store(asm, total, _SPARE, f"[{_OUTPUT}, #{index}]")
-        stream.move(stream.read)
+            last = r("ldr", r.at(windows, offsets[-1]))
+            for lane, word in enumerate(weights()):
+                codes = r("sxtb16 ror" if lane else "sxtb16", last)
+                for name, total in ("smlabb", sums[lane]), ("smlatt", sums[lane + 2]):
+                    r(name, codes, word, total, to=total)
+        constants: Sequence[Register] = ()
+        for index, total in enumerate(sums[-lanes:]):
+            constants = self._requantizer.load(r, stream, constants)
+            self._requantizer.store(r, total, constants, Address(output, index))
+        stream.settle()

@@ -1,4 +1,4 @@
-"""Takes sums to codes in assembly, with only the steps that a layer's constants need."""
+"""Takes sums to codes, with only the steps that a layer's constants need."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ import numpy as np
 from tensorkiln.compiler.ir.fixed_point import ALL_OF_INT16, rescale
 from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
+from tensorkiln.compiler.kernels.routines import Address, Cursor, Register, Routine
 from tensorkiln.tensors import Array
 
 
@@ -57,53 +57,49 @@ class Requantizer:
         """[filter, word]: what the stream holds."""
         return self.constants[:, :0] if self.is_shared else self.constants
 
-    def load(self, asm: Thumb2, stream: Cursor, spare: Sequence[str], is_first: bool) -> None:
-        """Bring the next filter's constants into `spare`, which has four registers."""
-        registers = spare[: self.constants.shape[1]]
+    def load(self, r: Routine, stream: Cursor, last: Sequence[Register]) -> Sequence[Register]:
+        """The next filter's constants. `last` are those of the filter before, if there is one."""
         if not self.is_shared:
-            for register in registers:
-                asm(f"ldr {register}, {stream.next_word()}")
-        elif is_first:
-            for register, value in zip(registers, self.constants[0].tolist(), strict=True):
-                asm.set(register, value)
+            return [stream.next_word() for _ in self.constants[0]]
+        return last or list(map(r.constant, self.constants[0].tolist()))
 
     def store(
-        self, asm: Thumb2, value: str, spare: Sequence[str], place: str, is_scaled: bool = False
+        self,
+        r: Routine,
+        value: Register,
+        constants: Sequence[Register],
+        place: Address,
+        is_scaled: bool = False,
     ) -> None:
         """If it `is_scaled`, the value is 256 times the sum."""
-        if is_scaled:
-            asm(f"asr {value}, {value}, #8")
-        multiplier, right, *amplifiers = spare[: self.constants.shape[1]]
+        multiplier, right, *amplifiers = constants
         zero, low = self._codes.zero_point, self._codes.low
+        if is_scaled:
+            value = r("asr #", value, 8)
         if amplifiers:
-            asm(f"lsl {value}, {value}, {amplifiers[0]}")
-        asm(f"smmlar {value}, {value}, {multiplier}, {value}")
+            value = r("lsl", value, amplifiers[0])
+        value = r("smmlar", value, multiplier, value)
         if amplifiers:
-            asm(f"lsl {value}, {value}, {amplifiers[1]}")
+            value = r("lsl", value, amplifiers[1])
         if low < zero:  # ties round away from zero; under ReLU no negative value survives
-            asm(f"add {value}, {value}, {value}, asr #31")
+            value = r("add asr", value, value, 31)
         elif low == zero > -128:
-            asm(f"bic {value}, {value}, {value}, asr #31")
-        asm(f"asr {value}, {value}, {right}")
-        asm(f"{'add' if zero >= 0 else 'sub'} {value}, {value}, #{abs(2 * zero + 1)}")
-        self._saturate(asm, value, 1, place, has_floor=low == zero)
+            value = r("bic asr", value, value, 31)
+        value = r.plus(r("asr", value, right), 2 * zero + 1)
+        self._saturate(r, value, 1, place, has_floor=low == zero)
 
-    def _saturate(self, asm: Thumb2, value: str, shift: int, place: str, has_floor: bool) -> None:
-        low, high = self._codes.low, self._codes.high
+    def _saturate(
+        self, r: Routine, value: Register, shift: int, place: Address, has_floor: bool
+    ) -> None:
         if self._codes == ALL_OF_INT16:
-            asm(f"ssat {value}, #16, {value}, asr #{shift}")
-            asm(f"strh {value}, {place}")
+            r("strh", r("ssat16", value, shift), place)
             return
-        asm(f"ssat {value}, #8, {value}, asr #{shift}")
-        for limit, beyond, needed in (
-            (low, "lt", low > -128 and not has_floor),
-            (high, "gt", high < 127),
-        ):
-            if needed:
-                asm(f"cmp {value}, #{limit}")
-                asm(f"it {beyond}")
-                asm(f"mov{beyond} {value}, #{limit}")
-        asm(f"strb {value}, {place}")
+        code = r("ssat8", value, shift)
+        if self._codes.low > -128 and not has_floor:
+            r("at least", code, self._codes.low)
+        if self._codes.high < 127:
+            r("at most", code, self._codes.high)
+        r("strb", code, place)
 
 
 class OneShift(Requantizer):
@@ -134,15 +130,19 @@ class OneShift(Requantizer):
             self.constants = np.stack(columns, axis=1)
 
     def store(
-        self, asm: Thumb2, value: str, spare: Sequence[str], place: str, is_scaled: bool = False
+        self,
+        r: Routine,
+        value: Register,
+        constants: Sequence[Register],
+        place: Address,
+        is_scaled: bool = False,
     ) -> None:
-        multiplier, rounding, *gain = spare[: self.constants.shape[1]]
+        multiplier, rounding, *gain = constants
         if gain:
-            asm(f"{'asr' if is_scaled else 'lsl'} {value}, {value}, {gain[0]}")
+            value = r("asr" if is_scaled else "lsl", value, gain[0])
         elif not is_scaled:
-            asm(f"lsl {value}, {value}, #8")
-        asm(f"smmla {value}, {value}, {multiplier}, {rounding}")
-        self._saturate(asm, value, self._shift, place, has_floor=False)
+            value = r("lsl #", value, 8)
+        self._saturate(r, r("smmla", value, multiplier, rounding), self._shift, place, False)
 
 
 class AnyConstants(Requantizer):
@@ -167,18 +167,21 @@ class AnyConstants(Requantizer):
         return False
 
     def store(
-        self, asm: Thumb2, value: str, spare: Sequence[str], place: str, is_scaled: bool = False
+        self,
+        r: Routine,
+        value: Register,
+        constants: Sequence[Register],
+        place: Address,
+        is_scaled: bool = False,
     ) -> None:
-        multiplier, right, left, bias = spare[:4]
+        multiplier, right, left, *bias = constants
         if is_scaled:
-            asm(f"add {value}, {bias}, {value}, asr #8")
-        asm(f"lsl {value}, {value}, {left}")
-        asm(f"smmlar {value}, {value}, {multiplier}, {value}")
-        asm(f"add {value}, {value}")
-        asm(f"add {value}, {value}, {value}, asr #31")
-        asm(f"asr {value}, {value}, {right}")
-        asm(f"add {value}, {value}, {right}, asr #8")
-        self._saturate(asm, value, 1, place, has_floor=False)
+            value = r("add asr", bias[0], value, 8)
+        value = r("lsl", value, left)
+        value = r("smmlar", value, multiplier, value)
+        value = r("add", value, value)
+        value = r("asr", r("add asr", value, value, 31), right)
+        self._saturate(r, r("add asr", value, right, 8), 1, place, has_floor=False)
 
 
 def has_24_bit_sums(layer: Conv) -> bool:

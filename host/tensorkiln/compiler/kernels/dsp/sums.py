@@ -7,19 +7,19 @@ import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.dsp.lanes import lanes_of
 from tensorkiln.compiler.kernels.dsp.requantize import Requantizer
 from tensorkiln.compiler.kernels.packing import pack_halves
 from tensorkiln.compiler.kernels.patches import Widened
-from tensorkiln.compiler.kernels.portable.conv import SummingTile
+from tensorkiln.compiler.kernels.portable.conv import SUMS_PARAMETERS, SummingTile
 from tensorkiln.compiler.kernels.program import Helper
+from tensorkiln.compiler.kernels.routines import Address, Cursor, Routine
+from tensorkiln.compiler.kernels.routines.instruction_sets.thumb import DSP
 from tensorkiln.compiler.kernels.tiling import split_loop
 from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
-_REACH = range(Thumb2.MAX_OFFSET + 1)
 _UNROLL = 144
 
 
@@ -32,7 +32,7 @@ def tiles(layer: Conv, machine: Machine) -> Iterator[SummingTile]:
         and not Requantizer.can_handle(layer, may_widen=True)
     ):
         for pixels, block in ((3, 2), (2, 2), (1, 4), (1, 2)):
-            yield _SumTile(lanes_of(layer, pixels), block, _UNROLL)
+            yield _SumTile(lanes_of(layer, pixels), block, _UNROLL, machine)
 
 
 class _SumTile(SummingTile):
@@ -74,48 +74,33 @@ class _SumTile(SummingTile):
         k.call(self._routine(), patches.pointer(), weights.pointer(), sums.pointer(), blocks)
 
     def _routine(self) -> Helper:
-        asm, count = Thumb2(), self.pixels * self.block
-        spare, totals = Thumb2.REGISTERS[2:-count], Thumb2.REGISTERS[-count:]
+        r = Routine(DSP, self.machine, SUMS_PARAMETERS)
+        start, stream, sums = r.arguments[0], Cursor(r, r.arguments[1]), r.arguments[2]
         head, turns, unroll = split_loop(self.patches.steps, self.unroll // self._step_length)
-        has_counter = self.pixels + self.block < len(spare)
-        asm.push(["r0", "r2", "r3", "r4"], "patches, sums, blocks, turns")
-        top = asm.label(lambda arguments: arguments[3].value)
-        patches, stream = Cursor(asm, "r0", _REACH), Cursor(asm, "r1", _REACH)
-        asm("ldr r0, [sp]")
 
         def emit_steps(steps: range) -> None:
-            codes, weights = spare[: self.pixels], spare[self.pixels :][: self.block]
+            count = self.block if self._is_wide else self.block // 2
             for step in steps:
-                is_last = turns > 0 and step == steps[-1]
-                loaded = weights if self._is_wide else weights[0::2]
-                for register in loaded:
-                    stream.load(register, stream.read, is_last and register == loaded[-1])
-                    stream.read += 4
-                for index, code in enumerate(codes, step * self.pixels):
-                    patches.load(code, 4 * index, is_last and code == codes[-1])
-                for low, high in () if self._is_wide else zip(loaded, weights[1::2], strict=True):
-                    asm(f"sxtb16 {high}, {low}, ror #8")
-                    asm(f"sxtb16 {low}, {low}")
-                for total, (weight, code) in zip(totals, product(weights, codes), strict=True):
-                    factors = f"{total}, {code}, {weight}"
-                    asm(f"smlad {factors}, {total}" if step else f"smuad {factors}")
+                moves = turns > 0 and step == steps[-1]
+                weights = [stream.next_word(moves and index == count - 1) for index in range(count)]
+                offsets = range(4 * step * self.pixels, 4 * (step + 1) * self.pixels, 4)
+                codes = [patches.load(each, moves and each == offsets[-1]) for each in offsets]
+                if not self._is_wide:
+                    weights = [
+                        r(name, word) for word in weights for name in ("sxtb16", "sxtb16 ror")
+                    ]
+                for total, factors in zip(totals, product(weights, codes), strict=True):
+                    r(*(("smlad", *factors, total) if step else ("smuad", *factors)), to=total)
 
-        emit_steps(range(head))
-        if turns:
-            if has_counter:
-                with asm.repeat(spare[-1], turns):
+        with r.repeat(r.count(3)):
+            patches, totals = Cursor(r, r.copy(start)), r.group("r", self.pixels * self.block)
+            emit_steps(range(head))
+            if turns:
+                with patches.repeat(turns, 4 * self.pixels * unroll):
                     emit_steps(range(head, head + unroll))
-            else:
-                with patches.until(4 * self.pixels * unroll * turns, turns, "r2", "[sp, #12]"):
-                    emit_steps(range(head, head + unroll))
-        stream.move(stream.read)
-        asm("ldrd r2, r3, [sp, #4]")
-        asm(f"stm r2!, {{{', '.join(totals)}}}")
-        asm("subs r3, #1")
-        asm("strd r2, r3, [sp, #4]")
-        asm(f"bne {top}")
-        return asm.routine(
-            "sums",
-            f"Blocks of {self.block} filters on {self.pixels} patch(es) of {self.patches.length}.",
-            ["const void *patches", "const void *weights", "int32_t *sums", "int32_t blocks"],
+            stream.settle()
+            r("stm", totals, Address(sums, 4 * len(totals), "after"))
+        purpose = (
+            f"Blocks of {self.block} filters on {self.pixels} patch(es) of {self.patches.length}."
         )
+        return r.finish("sums", purpose)

@@ -1,12 +1,11 @@
 """The inner routine of a convolution: every filter applied to a few patches of 16-bit lanes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.assembly import Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.dsp.lanes import lanes_of
 from tensorkiln.compiler.kernels.dsp.requantize import Requantizer, can_stack, requantizer_for
@@ -14,13 +13,14 @@ from tensorkiln.compiler.kernels.movers import BlockMover
 from tensorkiln.compiler.kernels.packing import pack_halves, word_stream
 from tensorkiln.compiler.kernels.patches import Patches
 from tensorkiln.compiler.kernels.program import Helper
+from tensorkiln.compiler.kernels.routines import Address, Cursor, Register, Routine
+from tensorkiln.compiler.kernels.routines.instruction_sets.thumb import DSP
 from tensorkiln.compiler.kernels.tiling import Tile, split_loop
 from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
-_PATCHES, _STREAM, *_FREE = Thumb2.REGISTERS
 _UNROLL = 176
-_REACH = range(Thumb2.MAX_OFFSET + 1)
+_POINTERS = 2  # that the innermost loop needs
 
 
 def tiles(layer: Conv, machine: Machine) -> Iterator[Tile]:
@@ -37,10 +37,10 @@ def tiles(layer: Conv, machine: Machine) -> Iterator[Tile]:
         for pairs in range(1, min((layer.group_filters + 1) // 2, 3) + 1):
             spare = max(patches.pixels + pairs + (not stacked) + 1, 5)
             reach = (patches.pixels - 1) * layer.output_step + 2 * pairs
-            in_reach = reach * np.dtype(layer.output.dtype).itemsize <= Thumb2.MAX_OFFSET
-            free = min(len(_FREE), machine.hardware.registers - 2)
+            in_reach = reach * np.dtype(layer.output.dtype).itemsize in DSP.reach
+            free = min(len(DSP.classes["r"]), machine.hardware.registers) - _POINTERS
             if 2 * patches.pixels * pairs + spare <= free and in_reach:
-                yield _SmladTile(patches, pairs, stacked, requantizer)
+                yield _SmladTile(patches, pairs, stacked, requantizer, machine)
 
 
 class _SmladTile(Tile):
@@ -56,9 +56,14 @@ class _SmladTile(Tile):
     shares = (1, 0.75, 0.5, 0.375, 0.25, 2)
 
     def __init__(
-        self, patches: Patches, pairs: int, stacked: bool, requantizer: Requantizer
+        self,
+        patches: Patches,
+        pairs: int,
+        stacked: bool,
+        requantizer: Requantizer,
+        machine: Machine,
     ) -> None:
-        super().__init__(patches, 2 * pairs, _UNROLL * (2 if patches.pixels == 1 else 1))
+        super().__init__(patches, 2 * pairs, _UNROLL * (2 if patches.pixels == 1 else 1), machine)
         self._requantizer, self._stacked = requantizer, stacked
         self._widens = type(patches) is Patches
         self._itemsize = np.dtype(self.layer.output.dtype).itemsize
@@ -72,10 +77,6 @@ class _SmladTile(Tile):
         """The last block has only the pairs that it needs."""
         return (filters + filters % 2) / self.block
 
-    def _has_counter(self, pairs: int) -> bool:
-        operands = self.pixels * self._unit + pairs + (not self._stacked)
-        return 2 * self.pixels * pairs + operands < len(_FREE)
-
     def emit(
         self, k: KernelBuilder, patches: Place, weights: Place, output: Place, group: Expr
     ) -> None:
@@ -86,7 +87,9 @@ class _SmladTile(Tile):
         """In units of the steps that one load of the patches serves."""
         looped = self.patches.length // 4 if self._widens else self._steps // self._unit
         most = unroll // self._unit // self._step_length(pairs)
-        return split_loop(looped, min(most, _REACH.stop // (4 * max(self.pixels, 2 * pairs)) // 3))
+        return split_loop(
+            looped, min(most, len(DSP.reach) // (4 * max(self.pixels, 2 * pairs)) // 3)
+        )
 
     def _step_length(self, pairs: int) -> int:
         loads, unpacking = self.pixels + pairs, self._widens + pairs * (2 - self._stacked)
@@ -126,110 +129,86 @@ class _SmladTile(Tile):
         return np.concatenate([part(*pair) for pair in parts if pair[0].size], axis=1)
 
     def _routine(self) -> Helper:
-        asm, filters = Thumb2(), self.layer.group_filters
-        blocks, rest = divmod(filters, self.block)
-        asm.add("r3", blocks * self.block * self._itemsize, "r2")
-        asm.push(["r0", "r2", "r3", "r4"], "patches, output, where whole blocks end, a spare")
+        output = f"{self.layer.output.dtype}_t *output"
+        r = Routine(DSP, self.machine, ["const void *patches", "const uint32_t *weights", output])
+        patches, stream, outputs = r.arguments[0], *(Cursor(r, each) for each in r.arguments[1:])
+        blocks, rest = divmod(filters := self.layer.group_filters, self.block)
         if blocks:
-            self._emit_blocks(asm, self.block, blocks, is_repeated=blocks > 1 or rest > 0)
+            with outputs.repeat(blocks, self.block * self._itemsize):
+                self._emit_block(r, self.block, patches, stream, outputs.register)
         if rest:
-            self._emit_blocks(asm, rest, 1, is_repeated=False)
-        return asm.routine(
-            "tile",
-            f"{filters} filters over {self.pixels} patch(es) of {self.patches.length} elements.",
-            [
-                "const void *patches",
-                "const uint32_t *weights",
-                f"{self.layer.output.dtype}_t *output",
-            ],
+            self._emit_block(r, rest, patches, stream, outputs.register)
+        purpose = (
+            f"{filters} filters over {self.pixels} patch(es) of {self.patches.length} elements."
         )
+        return r.finish("tile", purpose)
 
-    def _emit_blocks(self, asm: Thumb2, filters: int, blocks: int, is_repeated: bool) -> None:
-        pixels, pairs, unit = self.pixels, (filters + 1) // 2, self._unit
-        spare = _FREE[: len(_FREE) - 2 * pixels * pairs]
-        sums = np.reshape(_FREE[len(spare) :], (2 * pairs, pixels)).tolist()
+    def _emit_block(
+        self, r: Routine, filters: int, start: Register, stream: Cursor, output: Register
+    ) -> None:
+        pairs, unit = (filters + 1) // 2, self._unit
         head, turns, unroll = self._split(pairs, self.unroll)
-        top, stream = asm.label(blocks), Cursor(asm, _STREAM, _REACH)
-        asm(f"ldr {_PATCHES}, [sp]", f"{filters} filter(s)")
-        for totals in sums:
-            asm(f"ldr {totals[-1]}, {stream.next_word()}", "a bias waits in its filter's last sum")
-        patches = Cursor(asm, _PATCHES, _REACH)
+        patches, biases = Cursor(r, r.copy(start)), [stream.next_word() for _ in range(2 * pairs)]
+        sums = [[r.register() for _ in range(self.pixels)] for _ in biases]
 
-        def emit_steps(start: int, stop: int, moves: bool = False) -> None:
-            for step in range(start, stop):
-                self._emit_step(
-                    asm, sums, spare, step, patches, stream, moves and step >= stop - unit
+        def emit_steps(first: int, stop: int, moves: bool = False) -> None:
+            for step in range(first, stop, unit):
+                steps = range(step, min(step + unit, stop))
+                self._emit_steps(
+                    r, steps, sums, biases, patches, stream, moves and steps.stop == stop
                 )
 
         emit_steps(0, head * unit, moves=turns > 0)
         if turns:
-            end = patches.position + 4 * pixels * unroll * turns * (unit // (1 + self._widens))
-            with (
-                asm.repeat(spare[-1], turns)
-                if self._has_counter(pairs)
-                else patches.until(end - patches.position, turns, spare[0], "[sp, #12]")
-            ):
+            stride = 4 * self.pixels * unroll * (unit // (1 + self._widens))
+            with patches.repeat(turns, stride):
                 emit_steps(head * unit, (head + unroll) * unit, moves=True)
-            patches.position = end
+            patches.position += turns * stride
         emit_steps((head + turns * unroll) * unit, self._steps)
-        output = spare[4]
-        self._emit_results(asm, sums, filters, spare, stream)
-        if is_repeated:
-            stream.move(stream.read)
-            asm(f"adds {output}, #{self.block * self._itemsize}")
-            asm(f"str {output}, [sp, #4]")
-            asm(f"cmp {output}, {_PATCHES}")
-            asm(f"bne {top}")
 
-    def _emit_step(
+        for index in range(1, filters, 2) if self._stacked else ():
+            sums[index] = [
+                r("sub", *pair) for pair in zip(sums[index], sums[index - 1], strict=True)
+            ]
+        constants: Sequence[Register] = ()
+        for index, totals in enumerate(sums[:filters]):
+            constants = self._requantizer.load(r, stream, constants)
+            for pixel, total in enumerate(totals):
+                place = Address(output, (pixel * self.layer.output_step + index) * self._itemsize)
+                self._requantizer.store(
+                    r, total, constants, place, self._stacked and index % 2 == 1
+                )
+        stream.settle()
+
+    def _emit_steps(
         self,
-        asm: Thumb2,
-        sums: list[list[str]],
-        spare: list[str],
-        step: int,
+        r: Routine,
+        steps: range,
+        sums: list[list[Register]],
+        biases: list[Register],
         patches: Cursor,
         stream: Cursor,
         moves: bool,
     ) -> None:
-        """If it `moves`, its last loads leave both pointers where they read."""
-        pixels, pairs = self.pixels, len(sums) // 2
-        held, words = spare[: pixels * self._unit], spare[pixels * self._unit :][:pairs]
-        codes, last = held[step % self._unit * pixels :][:pixels], step + self._unit > self._steps
-        offsets = [4 * (step * pixels + index) for index in range(pixels if last else len(held))]
-        if self._widens:
-            offsets = [min(2 * step, self.patches.length - 4)]
-        # Loads stay together, because all but the first of a run take a single cycle.
-        for word in words:
-            stream.load(word, stream.read, moves and word == words[-1])
-            stream.read += 4
-        if step % self._unit == 0:
-            for code, offset in zip(held, offsets, strict=False):
-                patches.load(code, offset, moves and offset == offsets[-1])
-            if self._widens:
-                asm(f"sxtb16 {held[1]}, {held[0]}, ror #8")
-                asm(f"sxtb16 {held[0]}, {held[0]}")
-        for pair, word in enumerate(words):
-            first, second = sums[2 * pair : 2 * pair + 2]
-            upper = word if self._stacked else spare[len(held) + pairs]
-            if not self._stacked:
-                asm(f"sxtb16 {upper}, {word}, ror #8")
-            for totals, weights in ((second, upper), (first, word)):
-                if totals is first:
-                    asm(f"sxtb16 {word}, {word}")
-                for total, code in zip(totals, codes, strict=True):
-                    asm(f"smlad {total}, {code}, {weights}, {total if step else totals[-1]}")
-
-    def _emit_results(
-        self, asm: Thumb2, sums: list[list[str]], filters: int, spare: list[str], stream: Cursor
-    ) -> None:
-        output = spare[4]
-        for index in range(1, filters, 2) if self._stacked else ():
-            for part, whole in zip(sums[index - 1], sums[index], strict=True):
-                asm(f"sub {whole}, {whole}, {part}")
-        asm(f"ldr {output}, [sp, #4]", "requantize")
-        asm(f"ldr {_PATCHES}, [sp, #8]")
-        for index, totals in enumerate(sums[:filters]):
-            self._requantizer.load(asm, stream, spare, is_first=index == 0)
-            for pixel, total in enumerate(totals):
-                place = f"[{output}, #{(pixel * self.layer.output_step + index) * self._itemsize}]"
-                self._requantizer.store(asm, total, spare, place, self._stacked and index % 2 == 1)
+        """Those that one load of the patches serves. If it `moves`, so do both pointers."""
+        pixels, pairs, codes = self.pixels, len(sums) // 2, list[Register]()
+        offsets = range(4 * steps.start * pixels, 4 * steps.stop * pixels, 4)
+        for step in steps:
+            words = [
+                stream.next_word(moves and pair == pairs - 1 and step == steps[-1])
+                for pair in range(pairs)
+            ]
+            if not codes and self._widens:
+                word = patches.load(min(2 * step, self.patches.length - 4), moves)
+                odd = r("sxtb16 ror", word)
+                codes = [r("sxtb16", word), odd]
+            codes = codes or [patches.load(each, moves and each == offsets[-1]) for each in offsets]
+            own = codes[(step - steps.start) * pixels :][:pixels]
+            for pair, word in enumerate(words):
+                for member in 2 * pair + 1, 2 * pair:
+                    is_ready = member % 2 and self._stacked
+                    weights = (
+                        word if is_ready else r("sxtb16 ror" if member % 2 else "sxtb16", word)
+                    )
+                    for total, code in zip(sums[member], own, strict=True):
+                        r("smlad", code, weights, total if step else biases[member], to=total)

@@ -1,15 +1,15 @@
-"""Kernels for Arm's vector extension. Each routine has a fallback in C, for soft-float builds."""
+"""Kernels for Arm's vector extension."""
 
 from tensorkiln.compiler.ir.layers import RescaledAdd, TabledAdd
 from tensorkiln.compiler.ir.matrix_layers import Product
 from tensorkiln.compiler.ir.window_layers import Conv, FloatConv, Pool
 from tensorkiln.compiler.kernels.dsp import DSP
-from tensorkiln.compiler.kernels.family import Family, only
+from tensorkiln.compiler.kernels.family import Family
 from tensorkiln.compiler.kernels.helium import floats, tile
 from tensorkiln.compiler.kernels.helium.add import add, rescaled_add
-from tensorkiln.compiler.kernels.helium.assembly import VECTORS
 from tensorkiln.compiler.kernels.helium.depthwise import depthwise
 from tensorkiln.compiler.kernels.helium.pool import LARGEST, SUMS
+from tensorkiln.compiler.kernels.helium.vectors import VECTORS
 from tensorkiln.compiler.kernels.nests import tiled
 from tensorkiln.compiler.kernels.portable.pool import lane_pool
 from tensorkiln.compiler.kernels.products import on_tiles
@@ -19,9 +19,9 @@ HELIUM = Family(
         Conv: [depthwise, tiled(tile.tiles)],
         FloatConv: [tiled(floats.tiles)],
         Pool: [lane_pool("max", 16, LARGEST), lane_pool("average", 8, SUMS)],
-        RescaledAdd: [only("gathers", rescaled_add)],
+        RescaledAdd: [rescaled_add],
         Product: [on_tiles("float32", floats.tiles)],
-        TabledAdd: [only("vmla", add)],
+        TabledAdd: [add],
     },
     fallback=DSP,
     simd_bytes=16,

@@ -1,30 +1,66 @@
 """The sum of two int8 tensors, in a tail-predicated loop that gathers from the table."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from tvm import tirx
 
 from tensorkiln.compiler.ir.layers import RescaledAdd, TabledAdd
-from tensorkiln.compiler.kernels.assembly import CFallback, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder
-from tensorkiln.compiler.kernels.helium.assembly import HAS_HELIUM
+from tensorkiln.compiler.kernels.estimates import estimated
 from tensorkiln.compiler.kernels.portable.add import add_tensors
-from tensorkiln.compiler.kernels.portable.arithmetic import RESCALE
-from tensorkiln.compiler.kernels.program import Helper, Kernel
+from tensorkiln.compiler.kernels.program import Candidate, Helper, Kernel
+from tensorkiln.compiler.kernels.routines import Address, Register, Routine
+from tensorkiln.compiler.kernels.routines.instruction_sets.helium import HELIUM
+from tensorkiln.machine import Machine
 
 _RUN = 256  # elements in a call, by which the output has to trail the input that it overwrites
+_PARAMETERS = (
+    "const int8_t *a, const int8_t *b, int8_t *output, const int32_t *weights, int32_t count"
+)
 
 
-def add(layer: TabledAdd) -> Kernel:
-    return _by_runs(layer, _routine(layer), "VMLA and a table")
+def add(layer: TabledAdd, machine: Machine) -> Iterator[Candidate]:
+    def build() -> Kernel:
+        r = Routine(HELIUM, machine, _PARAMETERS.split(", "))
+        (a, b, _, table, _), slope = r.arguments, r.constant(layer.slope)
+
+        def codes(lanes: Register) -> Any:
+            terms = r("gather", Address(table), _next(r, "u32", b, lanes))
+            return r(
+                "vshr.s32", r("vmla.s32", terms, _next(r, "s32", a, lanes), slope), layer.shift
+            )
+
+        return _by_runs(layer, _limiting(r, layer, codes), "VMLA and a table")
+
+    yield estimated("vmla", build, machine)
 
 
-def rescaled_add(layer: RescaledAdd) -> Kernel:
-    """The factor and the zero point follow the tables."""
-    table = np.append(layer.table, [layer.slope, -layer.shift, layer.output.zero_point])
-    whole = replace(layer, table=table.astype(np.int32))
-    return _by_runs(whole, _rescaling_routine(layer), "two tables and VQRDMULH")
+def rescaled_add(layer: RescaledAdd, machine: Machine) -> Iterator[Candidate]:
+    """The factor and the zero point follow the two tables."""
+
+    def build() -> Kernel:
+        r = Routine(HELIUM, machine, _PARAMETERS.split(", "))
+        a, b, _, table, _ = r.arguments
+        slope, shift, zero = (r("ldr", Address(table, 4 * word)) for word in range(512, 515))
+        second, shifts = r.plus(table, 4 * 256), r("vdup.32", shift)
+
+        def codes(lanes: Register) -> Any:
+            terms = [
+                r("gather", Address(t), _next(r, "u32", x, lanes))
+                for t, x in ((table, a), (second, b))
+            ]
+            value = r("vqrdmulh.s32 r", r("vadd.i32", *terms), slope)
+            value = r("vadd.i32", value, r("vshr.s32", value, 31))  # ties round away from zero
+            return r("vadd.i32 r", r("vrshl.s32", value, shifts), zero)
+
+        constants = np.append(layer.table, [layer.slope, -layer.shift, layer.output.zero_point])
+        whole = replace(layer, table=constants.astype(np.int32))
+        return _by_runs(whole, _limiting(r, layer, codes), "two tables and VQRDMULH")
+
+    yield estimated("gathers", build, machine)
 
 
 def _by_runs(layer: TabledAdd, routine: Helper, method: str) -> Kernel:
@@ -37,68 +73,15 @@ def _by_runs(layer: TabledAdd, routine: Helper, method: str) -> Kernel:
     return k.finish("add", method)
 
 
-def _routine(layer: TabledAdd) -> Helper:
-    asm = Thumb2()
-    asm.set("r4", layer.slope)
-    body = [
-        "vldrb.u32 q1, [r1], #4",
-        "vldrw.u32 q0, [r3, q1, uxtw #2]",
-        "vldrb.s32 q1, [r0], #4",
-        "vmla.s32 q0, q1, r4",
-        f"vshr.s32 q0, q0, #{layer.shift}",
-    ]
-    return _loop(
-        asm, layer, body, f"(a[i] * {layer.slope} + table[(uint8_t)b[i]]) >> {layer.shift}"
-    )
+def _next(r: Routine, kind: str, pointer: Register, lanes: Register) -> Any:
+    return r(f"vldrb.{kind} within", Address(pointer, 4, "after"), lanes)
 
 
-def _rescaling_routine(layer: RescaledAdd) -> Helper:
-    asm = Thumb2()
-    for word, register in enumerate(("r4", "r7", "r8"), 512):
-        asm(f"ldr {register}, [r3, #{4 * word}]")
-    asm.add("r6", 4 * 256, "r3")
-    body = [
-        "vldrb.u32 q1, [r0], #4",
-        "vldrw.u32 q0, [r3, q1, uxtw #2]",
-        "vldrb.u32 q3, [r1], #4",
-        "vldrw.u32 q1, [r6, q3, uxtw #2]",
-        "vadd.i32 q0, q0, q1",
-        "vqrdmulh.s32 q0, q0, r4",
-        "vshr.s32 q1, q0, #31",  # ties round away from zero
-        "vadd.i32 q0, q0, q1",
-        "vrshl.s32 q0, r7",
-        "vadd.i32 q0, q0, r8",
-        f"vmov.i32 q3, #{layer.output.high}",  # which the second index has replaced
-    ]
-    terms = "table[(uint8_t)a[i]], table[256 + (uint8_t)b[i]]"
-    in_c = f"$rescale({terms}, table[512], table[513]) + table[514]"
-    return _loop(asm, layer, body, in_c, RESCALE)
-
-
-def _loop(asm: Thumb2, layer: TabledAdd, body: list[str], code: str, *needs: Helper) -> Helper:
-    """`body` leaves codes in q0 that are yet to be limited, and `code` is one of them in C."""
-    low, high = layer.output.low, layer.output.high
-    for vector, limit in (("q2", low), ("q3", high)):
-        asm.set("r5", limit)
-        asm(f"vdup.32 {vector}, r5")
-    asm(f"ldr r5, [sp, #{asm.SAVED_BYTES}]", "count")
-    asm("dlstp.32 lr, r5")
-    top = asm.label(lambda arguments: arguments[4].value / 4)
-    for instruction in body:
-        asm(instruction)
-    asm("vmax.s32 q0, q0, q2")
-    asm("vmin.s32 q0, q0, q3")
-    asm("vstrb.32 q0, [r2], #4")
-    asm(f"letp lr, {top}")
-    in_c = f"""\
-for (int32_t i = 0; i < count; i++) {{
-    const int32_t code = {code};
-    output[i] = (int8_t)(code < {low} ? {low} : code > {high} ? {high} : code);
-}}"""
-    parameters = "const int8_t *a, const int8_t *b, int8_t *output, const int32_t *table"
-    return asm.routine(
-        "add",
-        "Adds codes.",
-        [*parameters.split(", "), "int32_t count"],
-        CFallback(HAS_HELIUM, in_c, needs),
-    )
+def _limiting(r: Routine, layer: TabledAdd, codes: Callable[[Register], Any]) -> Helper:
+    """`codes` gives the next four, which are yet to be limited, for the lanes that are left."""
+    low, high = (r("vdup.32", r.constant(each)) for each in (layer.output.low, layer.output.high))
+    with r.repeat(r.count(4, step=4), is_in_hardware=True):
+        lanes = r("lanes left", r.arguments[4])
+        limited = r("vmin.s32", r("vmax.s32", codes(lanes), low), high)
+        r("vstrb.s32 within", limited, Address(r.arguments[2], 4, "after"), lanes)
+    return r.finish("add", "Adds codes.")

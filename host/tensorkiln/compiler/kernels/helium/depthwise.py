@@ -5,39 +5,31 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.assembly import CFallback, Cursor, Thumb2
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.helium.assembly import (
-    HAS_HELIUM,
-    REACH,
-    STREAM,
-    VECTORS,
-    low_overhead_loop,
-    predicated,
-)
-from tensorkiln.compiler.kernels.helium.requantize import CODE, Requantizer
+from tensorkiln.compiler.kernels.helium.requantize import Requantizer
+from tensorkiln.compiler.kernels.helium.vectors import REACH, VECTORS, predicated, streamed
 from tensorkiln.compiler.kernels.packing import bytes_as_words, word_stream
 from tensorkiln.compiler.kernels.program import Candidate, Helper
-from tensorkiln.compiler.kernels.rows import Lines, Row, by_rows, suits_rows
+from tensorkiln.compiler.kernels.routines import Address, Cursor, Register, Routine
+from tensorkiln.compiler.kernels.routines.instruction_sets.helium import HELIUM
+from tensorkiln.compiler.kernels.rows import ROW_PARAMETERS, Lines, Row, by_rows, suits_rows
 from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
-_INPUT, _OUTPUTS, _PIXELS, _SCALAR, _ZERO_POINT = "r0", ("r2", "r5"), "r3", "r4", "r6"
-_SPARE = "q4", "q5", "q6"
 _MOST_PAIRED_TAPS = 49  # for a loop's reach
 
 
 def depthwise(layer: Conv, machine: Machine) -> Iterator[Candidate]:
     if suits_rows(layer) and layer.is_int8 and layer.window.taps <= 100:  # a loop's reach
-        emit = _Routine(layer).emit
+        emit = _Routine(layer, machine).emit
         yield by_rows(
             layer, Lines(layer, VECTORS), emit, "vmull-rows", "VMULL, 8 channels", machine
         )
 
 
 class _Routine:
-    def __init__(self, layer: Conv) -> None:
-        self._layer, self._requantizer = layer, Requantizer(layer)
+    def __init__(self, layer: Conv, machine: Machine) -> None:
+        self._layer, self._requantizer, self._machine = layer, Requantizer(layer), machine
         self._blocks, self._rest = divmod(layer.filters, 8)
 
     def emit(self, k: KernelBuilder, row: Row, windows: Place, output: Place) -> None:
@@ -68,93 +60,56 @@ class _Routine:
         )
 
     def _routine(self, row: Row, stream: Array) -> Helper:
-        asm, layer = Thumb2(float_registers=True), self._layer
-        if self._rest:
-            asm(f"movs {_SCALAR}, #{self._rest}")
-            asm(f"vctp.16 {_SCALAR}")
-        asm.set(_ZERO_POINT, self._requantizer.zero_point & 0xFFFF)
-        windows = Cursor(asm, _INPUT, REACH)
+        r, layer = Routine(HELIUM, self._machine, ROW_PARAMETERS), self._layer
+        lanes = r("vctp.16", r.constant(self._rest)) if self._rest else None
+        zero, output = r.constant(self._requantizer.zero_point & 0xFFFF), r.arguments[2]
+        windows = Cursor(r, r.arguments[0], REACH)
         windows.move(-REACH[0])
         pairs = row.pixels // 2 if len(row.taps) <= _MOST_PAIRED_TAPS else 0
-        for outputs, turns in ((_OUTPUTS, pairs), (_OUTPUTS[:1], row.pixels - 2 * pairs)):
-            if turns:
-                self._emit_pixels(asm, row, windows, outputs, turns, stream)
-        return asm.routine(
-            "row",
-            f"{row.pixels} window(s) of {len(row.taps)} taps on {layer.filters} channels.",
-            ["const int8_t *windows", "const uint32_t *weights", "int8_t *output"],
-            CFallback(HAS_HELIUM, self._in_c(row, stream.shape[1]), (CODE,)),
-        )
-
-    def _emit_pixels(
-        self,
-        asm: Thumb2,
-        row: Row,
-        windows: Cursor,
-        outputs: Sequence[str],
-        turns: int,
-        stream: Array,
-    ) -> None:
-        pixels, step = len(outputs), self._layer.output_step
-        with asm.repeat(_PIXELS, turns), windows.advancing(pixels * row.step - 8 * self._blocks):
-            for other in outputs[1:]:
-                asm.add(other, step, outputs[0])
-            if self._blocks:
-                with low_overhead_loop(asm, self._blocks), windows.advancing(8):
-                    self._emit_block(asm, row, windows, outputs, is_partial=False)
-            if self._rest:
-                self._emit_block(asm, row, windows, outputs, is_partial=True)
-            asm.add(outputs[0], pixels * step - 8 * len(stream))
-            asm.add(STREAM, -stream.nbytes)
+        for pixels, turns in ((2, pairs), (1, row.pixels - 2 * pairs)):
+            if not turns:
+                continue
+            with r.repeat(turns), windows.advancing(pixels * row.step - 8 * self._blocks):
+                outputs = [output, *(r.plus(output, layer.output_step) for _ in range(pixels - 1))]
+                if self._blocks:
+                    with r.repeat(self._blocks, is_in_hardware=True), windows.advancing(8):
+                        self._emit_block(r, row, windows, outputs, zero, None)
+                if self._rest:
+                    self._emit_block(r, row, windows, outputs, zero, lanes)
+                r.advance(output, pixels * layer.output_step - 8 * len(stream))
+                r.advance(r.arguments[1], -stream.nbytes)
+        purpose = f"{row.pixels} window(s) of {len(row.taps)} taps on {layer.filters} channels."
+        return r.finish("row", purpose)
 
     def _emit_block(
-        self, asm: Thumb2, row: Row, windows: Cursor, outputs: Sequence[str], is_partial: bool
+        self,
+        r: Routine,
+        row: Row,
+        windows: Cursor,
+        outputs: Sequence[Register],
+        zero: Register,
+        lanes: Register | None,
     ) -> None:
         """Two neighbours share the loads of the weights, and of the inputs under both."""
-        sums = [("q0", "q1"), ("q2", "q3")][: len(outputs)]
-        for total in sums[-1]:
-            asm(f"vldrw.u32 {total}, [{STREAM}], #16", "biases wait in the last pixel's sums")
-        held: list[tuple[int | None, str]] = [(None, "q6"), (None, "q7")]  # the older first
+        requantizer, held = self._requantizer, dict[int, Register]()
+        sums = [[streamed(r, "vldrw.u32", 16)] * len(outputs) for _ in "bt"]  # by half and pixel
         for tap in row.taps:
-            asm(f"vldrb.s16 q4, [{STREAM}], #8")
-            for pixel, totals in enumerate(sums):
-                if (offset := tap + pixel * row.step) not in dict(held):
-                    held = [held[1], (offset, held[0][1])]
-                    predicated(asm, is_partial, "vldrb", f".s16 {held[1][1]}, {windows.at(offset)}")
-                for half, total, bias in zip("bt", totals, sums[-1], strict=True):
-                    asm(f"vmull{half}.s16 q5, {dict(held)[offset]}, q4")
-                    asm(f"vadd.i32 {total}, {bias if tap == row.taps[0] else total}, q5")
-        for totals in zip(*sums, strict=True):
-            self._requantizer.load(asm, _SPARE, _SCALAR)
-            self._requantizer.scale(asm, totals, _SPARE, _SCALAR)
-        for even, odd in sums:
-            asm(f"vqmovnb.s32 {even}, {even}")
-            asm(f"vqmovnt.s32 {even}, {odd}")
-        results, codes = [even for even, _ in sums], self._layer.output
-        if (codes.low, codes.high) == (-128, 127):
-            for result in results:
-                asm(f"vqadd.s16 {result}, {result}, {_ZERO_POINT}")
-                asm(f"vqmovnb.s16 {result}, {result}")
+            weights = streamed(r, "vldrb.s16", 8)
+            for pixel in range(len(outputs)):
+                if (offset := tap + pixel * row.step) not in held:
+                    held = dict(list(held.items())[-1:])  # there are registers for two
+                    held[offset] = predicated(r, "vldrb.s16", lanes, windows.at(offset))
+                for half, totals in zip("bt", sums, strict=True):
+                    products = r(f"vmull{half}.s16", held[offset], weights)
+                    totals[pixel] = r("vadd.i32", totals[pixel], products)
+        evens, odds = (requantizer.scale(r, totals, requantizer.load(r)) for totals in sums)
+        for even, odd in zip(evens, odds, strict=True):
+            r("vqmovnt.s32", r("vqmovnb.s32", even, even), odd)
+        if (self._layer.output.low, self._layer.output.high) == (-128, 127):
+            shifted = [r("vqadd.s16 r", each, zero) for each in evens]
+            codes = [r("vqmovnb.s16", each, each) for each in shifted]
         else:
-            self._requantizer.set_limits(asm, 16, _SCALAR)
-            self._requantizer.limit(asm, results, 16, _ZERO_POINT)
-        for result, output in zip(results, outputs, strict=True):
-            predicated(asm, is_partial, "vstrb", f".16 {result}, [{output}], #8")
-
-    def _in_c(self, row: Row, words: int) -> str:
-        layer, taps, each = self._layer, len(row.taps), self._requantizer.words
-        constants = f"(block + {8 + 2 * taps} + c % 2 * {each})"
-        return f"""\
-static const int32_t taps[] = {{{", ".join(map(str, row.taps))}}};
-for (int32_t pixel = 0; pixel < {row.pixels}; pixel++) {{
-    for (int32_t c = 0; c < {layer.filters}; c++) {{
-        const uint32_t *block = weights + c / 8 * {words};
-        uint32_t total = block[c % 2 * 4 + c % 8 / 2];
-        for (int32_t tap = 0; tap < {taps}; tap++) {{
-            const int8_t weight = ((const int8_t *)(block + 8))[tap * 8 + c % 8];
-            total += (uint32_t)(windows[pixel * {row.step} + taps[tap] + c] * weight);
-        }}
-        output[pixel * {layer.output_step} + c] =
-            {self._requantizer.in_c("total", constants, "c % 8 / 2")};
-    }}
-}}"""
+            limits = requantizer.limits(r, 16)
+            codes = [requantizer.limited(r, each, 16, limits, zero) for each in evens]
+        for vector, output in zip(codes, outputs, strict=True):
+            predicated(r, "vstrb.s16", lanes, vector, Address(output, 8, "after"))

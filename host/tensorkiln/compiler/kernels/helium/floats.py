@@ -6,51 +6,61 @@ import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import FloatConv
-from tensorkiln.compiler.kernels.assembly import Thumb2
 from tensorkiln.compiler.kernels.dsp.floats import FloatTile
-from tensorkiln.compiler.kernels.helium.assembly import STREAM, VECTORS
+from tensorkiln.compiler.kernels.helium.vectors import VECTORS, streamed
 from tensorkiln.compiler.kernels.patches import Patches
+from tensorkiln.compiler.kernels.routines import Address, Register, Routine
+from tensorkiln.compiler.kernels.routines.instruction_sets.helium import FLOAT_HELIUM
 from tensorkiln.machine import Machine
 
 _UNROLL = 96
-_WIDEN_HALVES = ".inst.w 0xfe3fee0f"  # `vcvtb.f32.f16 q7, q7`, which binutils 2.40 encodes wrongly
-_LOADS = {  # four weights, as floats
-    "float32": [f"vldrw.u32 q7, [{STREAM}], #16"],
-    "float16": [f"vldrh.u32 q7, [{STREAM}], #8", _WIDEN_HALVES],
-    "bfloat16": [f"vldrh.u32 q7, [{STREAM}], #8", "vshl.i32 q7, q7, #16"],
-    "int8": [f"vldrb.s32 q7, [{STREAM}], #4", "vcvt.f32.s32 q7, q7"],
+_LOADS = {  # of four weights: its opcode, its bytes, and what makes floats of them
+    "float32": ("vldrw.u32", 16, ""),
+    "float16": ("vldrh.u32", 8, "from float16"),
+    "bfloat16": ("vldrh.u32", 8, "from bfloat16"),
+    "int8": ("vldrb.s32", 4, "from int"),
 }
 
 
 def tiles(layer: FloatConv, machine: Machine) -> Iterator[FloatTile]:
     if machine.hardware.fpu:
         for pixels, vectors in ((3, 2), (2, 3), (5, 1), (1, 1), (1, 2), (1, 4)):
-            yield _VectorTile(Patches(layer, pixels, VECTORS), 4 * vectors, _UNROLL)
+            yield _VectorTile(Patches(layer, pixels, VECTORS), 4 * vectors, _UNROLL, machine)
 
 
 class _VectorTile(FloatTile):
-    key, method = "vfma-vectors", "VFMA on vectors"
-    condition = "defined(__ARM_FEATURE_MVE) && (__ARM_FEATURE_MVE & 2)"
+    key, method, instruction_set = "vfma-vectors", "VFMA on vectors", FLOAT_HELIUM
 
-    def __init__(self, patches: Patches, block: int, unroll: int) -> None:
-        super().__init__(patches, block, unroll)
-        self._vectors = block // 4
-        self.step_length = self.pixels + self._vectors * (len(_LOADS[self.stored]) + self.pixels)
+    @property
+    def step_length(self) -> int:
+        return int(self.pixels + self.block // 4 * (1 + (self.stored != "float32") + self.pixels))
 
     def sum_index(self, member: Expr, pixel: Expr) -> Expr:
         return pixel * self.chunk + member
 
-    def emit_step(self, asm: Thumb2, patches: list[str], offset: int, is_first: bool) -> None:
-        inputs = ("r10", "r11", "r12")
-        for vector, pixel in np.ndindex(self._vectors, self.pixels):
-            for load in _LOADS[self.stored] if pixel == 0 else ():
-                asm(load)
-            if vector == 0:
-                asm(f"ldr {inputs[pixel % 3]}, [{patches[pixel]}, #{offset}]")
-            total = pixel * self._vectors + vector
-            asm(f"{'vmul' if is_first else 'vfma'}.f32 q{total}, q7, {inputs[pixel % 3]}")
+    def new_sums(self, r: Routine) -> list[Register]:
+        return [r.register("q") for _ in range(self.pixels * self.block // 4)]
 
-    def emit_stores(self, asm: Thumb2) -> None:
-        for total, (pixel, vector) in enumerate(np.ndindex(self.pixels, self._vectors)):
-            asm(f"vstrw.32 q{total}, [r2, #{4 * self.sum_index(4 * vector, pixel)}]")
-        asm.add("r2", 4 * self.block)
+    def emit_step(
+        self, r: Routine, sums: list[Register], inputs: list[Address], is_first: bool
+    ) -> None:
+        (load, nbytes, conversion), values = _LOADS[self.stored], list[Register]()
+        for total, (vector, pixel) in zip(
+            sums, np.ndindex(self.block // 4, self.pixels), strict=True
+        ):
+            if pixel == 0:
+                weights = streamed(r, load, nbytes)
+                weights = r(conversion, weights) if conversion else weights
+            if vector == 0:
+                values.append(r("ldr", inputs[pixel]))
+            if is_first:
+                r("vmul.f32", weights, values[pixel], to=total)
+            else:
+                r("vfma.f32", total, weights, values[pixel])
+
+    def emit_stores(self, r: Routine, sums: list[Register]) -> None:
+        for total, (vector, pixel) in zip(
+            sums, np.ndindex(self.block // 4, self.pixels), strict=True
+        ):
+            r("vstrw.u32", total, Address(r.arguments[2], 4 * self.sum_index(4 * vector, pixel)))
+        r.advance(r.arguments[2], 4 * self.block)

@@ -2,9 +2,9 @@
 
 from tensorkiln.compiler.kernels.dsp.pool import LARGEST as LARGEST_WORD
 from tensorkiln.compiler.kernels.dsp.pool import SUMS as SUMS_WORD
-from tensorkiln.compiler.kernels.helium.assembly import HAS_HELIUM
 from tensorkiln.compiler.kernels.program import Helper, operations
 
+HAS_HELIUM = "defined(__ARM_FEATURE_MVE) && !defined(${NAME}_NO_ASSEMBLY)"
 LARGEST = Helper(
     "largest16",
     f"""\

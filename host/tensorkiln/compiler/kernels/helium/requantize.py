@@ -7,25 +7,12 @@ import numpy as np
 
 from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.assembly import Thumb2
-from tensorkiln.compiler.kernels.helium.assembly import STREAM
+from tensorkiln.compiler.kernels.helium.vectors import streamed
 from tensorkiln.compiler.kernels.packing import bytes_as_words
-from tensorkiln.compiler.kernels.portable.arithmetic import RESCALE
-from tensorkiln.compiler.kernels.program import Helper
+from tensorkiln.compiler.kernels.routines import Register, Routine
 from tensorkiln.tensors import Array
 
 _TOP = 24  # bits below the top byte
-CODE = Helper(
-    "code",
-    """\
-$inline int8_t $self(uint32_t total, uint32_t multiplier, int8_t shift, int32_t zero_point,
-                     int32_t low, int32_t high) {
-    int64_t code = $rescale((int32_t)total, 0, (int32_t)multiplier, shift);
-    code += zero_point;
-    return (int8_t)(code < low ? low : code > high ? high : code);
-}""",
-    (RESCALE,),
-)
 
 
 class Requantizer:
@@ -56,74 +43,57 @@ class Requantizer:
         zeros = (np.full(len(shifts), zero) for zero in self._zero_points)
         return [] if self.is_shared else [multipliers, bytes_as_words(shifts), *zeros]
 
-    def load(self, asm: Thumb2, spare: Sequence[str], scalar: str) -> None:
+    def load(self, r: Routine) -> list[Register]:
         """The next multipliers and shifts."""
-        multiplier, shift, _ = spare
         if self.is_shared:
             factor = self._layer.multipliers[0], self._layer.shifts[0]
-            for vector, value in zip((multiplier, shift), factor, strict=True):
-                asm.set(scalar, int(value))
-                asm(f"vdup.32 {vector}, {scalar}")
-        else:
-            asm(f"vldrw.u32 {multiplier}, [{STREAM}], #16")
-            asm(f"vldrb.s32 {shift}, [{STREAM}], #4")
+            return [r("vdup.32", r.constant(int(value))) for value in factor]
+        return [streamed(r, "vldrw.u32", 16), streamed(r, "vldrb.s32", 4)]
 
     @property
     def loads_once(self) -> bool:
         """Whether what `load` gives serves all filters, and `scale` leaves it as it is."""
         return self.is_shared and not self._amplifies
 
-    def scale(self, asm: Thumb2, sums: Sequence[str], spare: Sequence[str], scalar: str) -> None:
-        """Leaves steps from the zero point. It takes the three `spare` vectors that `load` took."""
-        multiplier, shift, other = spare
+    def scale(
+        self, r: Routine, sums: Sequence[Register], constants: Sequence[Register]
+    ) -> list[Register]:
+        """Gives steps from the zero point."""
+        (multiplier, shift), results = constants, []
         if self._amplifies:
-            asm(f"vmov.i32 {other}, #0")
-            asm(f"vmax.s32 {other}, {other}, {shift}")
-            asm(f"vsub.i32 {shift}, {shift}, {other}")
-            for total in sums:
-                asm(f"vshl.s32 {total}, {total}, {other}")
+            left = r("vmax.s32", r("vzero", 0), shift)
+            shift, sums = r("vsub.i32", shift, left), [r("vshl.s32", each, left) for each in sums]
         for total in sums:
-            asm(f"vqrdmulh.s32 {total}, {total}, {multiplier}")
+            total = r("vqrdmulh.s32", total, multiplier)
             if self._codes.low < self._codes.zero_point:  # ties round away from zero
                 always = self._layer.shifts.max() < 0 and not self._zero_points
-                if not always:
-                    asm(f"vand {other}, {total}, {shift}")
-                asm(f"vshr.s32 {other}, {total if always else other}, #31")
-                asm(f"vqadd.s32 {total}, {total}, {other}")
-            asm(f"vrshl.s32 {total}, {total}, {shift}")
+                signs = r("vshr.s32", total if always else r("vand.i32", total, shift), 31)
+                total = r("vqadd.s32", total, signs)
+            results.append(r("vrshl.s32", total, shift))
         if self._zero_points:
-            asm(f"ldr {scalar}, [{STREAM}], #4")
-            for total in sums:
-                asm(f"vqadd.s32 {total}, {total}, {scalar}")
+            zero = streamed(r, "ldr", 4)
+            return [r("vqadd.s32 r", each, zero) for each in results]
+        return results
 
-    def set_limits(self, asm: Thumb2, bits: int, scalar: str) -> None:
-        """In q6 and q7. They come before the zero point, so that nothing overflows."""
-        for vector, limit in (("q6", self._codes.low), ("q7", self._codes.high)):
-            asm.set(scalar, limit - self._codes.zero_point)
-            asm(f"vdup.{bits} {vector}, {scalar}")
+    def limits(self, r: Routine, bits: int) -> list[Register]:
+        """They come before the zero point, so that nothing overflows."""
+        ends = (each - self._codes.zero_point for each in (self._codes.low, self._codes.high))
+        return [r(f"vdup.{bits}", r.constant(each)) for each in ends]
 
-    def limit(self, asm: Thumb2, values: Sequence[str], bits: int, zero_point: str) -> None:
-        """Leaves a code in the low byte of each lane."""
-        for value in values:
-            asm(f"vmax.s{bits} {value}, {value}, q6")
-            asm(f"vmin.s{bits} {value}, {value}, q7")
-            if self._codes.zero_point:
-                asm(f"vadd.i{bits} {value}, {value}, {zero_point}")
+    def limited(
+        self,
+        r: Routine,
+        value: Register,
+        bits: int,
+        limits: Sequence[Register],
+        zero: Register | None,
+    ) -> Register:
+        """With a code in the low byte of each lane."""
+        value = r(f"vmin.s{bits}", r(f"vmax.s{bits}", value, limits[0]), limits[1])
+        return r(f"vadd.i{bits} r", value, zero) if zero else value
 
-    def _shift_in_c(self, stored: str) -> str:
-        return stored
-
-    def in_c(self, total: str, constants: str, lane: str) -> str:
-        """The code for a total, where `constants` points at the stream's words for its four."""
-        shift = self._shift_in_c(f"((const int8_t *)({constants} + 4))[{lane}]")
-        codes, factor = (
-            self._codes,
-            f"{constants}[{lane}], {shift}",
-        )
-        if self.is_shared:
-            factor = f"{self._layer.multipliers[0]}u, {self._layer.shifts[0]}"
-        zero = f"(int32_t){constants}[5]" if self._zero_points else codes.zero_point
-        return f"$code({total}, {factor}, {zero}, {codes.low}, {codes.high})"
+    def zero(self, r: Routine) -> Register | None:
+        return r.constant(self.zero_point & 0xFF) if self.zero_point else None
 
 
 class TopByte(Requantizer):
@@ -149,23 +119,28 @@ class TopByte(Requantizer):
         addends = (2 * self._codes.zero_point + 1) << np.maximum(-shifts - 1, 0)
         return [*super().stream(multipliers, _TOP + shifts), addends]
 
-    def load(self, asm: Thumb2, spare: Sequence[str], scalar: str) -> None:
-        super().load(asm, spare, scalar)
-        asm(f"vldrw.u32 {spare[2]}, [{STREAM}], #16")
+    def load(self, r: Routine) -> list[Register]:
+        return [*super().load(r), streamed(r, "vldrw.u32", 16)]
 
-    def scale(self, asm: Thumb2, sums: Sequence[str], spare: Sequence[str], scalar: str) -> None:
-        multiplier, shift, addend = spare
-        for total in sums:
-            asm(f"vqrdmulh.s32 {total}, {total}, {multiplier}")
-            asm(f"vqadd.s32 {total}, {total}, {addend}")
-            asm(f"vqshl.s32 {total}, {total}, {shift}")
+    def scale(
+        self, r: Routine, sums: Sequence[Register], constants: Sequence[Register]
+    ) -> list[Register]:
+        multiplier, shift, addend = constants
+        return [
+            r("vqshl.s32", r("vqadd.s32", r("vqrdmulh.s32", each, multiplier), addend), shift)
+            for each in sums
+        ]
 
-    def set_limits(self, asm: Thumb2, bits: int, scalar: str) -> None:
-        """It needs none."""
+    def limits(self, r: Routine, bits: int) -> list[Register]:
+        return []
 
-    def limit(self, asm: Thumb2, values: Sequence[str], bits: int, zero_point: str) -> None:
-        for value in values:
-            asm(f"vshr.s32 {value}, {value}, #{_TOP}")
-
-    def _shift_in_c(self, stored: str) -> str:
-        return f"(int8_t)({stored} - {_TOP})"
+    def limited(
+        self,
+        r: Routine,
+        value: Register,
+        bits: int,
+        limits: Sequence[Register],
+        zero: Register | None,
+    ) -> Register:
+        code: Register = r("vshr.s32", value, _TOP)
+        return code

@@ -7,7 +7,7 @@ from tvm import tirx
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.helium.assembly import VECTORS
+from tensorkiln.compiler.kernels.helium.vectors import VECTORS
 from tensorkiln.compiler.kernels.patches import Patches
 from tensorkiln.compiler.kernels.program import Helper, operations
 from tensorkiln.compiler.kernels.windows import (

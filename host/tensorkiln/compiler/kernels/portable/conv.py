@@ -18,6 +18,7 @@ from tensorkiln.compiler.kernels.tiling import Tile
 from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
+SUMS_PARAMETERS = ("const void *patches", "const void *weights", "void *sums", "int32_t blocks")
 _SUMS = 96  # held at a time
 
 
@@ -153,6 +154,6 @@ def plain_tiles(mover: Mover, taken: int) -> Callable[[Weighted, Machine], Itera
             words = np.dtype(layer.sum_dtype).itemsize // 4
             fits = pixels * block * words + pixels + 1 <= available or pixels * block == 1
             if fits and block <= layer.group_filters:
-                yield _PlainTile(Patches(layer, pixels, mover), block, 0)
+                yield _PlainTile(Patches(layer, pixels, mover), block, 0, machine)
 
     return tiles

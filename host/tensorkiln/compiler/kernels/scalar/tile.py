@@ -6,6 +6,7 @@ Where the half could overflow, w0 is cut short, and what was cut off is added af
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -13,20 +14,14 @@ import numpy as np
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.assembly import CFallback
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.movers import Mover
 from tensorkiln.compiler.kernels.packing import bytes_as_words
 from tensorkiln.compiler.kernels.patches import Widened
-from tensorkiln.compiler.kernels.portable.conv import SummingTile
+from tensorkiln.compiler.kernels.portable.conv import SUMS_PARAMETERS, SummingTile
 from tensorkiln.compiler.kernels.program import Helper
-from tensorkiln.compiler.kernels.scalar.instruction_sets import (
-    BLOCKS,
-    COLUMNS,
-    END,
-    SUMS,
-    InstructionSet,
-)
+from tensorkiln.compiler.kernels.routines import Address, Cursor, Register, Routine
+from tensorkiln.compiler.kernels.scalar.products import Products
 from tensorkiln.compiler.kernels.tiling import Tile, split_loop
 from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
@@ -44,15 +39,12 @@ class _Lanes(Widened):
         return high * 2**16 + low + _OFFSET
 
 
-def tiles(
-    instruction_set: type[InstructionSet], mover: Mover
-) -> Callable[[Conv, Machine], Iterator[Tile]]:
+def tiles(products: type[Products], mover: Mover) -> Callable[[Conv, Machine], Iterator[Tile]]:
     def generate(layer: Conv, machine: Machine) -> Iterator[Tile]:
         if not layer.is_int8 or layer.is_packed or layer.weights[0].size >= 2**15:
             return
-        free = len(instruction_set.temporaries) - max(
-            instruction_set.registers - machine.hardware.registers, 0
-        )
+        registers = len(products.instruction_set.classes["r"])
+        free = products.free - max(registers - machine.hardware.registers, 0)
         order = _Lanes(layer, 1, mover).order()
         cut = int(np.count_nonzero(_split(layer.matrix[:, order])[2])) / layer.weights.size
         cut = _USUAL_CUT if is_updatable() else cut
@@ -60,7 +52,7 @@ def tiles(
             for pairs in range(1, (layer.group_filters + 1) // 2 + 1):
                 if _operands(pixels, pairs) + 2 * pixels * pairs > free:
                     break
-                yield _PairTile(instruction_set, _Lanes(layer, pixels, mover), pairs)
+                yield _PairTile(products, _Lanes(layer, pixels, mover), pairs, machine)
 
     return generate
 
@@ -85,9 +77,11 @@ class _PairTile(SummingTile):
 
     key, method = "packed", "two products a multiply"
 
-    def __init__(self, instruction_set: type[InstructionSet], patches: _Lanes, pairs: int) -> None:
-        super().__init__(patches, 2 * pairs, _UNROLL)
-        self._instruction_set, self._steps, self._pairs = instruction_set, patches.steps, pairs
+    def __init__(
+        self, products: type[Products], patches: _Lanes, pairs: int, machine: Machine
+    ) -> None:
+        super().__init__(patches, 2 * pairs, _UNROLL, machine)
+        self._products, self._steps, self._pairs = products, patches.steps, pairs
 
     def surplus(self) -> Array:
         w0, w1, cut = self._halves
@@ -116,13 +110,6 @@ class _PairTile(SummingTile):
     def _halves(self) -> tuple[Array, Array, Array]:
         return _split(self.weights())
 
-    def _step_length(self) -> int:
-        """In instructions."""
-        m = self._instruction_set()
-        start = len(m.asm.lines)
-        self._emit_steps(m, m.temporaries[-self.pixels * self.block :], 1, is_start=False)
-        return len(m.asm.lines) - start
-
     def _emit_cuts(
         self, k: KernelBuilder, patches: Place, sums: Place, first: Expr, blocks: Expr
     ) -> None:
@@ -147,75 +134,57 @@ class _PairTile(SummingTile):
                 k.put(totals + pixel, totals[pixel] + amount * wide(words[pixel].astype("uint16")))
 
     def _routine(self) -> Helper:
-        m, step_bytes = self._instruction_set(), 4 * self.pixels
-        pointer, count, spare = m.temporaries[:3]
-        sums = m.temporaries[_operands(self.pixels, self._pairs) :][: self.pixels * self.block]
-        most = min(self.unroll // self._step_length(), m.reach // step_bytes // 2)
-        head, turns, unroll = split_loop(self._steps, most)
-        if turns:
-            m.add(m.patches, self._steps * step_bytes)
-            m.store(m.patches, "sp", 4 * END, spare)
-        top = m.asm.label(lambda arguments: arguments[3].value)
-        m.load(m.patches, "sp", 4 * COLUMNS)
-        self._emit_steps(m, sums, head, is_start=True)
-        if turns:
-            m.add(m.patches, head * step_bytes)
-            inner = m.asm.label(turns)
-            self._emit_steps(m, sums, unroll, is_start=False)
-            m.add(m.patches, unroll * step_bytes)
-            m.load(spare, "sp", 4 * END)
-            m.branch_unless_equal(m.patches, spare, inner)
-        m.load(pointer, "sp", 4 * SUMS)
-        m.load(count, "sp", 4 * BLOCKS)
-        for index, total in enumerate(sums):
-            m.store(total, pointer, 4 * index, spare)
-        for register, change, slot in ((pointer, 4 * len(sums), SUMS), (count, -1, BLOCKS)):
-            m.add(register, change)
-            m.store(register, "sp", 4 * slot, spare)
-        m.branch_unless_equal(count, None, top)
-        return m.asm.routine(
-            "sums",
-            f"Blocks of {self.block} filters over {self.pixels} patch(es) of {self._steps} pairs.",
-            [
-                "const uint32_t *patches",
-                "const uint32_t *weights",
-                "int32_t *sums",
-                "int32_t blocks",
-            ],
-            CFallback(m.condition, self._in_c()),
+        r = Routine(self._products.instruction_set, self.machine, SUMS_PARAMETERS)
+        (start, _, sums, _), products, step_bytes = r.arguments, self._products(r), 4 * self.pixels
+        most = min(
+            self.unroll // self._step_length(), len(r.instruction_set.reach) // step_bytes // 2
         )
+        head, turns, unroll = split_loop(self._steps, most)
+        with r.repeat(r.count(3)):
+            patches = Cursor(r, r.copy(start))
+            totals = [r.register(products.sum_class) for _ in range(self.pixels * self.block)]
+            self._emit_steps(products, totals, patches, range(head))
+            if turns:
+                patches.move(head * step_bytes)
+                with patches.repeat(turns, unroll * step_bytes):
+                    self._emit_steps(products, totals, patches, range(head, head + unroll))
+            for index, total in enumerate(totals):
+                products.store(total, Address(sums, 4 * index))
+            r.advance(sums, 4 * len(totals))
+        purpose = (
+            f"Blocks of {self.block} filters over {self.pixels} patch(es) of {self._steps} pairs."
+        )
+        return r.finish("sums", purpose)
+
+    def _step_length(self) -> int:
+        """In instructions."""
+        r = Routine(self._products.instruction_set, self.machine, SUMS_PARAMETERS)
+        products, totals = (
+            self._products(r),
+            [r.register() for _ in range(self.pixels * self.block)],
+        )
+        start = len(r.block)
+        self._emit_steps(products, totals, Cursor(r, r.arguments[0]), range(1, 2))
+        return len(r.block) - start
 
     def _emit_steps(
-        self, m: InstructionSet, sums: tuple[str, ...], steps: int, is_start: bool
+        self, products: Products, sums: list[Register], patches: Cursor, steps: range
     ) -> None:
-        even, odd, *held, spare = m.temporaries[: _operands(self.pixels, self._pairs)]
-        held, offset = [register for register in held if register != spare], 0
-        for step, pair in np.ndindex(steps, self._pairs):
-            offset = m.next_word(odd, offset)
+        weights, words = Cursor(products.r, products.r.arguments[1]), dict[int, Register]()
+        together = min(_operands(self.pixels, self._pairs) - 3, products.words)
+        for step, pair in itertools.product(steps, range(self._pairs)):
+            word = products.next_word(weights)
             for pixel in range(self.pixels):
-                # Loads stay together, because a Cortex-M3 overlaps them.
-                if pair == 0 and pixel % len(held) == 0:
-                    for ahead, register in zip(range(pixel, self.pixels), held, strict=False):
-                        m.load(register, m.patches, 4 * (step * self.pixels + ahead))
+                if pair == 0 and pixel % together == 0:
+                    for ahead in range(pixel, self.pixels)[:together]:
+                        words[ahead] = patches.load(4 * (step * self.pixels + ahead))
                 if pixel == 0:
-                    m.unpack(even, odd)
-                word, is_last = held[pixel % len(held)], pixel == self.pixels - 1
-                for index, weights in enumerate((even, odd)):
-                    is_used_up = index == 1 and pair == self._pairs - 1
-                    into = weights if is_last else word if is_used_up else spare
-                    total = sums[(2 * pair + index) * self.pixels + pixel]
-                    m.product(total, word, weights, into, is_start and step == 0)
-        m.add(m.weights, offset)
-
-    def _in_c(self) -> str:
-        pixels, pairs, steps = self.pixels, self._pairs, self._steps
-        return f"""\
-for (int32_t i = 0; i < blocks * {self.block * pixels}; i++) {{
-    const int32_t filter = i / {pixels}, first = filter / {self.block} * {steps * pairs};
-    sums[i] = 0;
-    for (int32_t step = 0; step < {steps}; step++) {{
-        const uint32_t word = weights[first + step * {pairs} + filter / 2 % {pairs}];
-        const uint32_t lanes = (word >> filter % 2 * 8 & 0xff00ffu) - 0x800080u;
-        sums[i] += (int32_t)(patches[step * {pixels} + i % {pixels}] * lanes) >> 16;
-    }}
-}}"""
+                    halves = products.unpack(word)
+                for index, half in enumerate(halves):
+                    factors = (
+                        (half, words[pixel]) if pixel == self.pixels - 1 else (words[pixel], half)
+                    )
+                    products.add(
+                        sums[(2 * pair + index) * self.pixels + pixel], *factors, step == 0
+                    )
+        weights.settle()
