@@ -1,7 +1,8 @@
 """How arrays with leading axes become single inferences, and the results arrays again."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -26,19 +27,8 @@ class Batch:
     ) -> None:
         """With `broadcast` the leading axes follow NumPy's rules; without, there is one at most."""
         arrays = [spec.encode(item, values) for spec, item in zip(specs, data, strict=True)]
-        loops, self._in_place = [], False
-        for spec, array in zip(specs, arrays, strict=True):
-            loop = _leading(array.shape, spec.shape)
-            if loop is None and spec.shape[:1] == (1,):
-                loop, self._in_place = _leading(array.shape, spec.shape[1:]), True
-                if not (loop or broadcast):
-                    loop = None
-            if loop is None or (len(loop) > 1 and not broadcast):
-                raise InputError(
-                    f"input {spec.name} has the shape {spec.shape}, but got {array.shape}"
-                )
-            loops.append(loop)
-        self.shape: Shape = _common(loops, broadcast)
+        loops, self._in_place = leading_axes(specs, [array.shape for array in arrays], broadcast)
+        self.specs, self.shape = specs, common_axes(loops, broadcast)
         self._arrays = [
             np.broadcast_to(array.reshape(loop + spec.shape), self.shape + spec.shape)
             for spec, array, loop in zip(specs, arrays, loops, strict=True)
@@ -47,9 +37,32 @@ class Batch:
     def __len__(self) -> int:
         return math.prod(self.shape)
 
+    def __getitem__(self, index: int) -> list[Array]:
+        """A sample: an array for each input."""
+        return self._sample(range(len(self))[index])
+
     def __iter__(self) -> Iterator[list[Array]]:
-        for index in np.ndindex(self.shape):
-            yield [array[(*index, ...)] for array in self._arrays]
+        return map(self._sample, range(len(self)))
+
+    def take(self, indices: Sequence[int]) -> "Batch":
+        """Some of the samples. Nothing is read or copied yet."""
+        return LazyBatch(self.specs, (len(indices),), lambda index: self[int(indices[index])])
+
+    def encoded_for(self, specs: Sequence[TensorSpec]) -> "Batch":
+        """The same real values for another model's inputs, silently clipped to their range."""
+
+        def read(index: int) -> list[Array]:
+            with warnings.catch_warnings(action="ignore"):
+                return [
+                    new.encode(old.dequantize(array), "real")
+                    for new, old, array in zip(specs, self.specs, self[index], strict=True)
+                ]
+
+        return LazyBatch(specs, (len(self),), read)
+
+    def _sample(self, index: int) -> list[Array]:
+        place = np.unravel_index(index, self.shape)
+        return [array[(*place, ...)] for array in self._arrays]
 
     def collect(self, specs: Sequence[TensorSpec], results: Iterable[list[Array]]) -> list[Array]:
         """One array for each output, batched as the inputs were."""
@@ -61,6 +74,22 @@ class Batch:
             output.reshape(self.shape + spec.shape[self._in_place and spec.shape[:1] == (1,) :])
             for spec, output in zip(specs, outputs, strict=True)
         ]
+
+
+class LazyBatch(Batch):
+    """Samples that are read and encoded when they are used, and not kept."""
+
+    def __init__(
+        self,
+        specs: Sequence[TensorSpec],
+        shape: Shape,
+        read: Callable[[int], list[Array]],
+        in_place: bool = False,
+    ) -> None:
+        self.specs, self.shape, self._read, self._in_place = specs, shape, read, in_place
+
+    def _sample(self, index: int) -> list[Array]:
+        return self._read(index)
 
 
 class Runner(Protocol):
@@ -84,12 +113,29 @@ def as_result(specs: Sequence[TensorSpec], outputs: Sequence[Array], dequantize:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
+def leading_axes(
+    specs: Sequence[TensorSpec], shapes: Sequence[Shape], broadcast: bool = False
+) -> tuple[list[Shape], bool]:
+    """The axes to loop over in each shape, and whether they replace an input's own leading 1."""
+    loops, in_place = [], False
+    for spec, shape in zip(specs, shapes, strict=True):
+        loop = _leading(shape, spec.shape)
+        if loop is None and spec.shape[:1] == (1,):
+            loop, in_place = _leading(shape, spec.shape[1:]), True
+            if not (loop or broadcast):
+                loop = None
+        if loop is None or (len(loop) > 1 and not broadcast):
+            raise InputError(f"input {spec.name} has the shape {spec.shape}, but got {shape}")
+        loops.append(loop)
+    return loops, in_place
+
+
 def _leading(shape: Shape, core: Shape) -> Shape | None:
     extra = len(shape) - len(core)
     return shape[:extra] if extra >= 0 and shape[extra:] == core else None
 
 
-def _common(loops: list[Shape], broadcast: bool) -> Shape:
+def common_axes(loops: list[Shape], broadcast: bool = False) -> Shape:
     try:
         if broadcast or len({math.prod(loop) for loop in loops}) <= 1:
             return np.broadcast_shapes(*loops)

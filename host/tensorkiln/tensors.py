@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -25,6 +25,27 @@ class Counted(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Preparation:
+    """How data from files becomes an input's real values: scale * value + offset."""
+
+    scale: tuple[float, ...] = ()  # one for all channels, or one for each; empty if not known
+    offset: tuple[float, ...] = ()
+    source: str = ""  # what that was stated for: "pixels", "sound", "integers" or "floats"
+    span: tuple[float, ...] = ()  # the least and the greatest value of that data, before scaling
+    sample_rate: int | None = None
+    columns: tuple[str, ...] = ()  # of a table
+
+    @classmethod
+    def from_json(cls, given: Mapping[str, Any]) -> Self:
+        known = {each.name: given[each.name] for each in fields(cls) if each.name in given}
+        lists: dict[str, Any] = {k: tuple(v) for k, v in known.items() if isinstance(v, list)}
+        return cls(**known | lists)
+
+    def to_json(self) -> dict[str, Any]:
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items() if v}
+
+
+@dataclass(frozen=True)
 class TensorSpec:
     """An input or output. If it is quantized, real = scale * (code - zero_point)."""
 
@@ -35,13 +56,15 @@ class TensorSpec:
     zero_point: int = 0
     classes: tuple[str, ...] = ()  # what an integer's values stand for, or a float's last axis
     counted: Counted | None = None
+    preparation: Preparation = field(default=Preparation(), repr=False)  # of an input
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         shape, zero_point = tuple(fields["shape"]), fields.get("zero_point", 0)
         counted = Counted(**fields["counted"]) if "counted" in fields else None
         meaning = fields.get("scale"), zero_point, tuple(fields.get("classes", ())), counted
-        return cls(fields["name"], fields["dtype"], shape, *meaning)
+        preparation = Preparation.from_json(fields.get("preparation", {}))
+        return cls(fields["name"], fields["dtype"], shape, *meaning, preparation)
 
     def to_json(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"name": self.name, "dtype": self.dtype, "shape": list(self.shape)}
@@ -51,6 +74,8 @@ class TensorSpec:
             fields["classes"] = list(self.classes)
         if self.counted:
             fields["counted"] = self.counted._asdict()
+        if preparation := self.preparation.to_json():
+            fields["preparation"] = preparation
         return fields
 
     @property
@@ -60,6 +85,11 @@ class TensorSpec:
     @property
     def nbytes(self) -> int:
         return self.count * np.dtype(self.dtype).itemsize
+
+    @property
+    def core(self) -> Shape:
+        """Its shape without a batch axis of 1."""
+        return self.shape[1:] if self.shape[:1] == (1,) else self.shape
 
     def __str__(self) -> str:
         return f"{self.name} {self.dtype}{list(self.shape)}"

@@ -81,3 +81,12 @@ def new_operator(model: Any, operator: str, inputs: list[int], outputs: list[int
     code = getattr(schema.BuiltinOperator, operator)
     model.operatorCodes.append(schema.OperatorCodeT(min(code, 127), builtinCode=code))
     return schema.OperatorT(len(model.operatorCodes) - 1, inputs, outputs)
+
+
+def with_entry(file: ModelFile, key: str, data: bytes) -> ModelFile:
+    """A copy with this entry in its metadata."""
+    model = load(file)
+    others = [entry for entry in model.metadata or [] if entry.name != key.encode()]
+    buffer = add_buffer(model, np.frombuffer(data, np.uint8))
+    model.metadata = [*others, schema.MetadataT(key, buffer)]
+    return saved(file, model)

@@ -14,6 +14,7 @@ from tensorkiln.datafiles.truth import TruthFile
 from tensorkiln.errors import InputError
 from tensorkiln.evaluation.options import Scoring
 from tensorkiln.evaluation.targets import Targets, targets_for
+from tensorkiln.metadata import Metadata
 from tensorkiln.model_file import PathLike
 from tensorkiln.support.keywords import checked
 from tensorkiln.support.progress import counting
@@ -81,6 +82,10 @@ class DataSet:
         return targets_for(
             answers, source, output, samples, self._classes or output.classes or None
         )
+
+    def metadata(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> Metadata:
+        """What a quantized copy of the model should remember of this data."""
+        return Metadata({each.name: each.preparation for each in inputs}, {})
 
     @property
     def class_names(self) -> Sequence[str] | None:

@@ -39,6 +39,36 @@ class Classification:
         return max(low, 0), min(high, 1)
 
     @property
+    def chance(self) -> float:
+        """The accuracy that the same answers would have if they were dealt out at random."""
+        shares = np.bincount(self.truth, minlength=len(self.names)) / len(self.truth)
+        if shares.max() == 1:  # any order of the answers would then score the same
+            return 1 / max(len(self.names), 2)
+        return float(shares[self.answers[self._is_class]].sum() / len(self.truth))
+
+    @property
+    def is_no_better_than_chance(self) -> bool:
+        """Within three standard errors of it. The cap spares a good result on few samples."""
+        chance = self.chance
+        error = math.sqrt(chance * (1 - chance) / len(self.truth))
+        return self.accuracy <= chance + min(3 * error, (1 - chance) / 4)
+
+    @property
+    def doubt(self) -> str | None:
+        """What to tell a user whose result is no better than chance."""
+        if not self.is_no_better_than_chance:
+            return None
+        return (
+            f"An accuracy of {self.accuracy:.2%} is no better than chance ({self.chance:.1%}). The "
+            "likely mistake is in the scaling of the data (--scale and --offset, or --mean and "
+            "--std) or in the order of the classes (--labels)."
+        )
+
+    @property
+    def _is_class(self) -> Array:
+        return np.asarray((self.answers >= 0) & (self.answers < len(self.names)))
+
+    @property
     def wrong(self) -> list[int]:
         return [int(index) for index in np.flatnonzero(self.answers != self.truth)]
 
@@ -46,7 +76,7 @@ class Classification:
     def confusion(self) -> Array:
         """[true class, chosen class]. An answer that is no class is in no column."""
         matrix = np.zeros((len(self.names),) * 2, np.int64)
-        is_class = (self.answers >= 0) & (self.answers < len(self.names))
+        is_class = self._is_class
         np.add.at(matrix, (self.truth[is_class], self.answers[is_class]), 1)
         return matrix
 
@@ -65,6 +95,8 @@ class Classification:
         return {
             "accuracy": self.accuracy,
             "interval": self.interval,
+            "chance": self.chance,
+            "no_better_than_chance": self.is_no_better_than_chance,
             "classes": list(map(asdict, self.classes)),
             "confusion": self.confusion.tolist(),
             "wrong": self.wrong,

@@ -1,0 +1,161 @@
+"""What a model's file says of its data: scaling, sample rate, columns and class names."""
+
+import contextlib
+import json
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Self, TypeVar
+
+from tensorkiln.errors import ModelError
+from tensorkiln.model_file import ModelFile
+from tensorkiln.tensors import Preparation, TensorSpec
+
+if TYPE_CHECKING:
+    import onnx
+
+FORMAT = 1
+KEY = "tensorkiln.data"  # in ONNX's metadata_props, or among TFLite's metadata
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """By the names of the inputs and of the outputs, in the model's order."""
+
+    inputs: Mapping[str, Preparation] = field(default_factory=dict)
+    classes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, text: str | bytes, file: ModelFile) -> Self:
+        import pydantic
+
+        try:
+            if (version := json.loads(text)["format"]) > FORMAT:
+                raise ModelError(
+                    f"{file.path} has metadata of format {version}; upgrade Tensorkiln to read it"
+                )
+            return pydantic.TypeAdapter(cls).validate_json(text)
+        except (ValueError, LookupError, TypeError):
+            raise ModelError(f"the metadata {KEY} in {file.path} is damaged") from None
+
+    def text(self) -> str:
+        inputs = {name: each.to_json() for name, each in self.inputs.items()}
+        return json.dumps({"format": FORMAT, "inputs": inputs, "classes": dict(self.classes)})
+
+
+def with_metadata(file: ModelFile, metadata: Metadata) -> ModelFile:
+    """A copy of the file, in which this replaces any earlier record."""
+    if file.format == "onnx":
+        import onnx
+
+        model = file.load_onnx()
+        others = {each.key: each.value for each in model.metadata_props}
+        onnx.helper.set_model_props(model, others | {KEY: metadata.text()})
+        return replace(file, data=model.SerializeToString())
+    from tensorkiln.edits import tflite_schema as tfl
+
+    return tfl.with_entry(file, KEY, metadata.text().encode())
+
+
+def described(
+    file: ModelFile, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
+) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    """A model's inputs and outputs, with what its file says of them."""
+    if file.format == "onnx":
+        found = _in_onnx(file, inputs, outputs)
+    else:
+        found = _in_tflite(file)
+    preparations, classes = _matched(found.inputs, inputs), _matched(found.classes, outputs)
+    return (
+        [replace(s, preparation=preparations.get(s.name, s.preparation)) for s in inputs],
+        [replace(s, classes=s.classes or classes.get(s.name, ())) for s in outputs],
+    )
+
+
+def _matched(recorded: Mapping[str, _T], specs: Sequence[TensorSpec]) -> Mapping[str, _T]:
+    """A quantizer may rename a model's ends, but keeps their order."""
+    names = [spec.name for spec in specs]
+    if len(recorded) == len(names) and recorded.keys() != set(names):
+        return dict(zip(names, recorded.values(), strict=True))
+    return recorded
+
+
+def _in_tflite(file: ModelFile) -> Metadata:
+    import tflite
+
+    if KEY.encode() not in file.data:
+        return Metadata()
+    try:
+        model = tflite.Model.GetRootAs(file.data)
+        for entry in map(model.Metadata, range(model.MetadataLength())):
+            if entry.Name() == KEY.encode():
+                return Metadata.parse(bytes(model.Buffers(entry.Buffer()).DataAsNumpy()), file)
+    except (struct.error, ValueError, TypeError):
+        raise ModelError(f"{file.path} is a damaged TFLite file") from None
+    return Metadata()
+
+
+def _in_onnx(
+    file: ModelFile, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
+) -> Metadata:
+    """Without a record of ours, what exporters commonly write."""
+    model = file.load_onnx()
+    properties = {each.key: each.value for each in model.metadata_props}
+    if KEY in properties:
+        return Metadata.parse(properties[KEY], file)
+    rate, columns = _sample_rate(model, properties), _names(properties.get("feature_names", ""))
+    numbers = _class_numbers(model)
+    return Metadata(
+        {
+            s.name: Preparation(sample_rate=rate, columns=columns * (len(columns) == s.count))
+            for s in inputs
+        },
+        {s.name: numbers * (s.dtype == "float32" and s.count == len(numbers)) for s in outputs},
+    )
+
+
+def _names(text: str) -> tuple[str, ...]:
+    """From a list as JSON or Python writes it, or with only commas between."""
+    return tuple(name.strip(" '\"") for name in text.strip("[] ").split(",")) if text else ()
+
+
+def _sample_rate(model: "onnx.ModelProto", properties: Mapping[str, str]) -> int | None:
+    import onnx
+
+    for key in ("sample_rate", "sampling_rate"):
+        with contextlib.suppress(KeyError, ValueError, OverflowError):
+            return max(int(float(properties[key])), 0) or None
+    constants = _constants(model)
+    rates = {
+        int(onnx.numpy_helper.to_array(constants[node.input[2]]).item())
+        for node in model.graph.node
+        if node.op_type == "MelWeightMatrix" and node.input[2] in constants
+    }
+    return rates.pop() if len(rates) == 1 else None
+
+
+def _class_numbers(model: "onnx.ModelProto") -> tuple[str, ...]:
+    """The labels of a scikit-learn classifier, if they are numbers other than 0, 1, 2…"""
+    import onnx
+
+    lists = {
+        tuple(attribute.ints)
+        for node in model.graph.node
+        for attribute in node.attribute
+        if attribute.name in ("classlabels_ints", "classlabels_int64s")
+    }
+    lists |= {
+        tuple(onnx.numpy_helper.to_array(tensor).ravel().tolist())
+        for tensor in model.graph.initializer
+        if tensor.name == "classes" and tensor.data_type in (tensor.INT32, tensor.INT64)
+    }
+    lists = {each for each in lists if each != tuple(range(len(each)))}
+    return tuple(map(str, lists.pop())) if len(lists) == 1 else ()
+
+
+def _constants(model: "onnx.ModelProto") -> dict[str, "onnx.TensorProto"]:
+    nodes = [node for node in model.graph.node if node.op_type == "Constant"]
+    tensors = {n.output[0]: a.t for n in nodes for a in n.attribute if a.name == "value"}
+    return tensors | {tensor.name: tensor for tensor in model.graph.initializer}
