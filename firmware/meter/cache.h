@@ -15,10 +15,13 @@ typedef struct {
     uint32_t sets;
     int32_t *room; /* in each set */
     uint32_t last_miss;
+    /* Whether a full set loses all its lines. Such a cache misses at least as often as the real one
+     * does on the same reads, on any subsequence of them, and from any first contents. */
+    bool is_pessimistic;
 } cache_t;
 
 static cache_t *new_cache(uint32_t capacity, uint32_t ways, uint32_t lines_in_memory) {
-    cache_t *cache = malloc(sizeof *cache);
+    cache_t *cache = calloc(1, sizeof *cache);
     if (!ways || ways > capacity) ways = capacity;
     cache->sets = ways ? capacity / ways : 1;
     cache->links = calloc(cache->sets + lines_in_memory, sizeof *cache->links);
@@ -39,6 +42,14 @@ static inline void evict(cache_t *cache, uint32_t set, uint32_t entry) {
     cache->room[set]++;
 }
 
+static inline void empty_set(cache_t *cache, uint32_t set) {
+    while (cache->links[set].newer != set) evict(cache, set, cache->links[set].newer);
+}
+
+static void empty_cache(cache_t *cache) {
+    for (uint32_t set = 0; set < cache->sets; set++) empty_set(cache, set);
+}
+
 enum outcome { HIT, MISS, MISS_ON_NEXT_LINE };
 
 static inline enum outcome use_line(cache_t *cache, uint32_t line) {
@@ -47,12 +58,13 @@ static inline enum outcome use_line(cache_t *cache, uint32_t line) {
     if (links[set].older == entry) return HIT;
     const bool was_held = links[entry].is_held;
     if (was_held) evict(cache, set, entry);
+    else if (cache->is_pessimistic && !cache->room[set]) empty_set(cache, set);
     links[entry] = (struct link){.newer = set, .older = links[set].older, .is_held = true};
     links[links[set].older].newer = entry;
     links[set].older = entry;
     if (--cache->room[set] < 0) evict(cache, set, links[set].newer);
     if (was_held) return HIT;
-    const bool is_next = line == cache->last_miss + 1;
+    const bool is_next = !cache->is_pessimistic && line == cache->last_miss + 1;
     cache->last_miss = line;
     return is_next ? MISS_ON_NEXT_LINE : MISS;
 }

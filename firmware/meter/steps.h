@@ -1,5 +1,5 @@
 /* Lets harness.c run a sliced model one step at a time, each on a line of its own in the bill.
- * steps.bin gets two words for each: the pause at which it started, and what it returned. */
+ * steps.bin gets three words for each: the place and the pause at which it started, and what it returned. */
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
@@ -18,7 +18,7 @@ static int run_in_steps(MODEL_ARENA *arena) {
     do {
         memcpy(place_and_pause, arena->bytes, sizeof place_and_pause);
         status = metered_step(arena);
-        const int32_t record[2] = {place_and_pause[0] + place_and_pause[1], status};
+        const int32_t record[3] = {place_and_pause[0], place_and_pause[1], status};
         fwrite(record, sizeof record, 1, steps);
     } while (status == MODEL_MORE);
     return fflush(steps);

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "cache.h"
+#include "marks.h"
 
 enum { MOST_EVENTS = 10, PREDICTORS = 1 << 16 };
 enum { QUESTION, BILL };
@@ -16,6 +17,8 @@ static struct {
     uint32_t line_bytes, code_lines, code_ways, data_lines, data_ways, shares_cache;
     uint32_t address_bits; /* those of MISALIGNMENT and BANK that the core minds */
     uint32_t predicts_branches, region_count, mark_count, account_count;
+    uint32_t path_mark_count; /* with any, each bill is a bound, from a cold start */
+    uint32_t path_count, path_read_count;
 } settings;
 
 static struct region {
@@ -25,6 +28,11 @@ static struct region {
 static struct mark {
     uint32_t address, account;
 } *marks;
+
+static path_mark_t *path_marks;
+static const path_mark_t *last_mark;
+static path_t *paths;
+static uint32_t *path_reads;
 
 static struct account {
     uint64_t work, code_wait, data_wait;
@@ -49,11 +57,12 @@ static entry_t *known; /* a hash table, in which an entry with no `next` is free
 static uint32_t known_count, known_size = 1 << 10;
 
 static passage_t now;
-static uint32_t block_end, fetched, last_pc, code_line = UINT32_MAX;
+static uint32_t bill_number, block_start, block_end, fetched, last_pc, code_line = UINT32_MAX;
 static int opening = -1;
 static cache_t *code_cache, *data_cache;
 static struct predictor {
     uint32_t target; /* of its last jump. There is no stack for returns. */
+    uint32_t bill;   /* in which it was last used */
     int8_t count;    /* from -1 to 2: above 0, a jump is expected */
 } predictors[PREDICTORS];
 
@@ -125,11 +134,20 @@ static void make_room(uint32_t address) {
     if (now.event_count == MOST_EVENTS) close_passage(address);
 }
 
+/* Linked elsewhere, a run of code can lie in one line more. A bound allows for that. */
+static void allow_for_placement(const struct region *region, uint32_t missed_line) {
+    static uint32_t last_missed;
+    if (settings.path_mark_count && missed_line != last_missed + 1) charged->code_wait += region->wait;
+    last_missed = missed_line;
+}
+
 static void fetch_up_to(uint32_t end) {
     uint32_t line;
-    while (fetched < end && locate(fetched, &line)) {
+    const struct region *region;
+    while (fetched < end && (region = locate(fetched, &line))) {
         const enum outcome outcome = line == code_line ? HIT : use_line(code_cache, line);
         if (outcome != HIT) {
+            allow_for_placement(region, line);
             make_room(fetched);
             note(fetched, CODE_MISS | (outcome == MISS_ON_NEXT_LINE ? FOLLOWS_MISS : 0));
         }
@@ -140,10 +158,45 @@ static void fetch_up_to(uint32_t end) {
 
 static bool is_mispredicted(bool jumps, uint32_t target) {
     struct predictor *it = &predictors[block_end / 2 % PREDICTORS];
+    if (it->bill != bill_number) *it = (struct predictor){.bill = bill_number};
     const bool was_expected = jumps ? it->count > 0 && it->target == target : it->count <= 0;
     it->count += jumps ? it->count < 2 : -(it->count > -1);
     if (jumps) it->target = target;
     return !was_expected;
+}
+
+static void charge_path(const path_t *path) {
+    charged->work += path->work;
+    for (uint32_t i = path->first_read; i < path->end_read; i++) {
+        uint32_t line;
+        const struct region *region = locate(path_reads[i] & ~READS_CODE, &line);
+        cache_t *cache = path_reads[i] & READS_CODE ? code_cache : data_cache;
+        if (!region || use_line(cache, line) == HIT) continue;
+        charged->code_wait += region->wait;
+        allow_for_placement(region, line);
+    }
+}
+
+/* Charges the path from the last mark to this one, or with NULL to the end of the bill. */
+static void pass_mark(const path_mark_t *mark) {
+    if (last_mark) {
+        uint32_t i = last_mark->first_path;
+        while (i < last_mark->last_path && !(mark && paths[i].to == mark->group)) i++;
+        charge_path(&paths[i]);
+    }
+    last_mark = mark;
+}
+
+static void pass_marks(uint32_t first, uint32_t next) {
+    const path_mark_t *mark = mark_from(path_marks, settings.path_mark_count, first);
+    while (mark < path_marks + settings.path_mark_count && mark->address < next) pass_mark(mark++);
+}
+
+static void start_cold(void) {
+    empty_cache(code_cache);
+    empty_cache(data_cache);
+    code_line = UINT32_MAX;
+    bill_number++;
 }
 
 void tally_block(uint32_t first, uint32_t next) {
@@ -156,14 +209,18 @@ void tally_block(uint32_t first, uint32_t next) {
             now.ending |= IS_MISPREDICTED;
         }
         close_passage(block_end);
+        /* A jump to two bytes before the end shows that those were only the peek. */
+        pass_marks(block_start, jumps ? block_end : first);
         if (opening == 0) {
+            pass_mark(NULL);
+            if (settings.path_mark_count) start_cold();
             send(BILL, accounts + 1, (settings.account_count - 1) * sizeof *accounts);
             memset(accounts, 0, settings.account_count * sizeof *accounts);
         }
     }
     if (opening >= 0) charged = accounts + opening;
     opening = -1;
-    now.first = fetched = first;
+    now.first = fetched = block_start = first;
     block_end = next;
     last_pc = UINT32_MAX;
 }
@@ -207,6 +264,9 @@ bool tally_start(void) {
     receive(&settings, sizeof settings, 1);
     regions = receive(NULL, sizeof *regions, settings.region_count);
     marks = receive(NULL, sizeof *marks, settings.mark_count);
+    path_marks = receive(NULL, sizeof *path_marks, settings.path_mark_count);
+    paths = receive(NULL, sizeof *paths, settings.path_count);
+    path_reads = receive(NULL, sizeof *path_reads, settings.path_read_count);
     charged = accounts = calloc(settings.account_count, sizeof *accounts);
     known = calloc(known_size, sizeof *known);
     for (uint32_t i = 0; i < settings.region_count; i++) {
@@ -214,5 +274,6 @@ bool tally_start(void) {
     }
     code_cache = data_cache = new_cache(settings.code_lines, settings.code_ways, lines);
     if (!settings.shares_cache) data_cache = new_cache(settings.data_lines, settings.data_ways, lines);
+    code_cache->is_pessimistic = data_cache->is_pessimistic = settings.path_mark_count;
     return settings.region_count || settings.address_bits;
 }

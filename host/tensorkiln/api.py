@@ -159,10 +159,10 @@ def cached_bundle(model: PathLike, cpu: str, keywords: Mapping[str, Any]) -> Bun
 
     def make(folder: Path) -> None:
         from tensorkiln.compiler.pipeline import compile_model
-        from tensorkiln.meter.steps import time_files
+        from tensorkiln.meter.steps import bound_stretches
 
         fixed = with_constants(file, options.constants)
-        write_folder(folder, compile_model(fixed, options, time_files))
+        write_folder(folder, compile_model(fixed, options, bound_stretches))
 
     title = f"Compiling {options.name} for {cpu}"
     return Bundle.open(cached("bundles", options.cache_key(file), make, title))

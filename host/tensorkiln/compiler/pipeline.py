@@ -1,15 +1,13 @@
 """The compiler's stages, in order. Importing this imports TVM."""
 
 import contextlib
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from tensorkiln.bundle import MANIFEST
 from tensorkiln.compiler.codegen import emit_bundle
 from tensorkiln.compiler.codegen.bookkeeping import with_bookkeeping
 from tensorkiln.compiler.codegen.calls import Slicing
-from tensorkiln.compiler.codegen.timing import MOST_CYCLES, Run, Timing
+from tensorkiln.compiler.codegen.timing import MOST_CYCLES, Run, StepCosts
 from tensorkiln.compiler.importers import import_model
 from tensorkiln.compiler.ir.graph import Model
 from tensorkiln.compiler.ir.layers import Layer
@@ -17,7 +15,6 @@ from tensorkiln.compiler.ir.trained import updatable
 from tensorkiln.compiler.ir.window_layers import Windowed
 from tensorkiln.compiler.kernels import catalog_for, select_kernels
 from tensorkiln.compiler.kernels.catalog import Catalog
-from tensorkiln.compiler.kernels.effort import Effort
 from tensorkiln.compiler.kernels.estimates import Estimate
 from tensorkiln.compiler.kernels.program import Candidate, buffers_read, each_step
 from tensorkiln.compiler.kernels.short_calls import ShortCalls
@@ -29,11 +26,11 @@ from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
 from tensorkiln.support.folders import Files
 
-# Runs a sliced bundle on a few inputs, and gives the steps of each run.
-Stopwatch = Callable[[Files], Sequence[Run]]
+# For a sliced bundle: the bound of each stretch of a run, and of those that only some runs have.
+Bounds = Callable[[Files], tuple[Run, Mapping[int, int]]]
 
-_FINEST_GRAIN = 2000  # estimated cycles
-_PAUSES_A_GRAIN = 6
+_SHORTEST_CALL = 2000  # estimated cycles, below which routines are not cut
+_PAUSES_PER_CALL = 6  # in C code, within the cycles that one call of a routine may take
 
 
 def plan_model(model: ModelFile, options: Options) -> Plan:
@@ -50,37 +47,43 @@ def estimate_cycles(model: ModelFile, options: Options, others: Sequence[Machine
     ]
 
 
-def compile_model(model: ModelFile, options: Options, stopwatch: Stopwatch) -> Files:
+def compile_model(model: ModelFile, options: Options, bounds: Bounds) -> Files:
     identity = {"id": options.bundle_id(model), "model_id": model.id, "model_format": model.format}
     imported = import_model(model, options)
     with updatable(options.updatable):
         layers, catalog = optimize(imported, options), catalog_for(options)
         if not options.slice:
             return emit_bundle(_plan(layers, catalog, options), options, identity)
-        # Estimates say where to cut, but only a measurement tells whether that is fine enough.
-        limit = min(options.slice, MOST_CYCLES)
-        grain = limit / 2
-        while True:
-            grain = max(grain, _FINEST_GRAIN)
-            plan = _plan(layers, catalog, options, grain)
-            slicing = Slicing(grain / _PAUSES_A_GRAIN, Timing(limit, {}))
-            probe = emit_bundle(plan, options, identity, slicing)
-            uses_float = json.loads(probe[MANIFEST])["uses_float"]
-            efforts = [Effort.of(step.candidate, options.machine) for step in plan.program.steps]
-            timing = Timing.measured(stopwatch(probe), limit, uses_float, efforts)
-            if (longest := max(timing.costs.values())) <= limit:
-                return emit_bundle(plan, options, identity, replace(slicing, timing=timing))
-            if grain == _FINEST_GRAIN:
-                unit = f"{options.cpu.unit} on {options.cpu.name}"
-                raise SliceError(options.name, limit, longest, unit)
-            grain *= 0.6 * limit / longest
+        return _sliced(layers, catalog, options, identity, bounds)
 
 
-def _plan(layers: Model, catalog: Catalog, options: Options, grain: float | None = None) -> Plan:
+def _sliced(
+    layers: Model, catalog: Catalog, options: Options, identity: dict[str, str], bounds: Bounds
+) -> Files:
+    """Estimates say where to cut, but only the linked code tells whether that is fine enough."""
+    assert options.slice
+    limit = min(options.slice, MOST_CYCLES)
+    call_cycles = limit / 2
+    while True:
+        call_cycles = max(call_cycles, _SHORTEST_CALL)
+        plan = _plan(layers, catalog, options, call_cycles)
+        slicing = Slicing(call_cycles / _PAUSES_PER_CALL, StepCosts(limit, {}))
+        costs = StepCosts.of(*bounds(emit_bundle(plan, options, identity, slicing)), limit)
+        if (longest := max(costs.costs.values())) <= limit:
+            return emit_bundle(plan, options, identity, replace(slicing, timing=costs))
+        if call_cycles == _SHORTEST_CALL:
+            unit = f"{options.cpu.unit} on {options.cpu.name}"
+            raise SliceError(options.name, limit, longest, unit)
+        call_cycles *= 0.6 * limit / longest
+
+
+def _plan(
+    layers: Model, catalog: Catalog, options: Options, call_cycles: float | None = None
+) -> Plan:
     def planned(catalog: Catalog, options: Options) -> Plan:
         program = with_bookkeeping(select_kernels(layers, catalog), options)
-        if grain:
-            calls = ShortCalls(catalog, grain)
+        if call_cycles:
+            calls = ShortCalls(catalog, call_cycles)
             program, catalog = calls.program(program), calls.catalog
         return plan_memory(program, catalog, options)
 

@@ -79,27 +79,34 @@ def billed(
 ) -> tuple[list[Bill], list[Array], int]:
     """Runs an image under the plugin: a bill for each run, the outputs and the stack taken."""
     core = core or find_cpu(image.bundle.manifest["cpu"])
-    hardware = hardware or _compiled_for(image.bundle, core)
-    has_flash = hardware.flash_wait_states and core.counts_cycles
-    regions = [Region.flash(*image.read_only_range(), hardware)] if has_flash else []
-    tally = Tally(core.pipeline, hardware, regions, image.code(core), _accounts(image))
+    hardware = hardware or compiled_for(image.bundle, core)
+    regions = flash_of(image, core, hardware)
+    tally = Tally(core.pipeline, hardware, regions, image.code(core), accounts_of(image))
+    return run_under(tally, image, inputs), *image.results()
+
+
+def run_under(tally: Tally, image: Image, inputs: Sequence[Array]) -> list[Bill]:
     command = image.command(inputs, "-plugin", plugin_option(image.rig.qemu[0]))
-    return tally.run(command, image.folder), *image.results()
+    return tally.run(command, image.folder)
 
 
-def _compiled_for(bundle: Bundle, cpu: Cpu) -> Hardware:
+def flash_of(image: Image, core: Cpu, hardware: Hardware) -> list[Region]:
+    has_flash = hardware.flash_wait_states and core.counts_cycles
+    return [Region.flash(*image.read_only_range(), hardware)] if has_flash else []
+
+
+def compiled_for(bundle: Bundle, cpu: Cpu) -> Hardware:
     return cpu.hardware.without_wait_states().overridden(bundle.manifest.get("hardware"))
 
 
-def _accounts(image: Image) -> dict[int, int]:
+def accounts_of(image: Image) -> dict[int, int]:
     """By address: 0 after the run, 1 at its start, and the following ones for its layers."""
     accounts, ends = {}, ["kiln_meter_end", f"{image.bundle.name}_run"]
     if image.in_steps:
         ends = ["kiln_meter_step_end", f"{image.bundle.name}_step"]
-    for line in image.tool(f"{image.rig.toolchain}nm", "--defined-only", image.elf).splitlines():
-        address, _, name = line.split(maxsplit=2)
+    for name, address in image.symbols().items():
         if layer := re.fullmatch(r"kiln_layer_(\d+)_\d+", name):
-            accounts[int(address, 16)] = 2 + int(layer[1])
+            accounts[address] = 2 + int(layer[1])
         elif name in ends:
-            accounts.setdefault(int(address, 16) & ~1, ends.index(name))
+            accounts.setdefault(address, ends.index(name))
     return accounts

@@ -1,5 +1,6 @@
 """Builds a bundle with a bare harness, for a roomy emulated machine with its CPU."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,8 @@ from elftools.elf.elffile import ELFFile
 from tensorkiln.bundle import Bundle
 from tensorkiln.cpus import CPUS, Cpu
 from tensorkiln.errors import BuildError, DeviceError
-from tensorkiln.machine.disassembly import disassembled
+from tensorkiln.machine.disassembly import Line, disassembled
+from tensorkiln.machine.flow import Flow, Function
 from tensorkiln.machine.instructions import Instruction
 from tensorkiln.support import resources
 from tensorkiln.support.tools import run_tool
@@ -114,11 +116,34 @@ class Image:
 
     def code(self, core: Cpu) -> Callable[[int], Instruction]:
         """Gives the instruction at an address."""
+        lines = self._lines(core)
+        return lambda address: lines[address].instruction
+
+    def flow(self, core: Cpu) -> Flow:
+        with self.elf.open("rb") as stream:
+            elf = ELFFile(stream)
+            loaded = [(each["p_vaddr"], each.data()) for each in elf.iter_segments("PT_LOAD")]
+        listing = self.tool(f"{self.rig.toolchain}readelf", "--symbols", "--wide", self.elf)
+        functions = [
+            Function(start := int(address, 16) & ~1, start + int(size, 0), name)
+            for address, size, name in re.findall(r": (\w+) +(\w+) FUNC .* (\S+)$", listing, re.M)
+        ]
+
+        def read(address: int, count: int) -> bytes:
+            return b"".join(data[address - at :][:count] for at, data in loaded if at <= address)
+
+        return Flow(self._lines(core), functions, read, core.is_riscv)
+
+    def symbols(self) -> dict[str, int]:
+        listing = self.tool(f"{self.rig.toolchain}nm", "--defined-only", self.elf)
+        rows = (line.split(maxsplit=2) for line in listing.splitlines())
+        return {name: int(address, 16) & ~1 for address, _, name in rows}
+
+    def _lines(self, core: Cpu) -> dict[int, Line]:
         # Left to itself, objdump takes many of Helium's instructions for a coprocessor's.
         machine = [f"-m{core.architecture}"] * core.has_helium
         listing = self.tool(f"{self.rig.toolchain}objdump", "-d", *machine, self.elf)
-        lines = {line.address: line for line in disassembled(listing)}
-        return lambda address: lines[address].instruction
+        return {line.address: line for line in disassembled(listing)}
 
     def read_only_range(self) -> tuple[int, int]:
         """The addresses of the code and the constants, which a chip would keep in flash."""

@@ -1,4 +1,4 @@
-"""Prices each step of a sliced model."""
+"""Prices each step of a sliced model: on given inputs, or at its worst."""
 
 import tempfile
 from collections.abc import Sequence
@@ -7,16 +7,18 @@ from pathlib import Path
 import numpy as np
 
 from tensorkiln.bundle import Bundle, run_error
+from tensorkiln.cpus import find_cpu
 from tensorkiln.errors import InputError, MissingToolError
-from tensorkiln.meter.cycles import billed
+from tensorkiln.meter.bounds import BoundingTally, MarkedCode, mark_option
+from tensorkiln.meter.cycles import accounts_of, billed, compiled_for, flash_of, run_under
 from tensorkiln.meter.plugin import obstacle
 from tensorkiln.meter.rig import RIGS, Image
+from tensorkiln.meter.tally import Tally
 from tensorkiln.samples import seeded_inputs
 from tensorkiln.support.folders import Files, write_folder
 from tensorkiln.support.tools import find_tool
 from tensorkiln.tensors import Array
 
-_SAMPLES = 2
 _MORE = -1
 
 Run = list[tuple[int, int]]  # for each step, the pause at which it started, and its cycles
@@ -28,28 +30,62 @@ def time_steps(bundle: Bundle, inputs: Sequence[Array]) -> tuple[list[Run], list
     with tempfile.TemporaryDirectory() as scratch:
         image = Image(Path(scratch), bundle, rig, samples, in_steps=True)
         bills, outputs, _ = billed(image, inputs)
-        records = np.fromfile(image.folder / "steps.bin", "<i4").reshape(-1, 2).tolist()
+        records = _records(image)
     runs, statuses = [Run()], []
-    for (pause, status), bill in zip(records, bills, strict=True):
-        runs[-1].append((pause, int(bill.sum())))
+    for (place, pause, status), bill in zip(records, bills, strict=True):
+        runs[-1].append((place + pause, int(bill.sum())))
         if status != _MORE:
             runs.append([])
             statuses.append(status)
     return runs[:-1], statuses, outputs
 
 
-def time_files(files: Files) -> list[Run]:
-    """On seeded inputs, or on zeros if the model takes none of those."""
-    with tempfile.TemporaryDirectory() as scratch:
-        write_folder(Path(scratch), files)
-        bundle = Bundle.open(scratch)
-        _check_tools(bundle.manifest["cpu"])
-        seeded = seeded_inputs(bundle.inputs, _SAMPLES)
-        for inputs in seeded, [np.zeros_like(array) for array in seeded]:
-            runs, statuses, _ = time_steps(bundle, inputs)
-            if whole := [run for run, status in zip(runs, statuses, strict=True) if not status]:
-                return whole
-    raise InputError(f"--slice times a run, but on all trial inputs {run_error(statuses[0])}")
+def bound_stretches(files: Files) -> tuple[Run, dict[int, int]]:
+    """For a bundle that ends a step at every pause: the most that each step of a run takes on any
+    input, and the same by their pauses for those that only some inputs reach."""
+    with tempfile.TemporaryDirectory() as sources, tempfile.TemporaryDirectory() as scratch:
+        write_folder(Path(sources), files)
+        bundle = Bundle.open(sources)
+        core = find_cpu(bundle.manifest["cpu"])
+        _check_tools(core.name)
+        flags = ["-O2", mark_option(bundle.name)]
+        image = Image(Path(scratch), bundle, RIGS[core.name], 1, flags, in_steps=True)
+        hardware, accounts = compiled_for(bundle, core), accounts_of(image)
+        if not (regions := flash_of(image, core, hardware)):
+            hardware = hardware.without_wait_states()
+        trial = Tally(core.pipeline, hardware, regions, image.code(core), accounts)
+        inputs = _accepted_inputs(trial, image)
+        marked = MarkedCode(image, image.flow(core), core.pipeline, hardware, trial.seen)
+        open_layers = marked.open_stretches()
+        accounts |= {function.start: 2 + index for index, function in enumerate(open_layers)}
+        bills = run_under(BoundingTally(marked, core.pipeline, regions, accounts), image, inputs)
+        records = _records(image)
+    run, open_costs = Run(), dict[int, int]()
+    for (place, pause, _), bill in zip(records, bills, strict=True):
+        run.append((place + pause, cycles := int(bill.sum())))
+        # A layer's first stretch has all that it takes to call the layer and to return from it.
+        for costs, account in zip(open_layers.values(), bill[1:], strict=True):
+            for inner, own in costs.items() if account.any() and not pause else ():
+                open_costs[place + inner] = max(open_costs.get(place + inner, 0), cycles + own)
+    return run, open_costs
+
+
+def _accepted_inputs(tally: Tally, image: Image) -> list[Array]:
+    """Runs it on seeded inputs, or on zeros if the model does not take those."""
+    seeded = seeded_inputs(image.bundle.inputs, 1)
+    for inputs in seeded, [np.zeros_like(array) for array in seeded]:
+        run_under(tally, image, inputs)
+        if not (status := _records(image)[-1][-1]):
+            return inputs
+    raise InputError(f"--slice follows a run, but on all trial inputs {run_error(status)}")
+
+
+def _records(image: Image) -> list[list[int]]:
+    """Those of firmware/meter/steps.h."""
+    records: list[list[int]] = (
+        np.fromfile(image.folder / "steps.bin", "<i4").reshape(-1, 3).tolist()
+    )
+    return records
 
 
 def _check_tools(cpu: str) -> None:

@@ -22,6 +22,7 @@ from tensorkiln.tensors import Array
 
 SOURCE = resources.FIRMWARE / "meter/tally.c"
 Bill = Array  # for each account from 1 on: its work, its wait for code, and its wait for data
+Rows = list[tuple[int, ...]]
 
 _PASSAGE, _ANSWER = struct.Struct("=3I2H10I"), struct.Struct("=3I")
 _QUESTION = struct.pack("=I", 0)
@@ -47,6 +48,7 @@ class Tally:
         # the bytes of the next instruction that the last passage has fetched.
         self._states: list[tuple[int, int | None, int]] = [(0, None, 0)]
         self._numbers = {self._states[0]: 0}
+        self.seen: dict[int, set[Facts]] = {}  # all that was true of the instruction at an address
 
     def run(self, command: Sequence[str | Path], folder: Path, timeout: float = 900) -> list[Bill]:
         """Runs an emulator that has the tally in it, and returns the bills that it hands in."""
@@ -88,6 +90,15 @@ class Tally:
                 bills.append(figures.reshape(-1, 3))
         return bills
 
+    def _paths(self) -> tuple[Rows, Rows, Rows]:
+        """The marks of firmware/meter/marks.h, their paths, and the lines that those read."""
+        return [], [], []
+
+    def _work(self, address: int, facts: Facts, cycles: int) -> int:
+        """What to charge for an instruction that took so many cycles."""
+        self.seen.setdefault(address, set()).add(facts)
+        return cycles
+
     def _settings(self) -> bytes:
         chip, pipeline, line = self._hardware, self._pipeline, self._hardware.cache_line_bytes
         words = [line, chip.cache_bytes // line, chip.cache_ways or 0]
@@ -95,11 +106,13 @@ class Tally:
         words += [chip.data_cache_bytes is None]
         words += [_MISALIGNMENT * pipeline.minds_alignment | _BANK * pipeline.has_banks]
         words += [pipeline.predicts_branches, len(self._regions), len(self._marks)]
-        words += [1 + self._accounts]
+        tables = self._paths()
+        words += [1 + self._accounts, *map(len, tables)]
         for each in self._regions:
             start, end = each.start // line * line, -(-each.end // line) * line
             words += [start, end, each.wait, each.next_line_wait]
         words += [word for mark in sorted(self._marks.items()) for word in mark]
+        words += [word for table in tables for row in table for word in row]
         return struct.pack(f"={len(words)}I", *words)
 
     def _answer(
@@ -138,7 +151,8 @@ class Tally:
                 bank=(access & _BANK) // _BANK,
             )
             cycles, state = self._pipeline.step(state, this, facts)
-            work, on_line, address = work + cycles, (on_line or 0) + cycles, following
+            work += self._work(address, facts, cycles)
+            on_line, address = (on_line or 0) + cycles, following
         waits += sum(map(fetch, list(misses)))
         is_running_on = (
             on_line is not None and not ending & _JUMPS and prefetches_code(self._hardware)

@@ -63,4 +63,56 @@ static float $self(float x) {{
     )
 
 
-APPROXIMATIONS = {"erf": _saturating(math.erf, 4), "exp": _EXP, "tanh": _saturating(math.tanh, 9)}
+_SHIFTED_SINE = Helper(
+    "shifted_sine",
+    """\
+/* sin(|x| + quarters * pi/2), with no loop. An integer product gives |x| * 2/pi modulo 4 to 62
+ * binary places, which is enough for the float that is nearest to a multiple of pi/2. */
+static float $self(float x, uint32_t quarters) {
+    static const uint32_t two_over_pi[8] = { /* times 2^224, from its lowest word */
+        0xfe5163ab, 0x3c439041, 0xdb629599, 0xf534ddc0, 0xfc2757d1, 0x4e441529, 0xa2f9836e, 0};
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    bits &= 0x7fffffff;
+    float r = fabsf(x);
+    if (bits >= 0x7f800000) return r - r;
+    if (bits > 0x3f490fdb) { /* pi/4 */
+        const uint32_t skipped = 280 - (bits >> 23), down = skipped & 31, up = 31 - down;
+        const uint32_t *word = two_over_pi + (skipped >> 5);
+        const uint32_t mantissa = (bits & 0x7fffff) | 0x800000;
+        const uint32_t low = word[0] >> down | word[1] << 1 << up;
+        const uint32_t middle = word[1] >> down | word[2] << 1 << up;
+        const uint32_t high = word[2] >> down | word[3] << 1 << up;
+        const uint64_t product = ((uint64_t)mantissa * low >> 32) + (uint64_t)mantissa * middle +
+                                 ((uint64_t)(mantissa * high) << 32);
+        const uint32_t is_past_half = (uint32_t)(product >> 61) & 1;
+        const uint64_t gap = is_past_half ? 0 - (product << 2) : product << 2;
+        quarters += (uint32_t)(product >> 62) + is_past_half;
+        r = ((float)(uint32_t)(gap >> 32) + (float)(uint32_t)gap * 0x1p-32f) * 0x1.921fb6p-32f;
+        if (is_past_half) r = -r;
+    }
+    const float s = r * r;
+    const float y = quarters & 1
+        ? 1 + s * (-0.49999982f + s * (0.0416614f + s * -0.0013660941f))
+        : r + r * s * (-0.16666665f + s * (0.0083327471f + s * -0.00019587639f));
+    return quarters & 2 ? -y : y;
+}""",
+)
+
+
+def _circular(name: str, value: str) -> Helper:
+    """The C library's have loops that take 100,000 cycles on a large argument."""
+    return Helper(
+        name, f"$inline float $self(float x) {{\n    return {value};\n}}", (_SHIFTED_SINE,)
+    )
+
+
+_SINE = "$shifted_sine(x, signbit(x) ? 2 : 0)"
+APPROXIMATIONS = {
+    "cos": _circular("cos", "$shifted_sine(x, 1)"),
+    "erf": _saturating(math.erf, 4),
+    "exp": _EXP,
+    "sin": _circular("sin", _SINE),
+    "tan": _circular("tan", f"{_SINE} / $shifted_sine(x, 1)"),
+    "tanh": _saturating(math.tanh, 9),
+}

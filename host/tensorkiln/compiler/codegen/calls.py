@@ -9,7 +9,7 @@ from tensorkiln.compiler.codegen.ends import Addresses
 from tensorkiln.compiler.codegen.functions import Function, print_function
 from tensorkiln.compiler.codegen.pauses import with_pauses
 from tensorkiln.compiler.codegen.symbols import HelperTable, ParameterTable
-from tensorkiln.compiler.codegen.timing import Timing
+from tensorkiln.compiler.codegen.timing import StepCosts
 from tensorkiln.compiler.kernels.effort import Effort
 from tensorkiln.compiler.kernels.program import Parameter, Part, Repeat, Step, each_step
 from tensorkiln.compiler.memory import Plan
@@ -39,7 +39,7 @@ class Call:
 @dataclass(frozen=True)
 class Slicing:
     spacing: float  # of the pauses, in estimated cycles
-    timing: Timing
+    timing: StepCosts
 
 
 class Schedule:

@@ -19,7 +19,15 @@ from tensorkiln.compiler.codegen.expressions import (
     arithmetic_type,
 )
 from tensorkiln.compiler.codegen.literals import c_type, storage_dtype
-from tensorkiln.compiler.codegen.pauses import FRAME_WORDS, PAUSED, PAUSES, is_pause
+from tensorkiln.compiler.codegen.marks import MARK
+from tensorkiln.compiler.codegen.pauses import (
+    FRAME_WORDS,
+    PAUSED,
+    PAUSES,
+    is_mark,
+    is_pause,
+    tag_of,
+)
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.kernels.program import Helper, Parameter, Step
 from tensorkiln.errors import UnsupportedError
@@ -54,6 +62,7 @@ class _FunctionPrinter:
         self._step, self._link, own = step, link, step.kernel.function.body
         self._body = own if body is None else body
         self._may_pause, self._pauses = not self._body.same_as(own), 0
+        self._crowded = itertools.count(1)  # places with too many variables to pause at
         self._counters: set[str] = set()  # of the loops around that start from 0
         self._words: dict[str, int] = {}  # that each variable takes
         self._print = ExpressionPrinter(link, {h.key: h for h in step.kernel.helpers})
@@ -139,20 +148,27 @@ class _FunctionPrinter:
             case tirx.DeclBuffer():
                 self._alias(node.buffer, node.data.args[0])
             case tirx.Evaluate() if is_pause(node):
-                yield from self._pause()
+                yield from self._pause(tag_of(node))
+            case tirx.Evaluate() if is_mark(node):
+                yield f'{self._link(MARK)}({tag_of(node)}, "");'
             case tirx.Evaluate():
                 if isinstance(node.value, tvm.ir.Call):
                     yield f"{c(node.value)};"
             case _:
                 raise UnsupportedError(f"it needs {type(node).__name__} statements")
 
-    def _pause(self) -> Iterator[str]:
+    def _pause(self, tag: str) -> Iterator[str]:
         names = [name for name in self._in_scope if self._words[name]]
         *starts, words = itertools.accumulate(map(self._words.__getitem__, names), initial=0)
         if words > FRAME_WORDS:
+            if tag != "pause":
+                raise UnsupportedError("--slice cannot pause it: it has too many variables")
+            yield f'{self._link(MARK)}(crowded{next(self._crowded)}, "");'
             return
         self._pauses += 1
-        places = {name: f"&own->frame[{start}]" for name, start in zip(names, starts, strict=True)}
+        # Unless GCC is told of the alignment, it calls the library's memcpy on some cores.
+        aligned = "__builtin_assume_aligned(&own->frame[{}], 4)".format
+        places = {name: aligned(start) for name, start in zip(names, starts, strict=True)}
         yield f"if ({self._link(PAUSES)}(own, {self._pauses})) {{"
         yield from (f"    memcpy({at}, &{name}, sizeof {name});" for name, at in places.items())
         yield f"    return {self._link(PAUSED)}(status);"
@@ -161,6 +177,7 @@ class _FunctionPrinter:
         # This changes nothing, but lets the C compiler divide an index as if it had no sign.
         yield from (f"    {name} &= INT32_MAX;" for name in names if name in self._counters)
         yield "}"
+        yield f'{self._link(MARK)}({tag}{self._pauses}, "nop");'
 
     def _sequence(self, statements: Sequence[Any]) -> Iterator[str]:
         """Joins a variable with its first value, and drops constants that nothing reads."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from string import Template
 
 from tensorkiln.compiler.codegen.literals import array_rows, c_type
+from tensorkiln.compiler.codegen.marks import marked
 from tensorkiln.compiler.kernels.program import Helper, Parameter
 from tensorkiln.tensors import Array
 
@@ -14,22 +15,26 @@ _SHARED_BYTES = 4096  # smaller arrays may be equal by chance, which would vary 
 
 
 class HelperTable:
-    def __init__(self, prefix: str) -> None:
-        self._prefix = prefix
+    def __init__(self, prefix: str, is_sliced: bool) -> None:
+        self._prefix, self._is_sliced = prefix, is_sliced
         self._symbols: dict[Helper, str] = {}
         self._variants: Counter[str] = Counter()
         self.definitions: list[str] = []  # each after those it needs
 
     def link(self, helper: Helper) -> str:
         if helper not in self._symbols:
-            needs = {needed.name: self.link(needed) for needed in helper.needs}
+            printed = marked(helper) if self._is_sliced else helper
+            needs = {needed.name: self.link(needed) for needed in printed.needs}
             self._variants[helper.name] += 1
             variant = self._variants[helper.name]
             symbol = f"{self._prefix}_{helper.name}{f'_{variant}' if variant > 1 else ''}"
             upper = self._prefix.upper()
             macros = {word: f"{upper}_{word.upper()}" for word in ("inline", "assembly", "unused")}
             placed = re.sub(
-                r"^static (?=.*\$self\()", "static ${NAME}_CODE_SECTION ", helper.source, flags=re.M
+                r"^static (?=.*\$self\()",
+                "static ${NAME}_CODE_SECTION ",
+                printed.source,
+                flags=re.M,
             )
             source = Template(placed).substitute(needs | macros, self=symbol, NAME=upper)
             self._symbols[helper] = symbol

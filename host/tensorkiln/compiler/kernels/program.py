@@ -89,7 +89,8 @@ class Helper:
     source: str
     needs: tuple["Helper", ...] = ()
     cost: HelperCost = field(default=operations(arithmetic=1), compare=False)
-    is_search: bool = False  # whether the data decides when it ends
+    looks_up: bool = False  # whether the data decides which constants it reads
+    most_turns: int = 0  # of each of its loops, if the data decides how often they turn
 
     @cached_property
     def key(self) -> str:

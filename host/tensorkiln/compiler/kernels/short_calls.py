@@ -1,4 +1,4 @@
-"""Kernels for a model that runs in steps: a call of a routine should take a `grain` at most."""
+"""Kernels for a model that runs in steps: no call of a routine should exceed a budget."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
@@ -12,12 +12,12 @@ from tensorkiln.compiler.kernels.catalog import Catalog
 from tensorkiln.compiler.kernels.effort import Effort
 from tensorkiln.compiler.kernels.program import Candidate, Part, Program, Repeat, Step, Unit
 
-_LEEWAY = 1.4  # grains that a call may take, rather than that a slower kernel is used
+_LEEWAY = 1.4  # budgets that a call may take before a slower kernel is preferred
 
 
 class ShortCalls:
-    def __init__(self, catalog: Catalog, grain: float) -> None:
-        self._given, self._grain = catalog, grain
+    def __init__(self, catalog: Catalog, budget: float) -> None:
+        self._given, self._budget = catalog, budget
         self.catalog = replace(catalog, objection=self._objection)
 
     def program(self, program: Program) -> Program:
@@ -27,10 +27,10 @@ class ShortCalls:
         return self._given.objection(layer, candidate) + max(self._length(candidate) - _LEEWAY, 0)
 
     def _length(self, candidate: Candidate) -> float:
-        """Of its calls, in grains."""
-        if candidate.cycles <= self._grain:
+        """Of its calls, in budgets."""
+        if candidate.cycles <= self._budget:
             return 0
-        return Effort.of(candidate, self._given.machine).routine_cycles / self._grain
+        return Effort.of(candidate, self._given.machine).routine_cycles / self._budget
 
     def _units(self, units: Sequence[Unit]) -> Iterator[Unit]:
         for unit in units:

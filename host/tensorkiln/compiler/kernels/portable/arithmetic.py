@@ -118,6 +118,7 @@ static int32_t $self(int32_t x) {
 #endif
 }""",
     cost=operations(arithmetic=2),
+    most_turns=30,
 )
 
 SQUARE_ROOT = Helper(
@@ -143,4 +144,5 @@ static uint32_t $self(uint64_t x) {
     return root + (x - (uint64_t)root * root > root && root != 0xffff && root != 0xffffffff);
 }""",
     cost=operations(call=1, turn=20, arithmetic=120, divide=1),
+    most_turns=16,
 )

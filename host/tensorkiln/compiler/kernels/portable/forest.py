@@ -3,9 +3,10 @@
 import math
 from statistics import fmean
 
+import numpy as np
 from tvm import tirx
 
-from tensorkiln.compiler.ir.classical import Forest
+from tensorkiln.compiler.ir.classical import Forest, Tree
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.forest_tables import Layout, Leaves, Tables, packed
@@ -35,13 +36,14 @@ def forest(layer: Forest) -> Kernel:
     splits, roots = k.constant("splits", tables.splits), k.constant("roots", tables.roots)
     keys = Place(k.scratch("keys", "uint32", tables.columns.size))
     depth = fmean(math.log2(len(tree.leaves) + 1) for tree in layer.trees)
+    walk = _walk(tables.layout, depth, max(map(_deepest, layer.trees)))
     with k.loop("row", layer.rows) as row:
         _find_keys(k, tables, layer.dtype, Place(source, row * layer.features), keys)
         tally = _Votes if tables.leaves.are_votes else _Sums
         sums = tally(k, layer, tables.leaves, Place(result, row * layer.targets))
         with k.loop("tree", len(layer.trees)) as tree:
             root = Place(splits, wide(roots[tree]))
-            leaf = k.value_of(_walk(tables.layout, depth), root.pointer(), keys.pointer())
+            leaf = k.value_of(walk, root.pointer(), keys.pointer())
             sums.add(tree, k.let("leaf", leaf))
         sums.finish()
     method = "ranks" if tables.layout.rank_bits else "thresholds"
@@ -58,7 +60,8 @@ def _find_keys(k: KernelBuilder, tables: Tables, dtype: str, features: Place, ke
             thresholds = k.constant("thresholds", tables.thresholds)
             starts = k.constant("threshold_starts", tables.threshold_starts)
             first, count = Place(thresholds, wide(starts[i])), wide(starts[i + 1]) - wide(starts[i])
-            rank = k.value_of(_rank(key_type), first.pointer(), count, key, dtype="uint32")
+            search = _rank(key_type, int(np.diff(tables.threshold_starts).max()))
+            rank = k.value_of(search, first.pointer(), count, key, dtype="uint32")
             key = rank << tirx.const(32 - layout.rank_bits, "uint32")
         k.put(keys + i, key)
 
@@ -117,7 +120,7 @@ $inline uint{bits}_t $self({real} value, int32_t nan_is_high) {{
     )
 
 
-def _rank(dtype: str) -> Helper:
+def _rank(dtype: str, most_keys: int) -> Helper:
     return Helper(
         "rank",
         f"""\
@@ -130,10 +133,22 @@ $inline uint32_t $self(const {dtype}_t *sorted, uint32_t count, {dtype}_t key) {
     return (uint32_t)(at - sorted) + (*at < key);
 }}""",
         cost=operations(turn=6, load=6, select=6, arithmetic=12),
+        looks_up=True,
+        most_turns=most_keys.bit_length(),
     )
 
 
-def _walk(layout: Layout, depth: float) -> Helper:
+def _deepest(tree: Tree) -> int:
+    """The most splits on a way from its root to a leaf."""
+    depth, level = 0, {0} if tree.splits else set()
+    while level:
+        depth += 1
+        links = (link for at in level for link in (tree.splits[at].low, tree.splits[at].high))
+        level = {link for link in links if link >= 0}
+    return depth
+
+
+def _walk(layout: Layout, depth: float, deepest: int) -> Helper:
     """A rank is compared in the top bits of a word, where the column below it changes nothing."""
     last, spare = layout.words - 1, 32 - layout.rank_bits - layout.column_bits
     column, limit = (
@@ -150,4 +165,6 @@ $inline int32_t $self(const uint32_t *tree, int32_t link, const uint32_t *keys) 
 }}""",
     )
     cost = operations(load=3 * depth, select=depth, arithmetic=4 * depth, branch=depth)
-    return Helper("walk", _WALK, (step,), cost, is_search=True)
+    return Helper(
+        "walk", _WALK, (step,), cost, looks_up=True, most_turns=max(-(-(deepest - 1) // 3), 1)
+    )

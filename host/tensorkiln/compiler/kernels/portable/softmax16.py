@@ -22,6 +22,7 @@ static int32_t $self(const int16_t *table, int32_t x) {
     return left[0] + (((left[1] - left[0]) * (x & 127) + 64) >> 7);
 }""",
     cost=operations(load=2, multiply=1, arithmetic=7),
+    looks_up=True,
 )
 
 
