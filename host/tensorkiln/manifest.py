@@ -62,6 +62,11 @@ class BlobEntry(TypedDict):
     bytes: int
 
 
+class DefaultPlanEntry(TypedDict):
+    arena_bytes: int
+    time_ratio: float  # this bundle's estimated time, divided by that plan's
+
+
 class Manifest(TypedDict):
     format: int
     name: str
@@ -84,6 +89,7 @@ class Manifest(TypedDict):
     parameters: list[ParameterEntry]
     layers: list[LayerEntry]
     buffers: list[BufferEntry]
+    default_plan: NotRequired[DefaultPlanEntry]
     external_io: NotRequired[bool]
     slice: NotRequired[SliceEntry]
     blob: NotRequired[BlobEntry]
@@ -96,6 +102,16 @@ def listed_files(manifest: Manifest) -> list[str]:
 
 End = Literal["inputs", "outputs"]
 ENDS: tuple[End, End] = ("inputs", "outputs")
+
+
+def describe_tradeoff(manifest: Manifest) -> str | None:
+    """What a smaller arena costs, if the compiler had to look for one."""
+    if not (default := manifest.get("default_plan")):
+        return None
+    return (
+        f"an estimated {default['time_ratio']:.2f} times that of the default plan, "
+        f"whose arena is {default['arena_bytes']:,} bytes"
+    )
 
 
 def describe_fallbacks(manifest: Manifest) -> str | None:

@@ -100,6 +100,19 @@ def test_streams_recompute_nothing(residuals):
     assert work[0] == work[1]
 
 
+def test_the_manifest_says_what_the_least_ram_costs_on_slow_flash(path):
+    n = Network(1, 16, 16, 3)
+    stem = n.conv(n.input, 16, 3)
+    block = n.add(stem, n.conv(n.conv(stem, 16, 3), 16, 3, activation=NONE))
+    n.model.save(path, n.max_pool(block, (2, 2)))
+    default, least = (tk.compile(path, "cortex-m4", **each) for each in ({}, {"optimize": "ram"}))
+    fast, slow = (tk.profile(each, "stm32l4r5", emulate=True).cycles for each in (default, least))
+    assert "default_plan" not in default.manifest
+    assert least.manifest["default_plan"]["arena_bytes"] == default.arena_bytes > least.arena_bytes
+    assert least.manifest["default_plan"]["time_ratio"] == pytest.approx(slow / fast, rel=0.1)
+    assert slow / fast > 1.4
+
+
 def test_a_limit_streams_no_more_than_it_must(residuals):
     def streamed(limit):
         bundle = tk.compile(residuals, "cortex-m4", ram_limit=limit)

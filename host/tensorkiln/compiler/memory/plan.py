@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorkiln.compiler.kernels.catalog import Catalog
 from tensorkiln.compiler.kernels.program import Program
@@ -20,7 +20,7 @@ from tensorkiln.compiler.memory.placement import (
 )
 from tensorkiln.compiler.memory.relocations import movable, with_relocations
 from tensorkiln.compiler.memory.timeline import Timeline, timeline
-from tensorkiln.compiler.memory.tradeoffs import Tradeoffs
+from tensorkiln.compiler.memory.tradeoffs import Tradeoffs, estimated_cycles
 from tensorkiln.errors import ArenaError
 from tensorkiln.options import Options
 from tensorkiln.support.arithmetic import round_up
@@ -36,6 +36,7 @@ class Plan:
     program: Program
     timeline: Timeline
     offsets: Offsets
+    default: "Plan | None" = None  # what it replaces, if it gives up speed to save RAM
 
     @classmethod
     def of(cls, program: Program, catalog: Catalog) -> "Plan":
@@ -49,6 +50,10 @@ class Plan:
     @property
     def arena_bytes(self) -> int:
         return arena_bytes(self.offsets)
+
+    @property
+    def cycles(self) -> float:
+        return estimated_cycles(self.program.units)
 
     @property
     def state_bytes(self) -> int:
@@ -71,6 +76,7 @@ def plan_memory(program: Program, catalog: Catalog, options: Options) -> Plan:
         tradeoffs = Tradeoffs(program, catalog, may_stream=True)
         fitting = _fastest(tradeoffs, limit) if limit and not wants_least else None
         plan = fitting or min(balanced(), _smallest(tradeoffs), key=lambda p: p.arena_bytes)
+        plan = replace(plan, default=balanced())
     if limit and plan.arena_bytes > limit:
         raise _too_large(plan, options.name, limit)
     check_plan(plan.program, plan.offsets, plan.arena_bytes)

@@ -78,7 +78,7 @@ class Tradeoffs:
             index = choice.start
         units = [unit for choice in reversed(chosen) for unit in choice.units]
         peak = max((choice.peak for choice in chosen), default=0)
-        return replace(self._program, units=units), peak, _cycles(units)
+        return replace(self._program, units=units), peak, estimated_cycles(units)
 
     def least_peak(self) -> int:
         peaks = [0]
@@ -117,7 +117,7 @@ class Tradeoffs:
         tensors = self._live[start] + sum(b.nbytes for b in born)
         scratch = scratch_bytes(main)
         while True:
-            yield Choice(start, tensors - saved + scratch, _cycles(units), units)
+            yield Choice(start, tensors - saved + scratch, estimated_cycles(units), units)
             is_loop = isinstance(main, Repeat) and not main.is_stream
             if is_loop or tensors - saved + scratch <= self._floor:
                 return
@@ -141,5 +141,5 @@ class Tradeoffs:
         return replace(unit, candidate=self.catalog.preferred(unit.layer, [found, unit.candidate]))
 
 
-def _cycles(units: Sequence[Unit]) -> float:
+def estimated_cycles(units: Sequence[Unit]) -> float:
     return sum(n * step.candidate.cycles for step, n in each_step(units))
