@@ -102,8 +102,13 @@ def test_arduinos_builder_links_the_sketches(library, sketch, tmp_path):
     folders += ["-tools=/usr/bin", f"-libraries={library.parent}", f"-build-path={tmp_path}"]
     board = ["-fqbn=arduino:avr:mega:cpu=atmega2560"]
     board += ["-prefs=compiler.cpp.extra_flags=-DDECIMAL_DIG=17"]
-    said = run("arduino-builder", *folders, *board, library / f"examples/{sketch}/{sketch}.ino")
-    assert b"Sketch uses" in said
+    command = ["arduino-builder", *folders, *board]
+    source = library / f"examples/{sketch}/{sketch}.ino"
+    if sketch == "run_model":
+        with pytest.raises(AssertionError, match="needs an int of 32 bits"):
+            run(*command, source)
+    allowed = "-prefs=build.extra_flags=-DDIGITS_ALLOW_NARROW_INT"
+    assert b"Sketch uses" in run(*command, allowed, source)
 
 
 def test_an_esp_idf_component(tmp_path):

@@ -29,7 +29,8 @@ def emit_bundle(
 ) -> Files:
     """`identity` goes into the manifest, to tell later what the bundle was made from."""
     name, program = options.name, plan.program
-    helpers, parameters = HelperTable(name), ParameterTable(name, options.updatable)
+    helpers = HelperTable(name, is_sliced=slicing is not None)
+    parameters = ParameterTable(name, options.updatable)
     schedule = Schedule(plan, options, helpers, parameters, slicing)
     calls = list(schedule.calls.values())
     body = Body(schedule.calls, program, options.machine, slicing.spacing if slicing else 0)
@@ -72,6 +73,11 @@ def emit_bundle(
         "layers": schedule.layers(),
         "buffers": schedule.buffers(),
     }
+    if plan.default:
+        manifest["default_plan"] = {
+            "arena_bytes": plan.default.arena_bytes,
+            "time_ratio": round(plan.cycles / max(plan.default.cycles, 1), 2),
+        }
     if options.external_io:
         manifest["external_io"] = True
     if slicing:
@@ -84,6 +90,7 @@ def emit_bundle(
         }
     context = {
         "slice": None,
+        "has_guards": True,
         **manifest,
         "updatable": options.updatable,
         "ends": schedule.addresses.ends,
@@ -112,7 +119,10 @@ def emit_bundle(
     files = {f"{name}.c": render("bundle/model.c", **context)}
     if options.updatable:
         ends = [(t["dtype"], t["shape"], t["offset"]) for kind in ENDS for t in manifest[kind]]
-        layout = blob.layout_id(files[f"{name}.c"], name, ends, plan.arena_bytes, options.slice)
+        # Names of classes are compiled into the firmware, and the guards read no parameter.
+        classes = [t["classes"] for kind in ENDS for t in manifest[kind] if "classes" in t]
+        code = render("bundle/model.c", **context | {"has_guards": False})
+        layout = blob.layout_id(code, name, ends, plan.arena_bytes, options.slice, *classes)
         files[file := f"{name}_params.bin"] = blob.blob([a.data for a in parameters.slots], layout)
         context["blob"] = manifest["blob"] = {
             "file": file,

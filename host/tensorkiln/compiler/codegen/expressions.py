@@ -96,7 +96,7 @@ class ExpressionPrinter:
                 return Text(self.names[node])
             case tirx.IntImm() | tirx.FloatImm():
                 code = _number(node.value, arithmetic_type(node))
-                return Text(code, Binding.PREFIX if code.startswith("-") else Binding.ATOM)
+                return Text(code, Binding.PREFIX if code[0] in "-(" else Binding.ATOM)
             case tvm.ir.TensorLoad():
                 return Text(self.element(node.source, node.indices))
             case tirx.Cast():
@@ -197,7 +197,8 @@ def _number(value: Any, dtype: str) -> str:
         return "true" if value else "false"
     if dtype.startswith("float"):
         with np.errstate(over="ignore"):
-            return float_literal(float(np.dtype(dtype).type(value)), dtype)
+            literal = float_literal(float(np.dtype(dtype).type(value)), dtype)
+        return literal if dtype == "float32" else f"(double){literal}"
     if dtype in ("int32", "int64") and value == np.iinfo(dtype).min:
         return f"{dtype.upper()}_MIN"
     return str(value) + {"uint32": "u", "int64": "LL", "uint64": "ULL"}.get(dtype, "")

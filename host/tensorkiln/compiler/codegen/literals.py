@@ -37,7 +37,9 @@ def float_literal(value: float, dtype: str) -> str:
     if not math.isfinite(value):
         return sign + ("NAN" if math.isnan(value) else "INFINITY")
     mantissa, exponent = abs(value).hex().split("p")
-    return f"{sign}{mantissa.rstrip('0').rstrip('.')}p{exponent}{'f' if dtype == 'float32' else ''}"
+    # Without a suffix, -fsingle-precision-constant would round a double to a float.
+    suffix = "f" if dtype == "float32" else "L"
+    return f"{sign}{mantissa.rstrip('0').rstrip('.')}p{exponent}{suffix}"
 
 
 def array_rows(array: Array) -> str:
