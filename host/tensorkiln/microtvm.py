@@ -9,14 +9,13 @@ from typing import Any
 
 from tensorkiln.bundle import MANIFEST, Bundle
 from tensorkiln.manifest import ENDS, Manifest, TensorEntry
-from tensorkiln.support.folders import write_file
+from tensorkiln.support.seals import BLANK, write_sealed
 from tensorkiln.support.templating import C_KEYWORDS, render
 
 _CPP_KEYWORDS = frozenset(
     """and catch class delete explicit export friend namespace new not operator or private protected
     public template this throw try typename using virtual xor""".split()
 )
-_SIGNATURE = {"comment": "Written by Tensorkiln"}
 
 
 def interface_files(manifest: Manifest) -> dict[str, bytes]:
@@ -48,20 +47,12 @@ def save_archive(bundle: Bundle, path: Path) -> None:
         },
     }
     buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w", pax_headers=_SIGNATURE) as archive:
+    with tarfile.open(fileobj=buffer, mode="w", pax_headers={"comment": BLANK}) as archive:
         for member, data in members.items():
             entry = tarfile.TarInfo(f"./{member}")
             entry.size = len(data)
             archive.addfile(entry, io.BytesIO(data))
-    write_file(path, buffer.getvalue(), _is_our_archive)
-
-
-def _is_our_archive(path: Path) -> bool:
-    try:
-        with tarfile.open(path) as archive:
-            return archive.pax_headers == _SIGNATURE
-    except tarfile.TarError:
-        return False
+    write_sealed(path, buffer.getvalue())
 
 
 def _members(manifest: Manifest) -> list[dict[str, TensorEntry]]:

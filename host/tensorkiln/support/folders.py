@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -17,6 +18,8 @@ Files = Mapping[str, bytes]  # contents by relative path
 # Digests of what we wrote. A file that no longer matches has become the user's.
 RECORD = ".kiln-files.json"
 _STAGING = re.compile(r"\.kiln-(?:(\d+)\.)?\w{8}")
+_CLOCK_SLACK = 5  # seconds by which the times of files and of processes may be off
+_writing = threading.Lock()
 
 
 def read_files(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
@@ -57,8 +60,9 @@ def write_folder(folder: Path, files: Files, force: bool = False) -> None:
         _refuse_foreign(folder, changed, record, force)
         record |= {name: _digest(data) for name, data in files.items()}
         text = json.dumps({"format": 1, "files": record}, indent=1, sort_keys=True) + "\n"
-        _stage_and_move(folder, changed | {RECORD: text.encode()})
-        _remove_abandoned(folder)
+        with _writing:
+            _stage_and_move(folder, changed | {RECORD: text.encode()})
+            _remove_abandoned(folder)
     except OSError as error:
         if missing:
             shutil.rmtree(folder, ignore_errors=True)
@@ -79,13 +83,18 @@ def check_file(path: Path, is_ours: Callable[[Path], bool]) -> None:
         raise OutputError(f"cannot write {path}: there is no folder {path.parent}")
     # An empty file, as mktemp leaves, holds nothing to lose.
     if path.exists() and not (path.is_file() and (not path.stat().st_size or is_ours(path))):
-        raise OutputError(f"will not overwrite {path}: it was not written by Tensorkiln")
+        raise OutputError(
+            f"will not overwrite {path}: it was not written by Tensorkiln, or was edited since. "
+            "Move it away, or choose another name."
+        )
 
 
 def write_file(path: Path, data: bytes, is_ours: Callable[[Path], bool]) -> None:
     try:
         check_file(path, is_ours)
-        _stage_and_move(path.parent, {path.name: data})
+        with _writing:
+            _stage_and_move(path.parent, {path.name: data})
+            _remove_abandoned(path.parent, keeps_evidence=True)
     except OSError as error:
         raise OutputError(f"cannot write {path}: {error.strerror}") from None
 
@@ -123,7 +132,7 @@ def _stage_and_move(folder: Path, files: Files) -> None:
         for name, path in staged.items():
             path.replace(folder / name)
     finally:
-        if not any(staging.iterdir()) or (staging / "0").exists():
+        if not _is_half_moved(staging):
             shutil.rmtree(staging)
 
 
@@ -148,12 +157,30 @@ def _half_written(folder: Path) -> dict[str, str]:
     return moved
 
 
-def _remove_abandoned(folder: Path) -> None:
+def _remove_abandoned(folder: Path, keeps_evidence: bool = False) -> None:
+    """The evidence of a half-written folder may go only once that is mended."""
     for staging, process in _stagings(folder).items():
-        import psutil  # slow to import, and seldom needed
+        with contextlib.suppress(OSError):  # its owner has just removed it, or is another user
+            if not (keeps_evidence and _is_half_moved(staging)) and _has_ended(process, staging):
+                shutil.rmtree(staging)
 
-        if process in (0, os.getpid()) or not psutil.pid_exists(process):
-            shutil.rmtree(staging, ignore_errors=True)
+
+def _has_ended(process: int, staging: Path) -> bool:
+    """A process that started after the folder was written only has the same number."""
+    import psutil  # slow to import, and seldom needed
+
+    if process in (0, os.getpid()):  # under the lock, no thread of ours is writing
+        return True
+    try:
+        owner = psutil.Process(process)
+        started = owner.create_time() - _CLOCK_SLACK
+        return bool(owner.status() == psutil.STATUS_ZOMBIE or started > staging.stat().st_mtime)
+    except psutil.Error as error:
+        return isinstance(error, psutil.NoSuchProcess)
+
+
+def _is_half_moved(staging: Path) -> bool:
+    return any(staging.iterdir()) and not (staging / "0").exists()
 
 
 def _read_record(path: Path, may_be_damaged: bool = False) -> dict[str, str]:
