@@ -128,6 +128,38 @@ def test_the_count_follows_the_rows_through_later_nodes(tmp_path):
     assert names == ["best", "table", "best_count", "table_count"]
 
 
+def with_few_rows(path, limit, nodes):
+    graph = f"""(float[1,{BOXES},4] boxes, float[1,1,{BOXES}] scores) => (float[?,?,?] y) {{
+        kept = NonMaxSuppression(boxes, scores, limit, half, half)
+        column = Gather<axis=1>(kept, two) places = Squeeze(column, one)
+        every = Squeeze(boxes, zero) best = Gather(every, places) {nodes} }}"""
+    numbers = integers(limit=[limit], zero=[0], one=[1], two=[2], four=[4], free=[-1])
+    return onnx_model(path, graph, half=F32([0.5]), **numbers)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "shape = Concat<axis=0>(one, free, four) y = Reshape(best, shape)",
+        """size = Shape(places) shape = Concat<axis=0>(one, size, four)
+            y = Reshape<allowzero=1>(best, shape)""",
+        "both = Concat<axis=0>(zero, one) wide = Unsqueeze(best, both) y = Squeeze(wide, zero)",
+    ],
+)
+def test_a_single_row_keeps_its_axis_among_others_of_one(tmp_path, nodes):
+    path = with_few_rows(tmp_path / "m.onnx", 1, nodes)
+    _, counts = assert_agrees(path, [coarse(16, 1, BOXES, 4), fading(coarse(8, 1, 1, BOXES))])
+    assert set(counts) == {0, 1}
+    assert tk.load(path).outputs[0].counted.axis == 1
+
+
+@pytest.mark.parametrize(("limit", "sizes"), [(1, "one, one, free"), (4, "one, four, free")])
+def test_a_reshape_that_mixes_rows_is_refused_though_its_sizes_fit(tmp_path, limit, sizes):
+    nodes = f"shape = Concat<axis=0>({sizes}) y = Reshape(best, shape)"
+    with pytest.raises(UnsupportedError, match="how many boxes NonMaxSuppression keeps"):
+        tk.compile(with_few_rows(tmp_path / "m.onnx", limit, nodes))
+
+
 @pytest.mark.parametrize(
     "node",
     [

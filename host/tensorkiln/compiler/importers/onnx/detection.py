@@ -15,12 +15,13 @@ from tvm import relax
 
 from tensorkiln.compiler.importers.onnx.converters import Call
 from tensorkiln.compiler.importers.onnx.expansions import attributes_of
+from tensorkiln.compiler.importers.onnx.folding import folded
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.detection import ClassSuppression
 from tensorkiln.compiler.ir.graph import Expr, Tensor, require
 from tensorkiln.compiler.ir.relax_bridge import emit_one
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.tensors import Counted, Shape, TensorSpec
+from tensorkiln.tensors import Array, Counted, Shape, TensorSpec
 
 _ON_ELEMENTS = frozenset(
     """Abs Add And Cast CastLike Ceil Clip DequantizeLinear Div Equal Exp Expand Floor Greater
@@ -46,7 +47,8 @@ class CountedRows:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._rows: dict[str, _Rows] = {}
-        self._sizes: set[str] = set()  # constants that come from the shape of such a value
+        # Constants that come from the shape of such a value, as they would be with one more row.
+        self._sizes: dict[str, Array] = {}
 
     def suppress(self, call: Call, name: str) -> Tensor:
         boxes, scores, limit = *call.inputs[:2], call.given(2)
@@ -71,7 +73,7 @@ class CountedRows:
             ClassSuppression(inputs, results, most, has_centres), inputs, *results
         )
 
-    def follow(self, node: onnx.NodeProto, values: Mapping[str, Any]) -> None:
+    def follow(self, node: onnx.NodeProto, values: Mapping[str, Any], opset: int) -> None:
         """After the node was converted."""
         counted = {i: self._rows[name] for i, name in enumerate(node.input) if name in self._rows}
         sized = [i for i, name in enumerate(node.input) if name in self._sizes]
@@ -82,7 +84,10 @@ class CountedRows:
         )
         if node.op_type == "Shape" or not counted:
             require(all(each and each.data is not None for each in results), _MIXES_ROWS)
-            self._sizes.update(node.output)
+            longer = folded(node, list(map(self._with_another_row, node.input, inputs)), opset)
+            if longer is None:
+                raise UnsupportedError(_MIXES_ROWS)
+            self._sizes |= zip(node.output, longer, strict=False)
             return
         require(not sized or (sized == [1] and node.op_type in ("Expand", "Reshape")), _MIXES_ROWS)
         found = {self._passed_on(node, inputs, results[0], *each) for each in counted.items()}
@@ -92,13 +97,22 @@ class CountedRows:
     def rename(self, old: Sequence[str], new: Sequence[str]) -> None:
         for before, after in zip(old, new, strict=False):
             self._rows |= {after: self._rows[before]} if before in self._rows else {}
-            self._sizes |= {after} if before in self._sizes else set()
+            self._sizes |= {after: self._sizes[before]} if before in self._sizes else {}
+
+    def _with_another_row(self, name: str, value: Tensor | None) -> Tensor | None:
+        if value and name in self._rows:
+            return Tensor(value.dtype, _lengthened(value.shape, self._rows[name].axis))
+        return Tensor.constant(self._sizes[name]) if name in self._sizes else value
 
     def _passed_on(
         self, node: onnx.NodeProto, inputs: list[Any], result: Any, place: int, rows: _Rows
     ) -> _Rows:
         size = inputs[place].shape[rows.axis]
-        axis = _axis_after(node, inputs, result.shape, place, rows.axis)
+        if node.op_type == "Reshape" and not place:
+            target = self._sizes.get(node.input[1], inputs[1].known).tolist()
+            axis = _axis_after_reshape(inputs[0].shape, rows.axis, target, result.shape)
+        else:
+            axis = _axis_after(node, inputs, result.shape, place, rows.axis)
         if axis is None:
             raise UnsupportedError(_MIXES_ROWS)
         if node.op_type == "Slice" and result.shape[axis] < size:
@@ -166,11 +180,38 @@ def _axis_after(
     if kind == "Unsqueeze":
         added = {each % len(result) for each in settings[0] or []}
         return [each for each in range(len(result)) if each not in added][axis]
-    if kind in ("Flatten", "Reshape", "Squeeze"):
-        before = math.prod(shape[:axis]), shape[axis]
-        return next((i for i, n in enumerate(result) if (math.prod(result[:i]), n) == before), None)
+    if kind == "Flatten":
+        after = int(axis >= len(shape[: attributes.get("axis", 1)]))
+        return after if after in _axes_with_rows(shape, axis, result) else None
+    if kind == "Squeeze":
+        ones = [each for each in range(rank) if shape[each] == 1]
+        gone = {each % rank for each in (settings and settings[0]) or ones}
+        return None if axis in gone else axis - sum(each < axis for each in gone)
     if kind.startswith(("Reduce", "Arg")):
         given = [attributes.get("axis", 0)] if kind.startswith("Arg") else attributes.get("axes")
         gone = {each % rank for each in given or (settings and settings[0]) or range(rank)}
         return None if axis in gone else axis - sum(each < axis for each in gone) * bool(grown)
     return None
+
+
+def _axis_after_reshape(shape: Shape, axis: int, target: list[int], result: Shape) -> int | None:
+    """Sizes alone leave a choice, as when there is one row. So it is the axis that would grow with
+    another row, for which `target` is the shape that the node asks for."""
+    longer = _lengthened(shape, axis)
+    sizes = [size or longer[index] for index, size in enumerate(target)]
+    if -1 in sizes:
+        sizes[sizes.index(-1)] = math.prod(longer) // -math.prod(sizes)
+    choices = _axes_with_rows(shape, axis, result)
+    if tuple(sizes) == tuple(result) and -1 not in target:  # it runs only with all rows filled
+        return next(iter(choices), None)
+    return next((each for each in choices if tuple(sizes) == _lengthened(result, each)), None)
+
+
+def _axes_with_rows(shape: Shape, axis: int, result: Shape) -> list[int]:
+    """Those of a reshaped value that could hold the rows."""
+    before = math.prod(shape[:axis]), shape[axis]
+    return [i for i, size in enumerate(result) if (math.prod(result[:i]), size) == before]
+
+
+def _lengthened(shape: Shape, axis: int) -> Shape:
+    return tuple(size + (index == axis) for index, size in enumerate(shape))

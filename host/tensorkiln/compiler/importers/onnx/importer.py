@@ -212,7 +212,7 @@ class _Importer:
         else:
             results = self._results(node, inputs, opset)
             self._bind(node.output, results if isinstance(results, list) else [results])
-            self._counted.follow(node, self._values)
+            self._counted.follow(node, self._values, opset)
 
     def _results(self, node: onnx.NodeProto, inputs: list[Any], opset: int) -> Any:
         kind, builder = node.op_type, self._builder
