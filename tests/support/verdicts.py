@@ -13,7 +13,7 @@ from tests.support.harness import run_bundle
 from tests.support.optional import SWEEP
 
 
-def _in_this_process(line, error_type):
+def in_this_process(line, error_type):
     """Saves starting one, unless the runtime fails: then `verify` needs what it prints."""
     try:
         runtimes.main(*line[-3:])
@@ -26,7 +26,7 @@ def assert_agrees(path, inputs, runtime=None):
     device = tk.load(path)
     inputs = [spec.encode(array) for spec, array in zip(device.inputs, inputs, strict=True)]
     batch = Batch(device.inputs, inputs)
-    with mock.patch.object(reference, "run_tool", _in_this_process):
+    with mock.patch.object(reference, "run_tool", in_this_process):
         verdict = verify(device, ModelFile.read(path), batch)
     assert verdict.agrees, str(verdict)
     assert runtime in (None, verdict.reference)

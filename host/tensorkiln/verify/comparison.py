@@ -11,6 +11,8 @@ from tensorkiln.tensors import Array
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-4, 1e-6
 _CLEARLY_VARIED = 4  # so many distinct answers are no flicker of the last bit
 
+Span = tuple[Array, Array]  # the least and the greatest right value, by sample and element
+
 
 @dataclass(frozen=True)
 class Leeway:
@@ -18,6 +20,8 @@ class Leeway:
     absolute: float = 0
     relative: float = 0  # to the largest value of the same output and sample
     must_vary: bool = True  # so that it does not excuse a device that ignores its input
+    cancellation: float = 0  # added to the rounding of floats, where sums are known to cancel
+    span: Span | None = None  # the other tolerances come on top
 
 
 EXACT = Leeway()
@@ -44,14 +48,19 @@ class Comparison:
             size = f"its size: got {actual.shape[1]:,} values, expected {expected.shape[1]:,}"
             count = max(actual.size, expected.size)
             return cls(name, leeway.wording, count, count, np.inf, 0, size)
-        is_exact = actual.dtype.kind != "f" and not leeway.absolute
+        is_exact = actual.dtype.kind != "f" and not (leeway.absolute or leeway.span)
         distance, wanted = distances(actual, expected), expected.astype(np.float64)
         peak = np.abs(wanted).max(axis=1, keepdims=True, initial=0, where=np.isfinite(wanted))
-        rounding = (ABSOLUTE_TOLERANCE + RELATIVE_TOLERANCE * peak) * (actual.dtype.kind == "f")
+        least = ABSOLUTE_TOLERANCE + leeway.cancellation
+        rounding = (least + RELATIVE_TOLERANCE * peak) * (actual.dtype.kind == "f")
         on_device, distinct = (len({row.tobytes() for row in side}) for side in (actual, expected))
         is_stuck = leeway.must_vary and on_device == 1 and distinct >= _CLEARLY_VARIED
         tolerance = rounding + (0 if is_stuck else leeway.absolute + leeway.relative * peak)
-        wrong = np.argwhere(actual != expected if is_exact else distance > tolerance)
+        excess = distance
+        if leeway.span and not is_stuck:
+            beyond = distances(actual, np.clip(actual, *leeway.span))
+            excess = np.where(np.isnan(actual) | np.isnan(wanted), distance, beyond)
+        wrong = np.argwhere(actual != expected if is_exact else excess > tolerance)
         first = None
         if len(wrong):
             at = tuple(wrong[0])

@@ -11,12 +11,17 @@ from tensorkiln.edits import Editor, editor_for
 from tensorkiln.edits.constants import with_constants
 from tensorkiln.errors import ModelError
 from tensorkiln.model_file import ModelFile
+from tensorkiln.samples import seeded_inputs
 from tensorkiln.tensors import Array
 from tensorkiln.verify.alignment import aligned, with_names
 from tensorkiln.verify.comparison import EXACT, Comparison, Leeway, Verdict, distances, rows
 from tensorkiln.verify.layers import NARROW_WEIGHTS, Twin, doubtful, judge_layers
 from tensorkiln.verify.reference import ask_reference, require_references
 from tensorkiln.verify.runtimes import MICRO
+from tensorkiln.verify.spectra import transforms
+
+_SPECTRAL = "to the float rounding of the spectrum"
+_CONTROL_SAMPLES = 2
 
 
 def verify(
@@ -25,6 +30,22 @@ def verify(
     """Both sides start from the initial state. The keywords are the build's compile options."""
     require_references(model)
     model = with_constants(model, options.pop("constants", None))
+    verdict = _judge(device, model, batch, weights, options)
+    if not (verdict.agrees and any(each.agreement == _SPECTRAL for each in verdict.outputs)):
+        return verdict
+    # Empty bins could excuse much, so the device must also be right where rounding excuses little.
+    noise = seeded_inputs(device.inputs, _CONTROL_SAMPLES)
+    inputs = [np.concatenate([np.zeros_like(array[:1]), array]) for array in noise]
+    control = _judge(device, model, Batch(device.inputs, inputs), weights, options)
+    if control.agrees:
+        return replace(verdict, notes=[*verdict.notes, "It also agrees on silence and on noise."])
+    note = "These samples are silence and then noise. In yours, nearly empty bins hid the fault."
+    return replace(control, notes=[*control.notes, note])
+
+
+def _judge(
+    device: Runner, model: ModelFile, batch: Batch, weights: str | None, options: dict[str, Any]
+) -> Verdict:
     editor, samples, options = editor_for(model), len(batch), options | {"weights": weights}
     inputs = [np.stack(arrays) for arrays in zip(*batch, strict=True)]
     if options.get("quantized_io"):  # the file's ends are still floats
@@ -54,10 +75,15 @@ def verify(
     if answers:
         rounds_otherwise = answers.runtime != MICRO and any(p.roundings for p in editor.probes)
         leeways = [_direct_leeway(step * rounds_otherwise, weights) for step in steps]
+        if model.format == "onnx":
+            from tensorkiln.verify.classical import cancellation  # ONNX is slow to import
+
+            error = cancellation(model)
+            leeways = [replace(leeway, cancellation=error) for leeway in leeways]
         direct = Verdict(
             answers.runtime, samples, compared(answers.outputs, leeways), answers.notes
         )
-        if direct.agrees or not (rounds_otherwise or doubtful(editor)):
+        if direct.agrees or not (rounds_otherwise or doubtful(editor) or transforms(editor)):
             return direct
 
     twin = judge_layers(editor, inputs, samples, options)
@@ -65,11 +91,15 @@ def verify(
         verdict = direct if answers else Verdict(twin.runtime, samples, [twin.fault], twin.notes)
         note = f"Given the same inputs on both sides, {twin.fault}"
         return replace(verdict, notes=[*verdict.notes, note], first_differing_layer=twin.fault.name)
-    outputs = compared(
-        twin.outputs, _twin_leeways(steps, twin, answers.outputs if answers else None)
-    )
+    is_quantized = any(probe.roundings for probe in editor.probes)
+    leeways = _twin_leeways(steps, twin, answers.outputs if answers and is_quantized else None)
+    leeways = [
+        replace(leeway, wording=_SPECTRAL, span=span) if span else leeway
+        for leeway, span in zip(leeways, twin.spans, strict=True)
+    ]
+    outputs, bound = compared(twin.outputs, leeways), "one step" if is_quantized else "rounding"
     note = (
-        f"A build for this machine has each of {twin.layers} layers within one step of the "
+        f"A build for this machine has each of {twin.layers} layers within {bound} of the "
         "reference, given the same inputs. The device was compared with that build."
     )
     return Verdict(twin.runtime, samples, outputs, [*twin.notes, note])

@@ -1,4 +1,4 @@
-"""Judges a quantized model layer by layer.
+"""Judges a model layer by layer, if it is quantized or computes a spectrum.
 
 Two right implementations round differently now and then, and the layers that follow spread each
 such step. So no tight bound holds for the outputs of a deep model, but one does for each layer that
@@ -21,9 +21,10 @@ from tensorkiln.native import LoadedModel
 from tensorkiln.options import meaning_of
 from tensorkiln.tensors import Array, TensorSpec, round_half_away
 from tensorkiln.verify.alignment import in_fixed_form, with_names
-from tensorkiln.verify.comparison import Comparison, Leeway
+from tensorkiln.verify.comparison import Comparison, Leeway, Span
 from tensorkiln.verify.reference import ask_reference
 from tensorkiln.verify.runtimes import MICRO
+from tensorkiln.verify.spectra import as_declared, spans, transforms
 
 # Both TFLite runtimes get the integer forms of the first three wrong at extreme scales, or have no
 # answer for some values, and mostly lack those of the others. The float forms are the reference.
@@ -40,6 +41,7 @@ class Twin:
     outputs: list[Array]
     has_float_layers: bool  # whose last bits, and so the codes after them, may vary with the core
     fault: Comparison | None  # the first layer that is wrong, named as such
+    spans: list[Span | None]  # for each output, what the rounding of Fourier transforms allows
 
 
 def doubtful(editor: Editor) -> list[Probe]:
@@ -51,7 +53,9 @@ def judge_layers(
 ) -> Twin:
     weights = options.get("weights")
     options = meaning_of(options) | {"weights": weights}
-    probes = [p for p in editor.probes if p.is_boundary or p.tensor in editor.outputs]
+    spectra = transforms(editor)
+    ends = {*editor.outputs, *(probe.tensor for probe in spectra)}
+    probes = [p for p in editor.probes if p.is_boundary or p.tensor in ends]
     tensors = [*editor.outputs, *(p.tensor for p in probes if p.tensor not in editor.outputs)]
     twin, places = (
         _load(editor.with_outputs(tensors), options),
@@ -61,11 +65,14 @@ def judge_layers(
     counted = {spec.counted.output for spec in twin.outputs[: len(editor.outputs)] if spec.counted}
     counts = sorted(counted.difference(range(len(tensors))))  # which the file does not have
     in_float = doubtful(editor)
-    apart = editor.taken_apart(dict(zip(probes, specs, strict=True)), in_float)
+    apart = editor.taken_apart(
+        dict(zip(probes, map(as_declared, probes, specs), strict=True)), in_float
+    )
     manifest = twin.bundle.manifest
     at_once = max(_BYTES_AT_ONCE // max(sum(spec.nbytes for spec in specs), 1), 1)
     at_once = samples if manifest["state_bytes"] else at_once  # each reference starts afresh
     outputs, fault = [], None
+    kept: dict[Probe, list[Array]] = {p: [] for p in probes if spectra and p.tensor in ends}
     for start in range(0, samples, at_once):
         given, count = (
             [array[start : start + at_once] for array in inputs],
@@ -76,6 +83,8 @@ def judge_layers(
         fed = [ours[place] for place in places]
         answers = ask_reference(apart, [*with_names(twin.inputs, given), *fed], count, **options)
         for probe, spec, got, wanted in zip(probes, specs, fed, answers.outputs, strict=True):
+            if probe in kept:
+                kept[probe].append(got)
             wanted = in_fixed_form(spec, wanted)
             is_exact = answers.runtime == MICRO and probe not in in_float
             steps = 0 if is_exact else probe.roundings * (probe.step or _least_step(wanted))
@@ -91,6 +100,8 @@ def judge_layers(
             *notes,
             f"Its integer {kinds} can be wrong or missing, so its float form was the reference.",
         ]
+    values = {p: (specs[probes.index(p)], np.concatenate(parts)) for p, parts in kept.items()}
+    found_spans = {} if fault else spans(editor, with_names(twin.inputs, inputs), values, options)
     return Twin(
         answers.runtime,
         notes,
@@ -103,6 +114,7 @@ def judge_layers(
         )
         or any(probe.operator.startswith("DynamicQuantize") for probe in probes),
         fault,
+        [found_spans.get(tensor) for tensor in editor.outputs] + [None] * len(counts),
     )
 
 

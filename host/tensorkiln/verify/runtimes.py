@@ -71,10 +71,12 @@ def litert(model: ModelFile) -> Inference:
 def onnx_runtime(model: ModelFile) -> Inference:
     import onnxruntime
 
+    from tensorkiln.verify.classical import follow_specification
     from tensorkiln.verify.unsigned_sums import make_unsigned
 
     proto, options = model.load_onnx(), onnxruntime.SessionOptions()
     make_unsigned(proto.graph)
+    follow_specification(proto.graph)
     _leave_maps_as_arrays(proto.graph)
     options.log_severity_level = 4
     options.intra_op_num_threads = 1  # the models are small

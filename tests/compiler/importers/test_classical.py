@@ -112,12 +112,14 @@ ENSEMBLES = {
         NAMES,
         SOFTMAX | {"base_values": [0.5, 0.0, -1.0]},
     ),
+    "shares of two": (lambda r, _: dict(enumerate(r.dirichlet([1] * 2) / 20)), [3, 7], {}),
+    "shares of two names": (lambda r, _: dict(enumerate(r.dirichlet([1] * 2))), NAMES[:2], {}),
     "boosting of two": (lambda r, _: {0: r.normal()}, NAMES[:2], LOGISTIC | {"base_values": [0.5]}),
 }
 
 
 @pytest.mark.parametrize(
-    "name", with_sweep(["votes that tie", "shares", "boosting of two"], ENSEMBLES)
+    "name", with_sweep(["votes that tie", "shares", "shares of two", "boosting of two"], ENSEMBLES)
 )
 def test_tree_classifiers(tmp_path, name):
     leaf, classes, settings = ENSEMBLES[name]
@@ -194,6 +196,34 @@ def test_regressors_and_norms(tmp_path):
         "scaled": {"norm": "MAX"},
     }
     assert_agrees(model(tmp_path / "m.onnx", graph, attributes), [noise(40, 2, 4)])
+
+
+def test_a_one_class_machine_agrees_at_its_margin(tmp_path):
+    vectors, weights = noise(300, 4), np.full(300, 0.9)
+    kernels = np.exp(-0.01 * ((vectors - vectors[0]).astype("f8") ** 2).sum(axis=1))
+    attributes = {"kernel_type": "RBF", "kernel_params": [0.01, 0.0, 3.0], "n_supports": 300}
+    attributes |= {"support_vectors": vectors.ravel(), "coefficients": weights}
+    graph = "(float[1,4] x) => (float[1,1] y) { y = SVMRegressor(x) }"
+    path = model(tmp_path / "m.onnx", graph, {"y": attributes | {"rho": [-weights @ kernels]}})
+    (scores,) = assert_agrees(path, [vectors[0] + noise(20, 1, 4) * F32(1e-3)])
+    assert np.abs(scores).max() < 0.1
+
+
+def test_an_early_label_encoder_matches_nan(tmp_path):
+    graph = "(float[3] x) => (int64[3] y) { y = LabelEncoder(x) }"
+    keys = {"keys_floats": [2.0, np.nan], "values_int64s": [10, 20]}
+    path = model(tmp_path / "m.onnx", graph, {"y": keys}, version=2)
+    assert assert_agrees(path, [F32([[np.nan, 2, 0]])])[0].tolist() == [[20, 10, -1]]
+
+
+def test_other_names_for_the_classes_change_a_blobs_layout(tmp_path):
+    def layout(classes, gain=1.0):
+        weights = {"coefficients": gain * noise(12), "intercepts": [0.5] * 3}
+        path = classifier(tmp_path / "m.onnx", "LinearClassifier", weights, classes)
+        return tk.compile(path, updatable=True).manifest["blob"]["layout_id"]
+
+    assert layout(NAMES) == layout(NAMES, gain=2.0)
+    assert len({layout(NAMES), layout(NAMES[::-1]), layout([*NAMES[:2], "sit"])}) == 3
 
 
 def test_nearest_neighbours(tmp_path):
