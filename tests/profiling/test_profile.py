@@ -3,11 +3,16 @@ import os
 import re
 import shutil
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.boards import find_board
+from tensorkiln.cpus import CPUS
+from tensorkiln.machine.cores import INSTRUCTION_COUNT
+from tensorkiln.meter import measure
 from tensorkiln.profiling.timers import unwrapped
 from tests.support import DIGITS, assert_refused, kiln, run, shared
 from tests.support.networks import NETWORKS
@@ -29,7 +34,7 @@ def profiled(*arguments, **settings):
 @pytest.mark.parametrize(
     ("board", "cpu", "source"),
     with_sweep(
-        [("qemu-m4", "cortex-m4", "modelled"), ("qemu-m55", "cortex-m55", "instructions")],
+        [("qemu-m4", "cortex-m4", "modelled"), ("qemu-m55", "cortex-m55", "modelled")],
         [
             ("qemu-m0", "cortex-m0plus", "modelled"),
             ("qemu-m3", "cortex-m3", "modelled"),
@@ -57,7 +62,7 @@ def test_streamed_layers_keep_their_names_and_their_shares(model):
         assert 0.6 * a["cycles"] < b["cycles"] < 2 * a["cycles"]
 
 
-def test_without_plugins_the_device_counts_instructions(model, tmp_path):
+def test_without_plugins_the_device_counts_instructions(model, tmp_path, monkeypatch):
     real = shutil.which("qemu-system-arm")
     # A QEMU built without plugins does not know the option.
     shim = (
@@ -69,7 +74,9 @@ def test_without_plugins_the_device_counts_instructions(model, tmp_path):
     found, said = profiled(model, "--board", "qemu-m55", env=os.environ | path)
     assert "cannot load plugins" in said
     assert found["source"] == "instructions"
-    metered = [layer["cycles"] for layer in tk.profile(model, "qemu-m55").layers]
+    bundle = tk.compile(model, "cortex-m55", hardware=find_board("qemu-m55").chip)
+    monkeypatch.setitem(CPUS, "cortex-m55", replace(CPUS["cortex-m55"], pipeline=INSTRUCTION_COUNT))
+    metered = measure(bundle).layers
     np.testing.assert_allclose([layer["cycles"] for layer in found["layers"]], metered, 0.01, 200)
 
 

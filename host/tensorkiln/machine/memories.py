@@ -36,7 +36,7 @@ def prefetches_code(hardware: Hardware) -> bool:
 
 
 def prefetched_wait(hardware: Hardware, work: float) -> float:
-    """For running on into a line of code that is not cached, after so much work on the one before.
+    """For running on into a line of code that is not cached, after so long on the one before.
 
     A read of flash takes one cycle more than its wait states.
     """
@@ -50,9 +50,10 @@ def read_waits(hardware: Hardware, nbytes: float) -> float:
 
 def code_waits(hardware: Hardware, nbytes: float, cycles: float) -> float:
     """For one turn of a loop with so much code, which works for so many cycles."""
-    if not (share := _missed_share(nbytes, hardware.cache_bytes, hardware.cache_ways)):
+    spanned = nbytes + 2 * hardware.cache_line_bytes  # wherever it starts in a line
+    if not (share := _missed_share(spanned, hardware.cache_bytes, hardware.cache_ways)):
         return 0
-    if not prefetches_code(hardware):
+    if not (nbytes and prefetches_code(hardware)):
         return share * read_waits(hardware, nbytes)
     lines = nbytes / hardware.cache_line_bytes
     return share * lines * prefetched_wait(hardware, cycles / lines)

@@ -4,6 +4,7 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.errors import InputError
+from tensorkiln.meter import measure
 from tests.support import ROOT, assert_refused, kiln
 from tests.support.harness import codes, noise, run_bundle
 from tests.support.networks import Network
@@ -31,11 +32,6 @@ def kernel(bundle):
         ("cortex-m4", {"simd_bytes": 0}, "two products a multiply"),
         ("cortex-m55", {"simd_bytes": 4}, "SMLAD"),
         ("cortex-m4", {"flash_bytes": 60000}, "0.5 times the unrolling"),
-        (
-            "cortex-m4",
-            {"flash_wait_states": 5, "cache_bytes": 400},
-            "2 pixel(s) by 2 filter(s), in 4 passes, 0.375 times",
-        ),
         ("cortex-m4", {"flash_wait_states": 30}, "weights in RAM"),
         ("cortex-m0plus", {}, "passes"),
         ("cortex-m4", {"ram_bytes": 7000}, "1 pixel(s)"),
@@ -46,6 +42,14 @@ def test_the_default_schedule(model, cpu, hardware, phrase):
     assert phrase in kernel(bundle)
     inputs = codes(bundle.inputs)
     assert (run_bundle(bundle, inputs)[0] == reference(model, inputs)[0]).all()
+
+
+def test_a_smaller_cache_gets_shorter_loops(model):
+    small = tk.compile(model, "cortex-m4", hardware={"cache_bytes": 400})
+    chip = tk.Hardware(**small.manifest["hardware"])
+    assert (
+        measure(small).cycles < 0.8 * measure(tk.compile(model, "cortex-m4"), hardware=chip).cycles
+    )
 
 
 def test_without_an_fpu(tmp_path):
