@@ -50,6 +50,10 @@ static void empty_cache(cache_t *cache) {
     for (uint32_t set = 0; set < cache->sets; set++) empty_set(cache, set);
 }
 
+static inline bool holds(const cache_t *cache, uint32_t line) {
+    return cache->links[cache->sets + line].is_held;
+}
+
 enum outcome { HIT, MISS, MISS_ON_NEXT_LINE };
 
 static inline enum outcome use_line(cache_t *cache, uint32_t line) {

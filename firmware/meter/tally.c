@@ -134,20 +134,22 @@ static void make_room(uint32_t address) {
     if (now.event_count == MOST_EVENTS) close_passage(address);
 }
 
-/* Linked elsewhere, a run of code can lie in one line more. A bound allows for that. */
-static void allow_for_placement(const struct region *region, uint32_t missed_line) {
-    static uint32_t last_missed;
-    if (settings.path_mark_count && missed_line != last_missed + 1) charged->code_wait += region->wait;
-    last_missed = missed_line;
+/* Linked elsewhere, a run of code or constants can lie in one line more. A bound allows for that
+ * where the run begins, which is at a miss with the line before it not in the cache. */
+static enum outcome use_placed_line(cache_t *cache, const struct region *region, uint32_t line) {
+    const bool continues = line && holds(cache, line - 1);
+    const enum outcome outcome = use_line(cache, line);
+    if (cache->is_pessimistic && outcome != HIT && !continues) charged->code_wait += region->wait;
+    return outcome;
 }
 
 static void fetch_up_to(uint32_t end) {
     uint32_t line;
     const struct region *region;
     while (fetched < end && (region = locate(fetched, &line))) {
-        const enum outcome outcome = line == code_line ? HIT : use_line(code_cache, line);
+        const enum outcome outcome =
+            line == code_line ? HIT : use_placed_line(code_cache, region, line);
         if (outcome != HIT) {
-            allow_for_placement(region, line);
             make_room(fetched);
             note(fetched, CODE_MISS | (outcome == MISS_ON_NEXT_LINE ? FOLLOWS_MISS : 0));
         }
@@ -171,9 +173,7 @@ static void charge_path(const path_t *path) {
         uint32_t line;
         const struct region *region = locate(path_reads[i] & ~READS_CODE, &line);
         cache_t *cache = path_reads[i] & READS_CODE ? code_cache : data_cache;
-        if (!region || use_line(cache, line) == HIT) continue;
-        charged->code_wait += region->wait;
-        allow_for_placement(region, line);
+        if (region && use_placed_line(cache, region, line) != HIT) charged->code_wait += region->wait;
     }
 }
 
@@ -228,7 +228,7 @@ void tally_block(uint32_t first, uint32_t next) {
 static bool read_line(uint32_t address) {
     uint32_t line;
     const struct region *region = locate(address, &line);
-    const enum outcome outcome = region ? use_line(data_cache, line) : HIT;
+    const enum outcome outcome = region ? use_placed_line(data_cache, region, line) : HIT;
     if (outcome != HIT) charged->data_wait += outcome == MISS ? region->wait : region->next_line_wait;
     return region;
 }

@@ -45,10 +45,11 @@ def lookup_wait(hardware: Hardware, load: Instruction) -> int:
 
 @dataclass(frozen=True)
 class Reads:
-    """What a trial run showed of the loads and stores, whose alignment no data changes."""
+    """What a trial run showed of the loads and stores."""
 
     seen: Mapping[int, Collection[Facts]]  # by the instruction's address
     steady: Collection[int]  # the functions whose reads of flash are the same on all data
+    indexing: Collection[int]  # those in which the data chooses addresses, and so their alignment
 
 
 @dataclass(frozen=True)
@@ -210,12 +211,15 @@ class LongestPaths:
             if not is_last and at not in self._stops:
                 continue
             targets = [*ways.jumps, *[at] * (ways.goes_on or ways.call is not None)]
-            if ways.call is not None and ways.call not in self._others:
+            # A library function is not passed equally often on all data, nor is what it calls.
+            is_marked = self._flow.function_at(line.address).start in self._stops
+            others = self._others if is_marked else ()
+            if ways.call is not None and ways.call not in others:
                 callee = self._callee(ways.call)
                 block.cycles += callee.cycles
                 block.reads += callee.reads
             for to in targets:
-                if to in self._others:  # a tail call
+                if to in others:  # a tail call
                     block.ends.append(RETURN)
                 else:
                     (block.ends if to in self._stops else block.following).append(to)
@@ -231,6 +235,9 @@ class LongestPaths:
     def _callee(self, start: int) -> Path:
         if start not in self._callees:
             self._callees[start] = None
+            if start in self._stops or self.ends(start) - {RETURN}:
+                name = self._flow.function_at(start).name
+                raise UnboundedError(f"the data may decide how often {name} is called")
             self._callees[start] = self.path(start, [RETURN])
         if (path := self._callees[start]) is None:
             raise UnboundedError(f"{self._flow.function_at(start).name} calls itself")
@@ -262,10 +269,15 @@ class LongestPaths:
         return after
 
     def _accesses(self, line: Line) -> Collection[Facts]:
-        if self._was_seen(line):
-            return self._reads.seen[line.address]
-        may_read_flash = is_load(line) and ("sp", Use.ADDRESS) not in line.instruction.reads
-        return {Facts(), Facts(reads_flash=may_read_flash), *self._reads.seen.get(line.address, ())}
+        this, seen = line.instruction, self._reads.seen.get(line.address, ())
+        is_indexing = self._flow.function_at(line.address).start in self._reads.indexing
+        if self._was_seen(line) and not is_indexing:
+            return seen
+        if not this.words or ("sp", Use.ADDRESS) in this.reads:
+            return [Facts()]
+        offsets = range(1 + (is_indexing and this.name in ("ldr", "str", "ldrh", "strh")))
+        sources = {False, is_load(line)}
+        return {*seen, *(Facts(reads_flash=f, misalignment=m) for f in sources for m in offsets)}
 
     def _was_seen(self, line: Line) -> bool:
         """A conditional load may have been passed over."""

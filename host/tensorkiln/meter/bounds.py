@@ -49,6 +49,8 @@ class MarkedCode:
             if any(self._tags.get(at) == tags for at in flow.straight_on(address)):
                 del self._tags[address]
         self._marked = {flow.function_at(at) for at in self._tags} | self._named(f"{name}_step")
+        # The trial binds no blob, and so takes only one of the ways to the parameters.
+        self._marked |= self._named(f"{name}_slot")
         for function in self._marked:
             self._tags.setdefault(function.start, set()).add("entry")
 
@@ -63,7 +65,8 @@ class MarkedCode:
             for symbol, most in re.findall(r"/\* (\w+): at most (\d+) turns", source)
             for function in self._named(symbol)
         }
-        reads = Reads(seen, {each.start for each in self._marked - looking_up})
+        steady = {each.start for each in self._marked - looking_up}
+        reads = Reads(seen, steady, {each.start for each in looking_up})
         others = {each.start for each in self._marked | timed}
         self._paths = LongestPaths(flow, pipeline, hardware, reads, self._tags, others, turns)
         self._pauses = {

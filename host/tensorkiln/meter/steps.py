@@ -71,9 +71,9 @@ def bound_stretches(files: Files) -> tuple[Run, dict[int, int]]:
 
 
 def _accepted_inputs(tally: Tally, image: Image) -> list[Array]:
-    """Runs it on seeded inputs, or on zeros if the model does not take those."""
+    """Runs it on seeded inputs, or on zeros or ones if the model does not take those."""
     seeded = seeded_inputs(image.bundle.inputs, 1)
-    for inputs in seeded, [np.zeros_like(array) for array in seeded]:
+    for inputs in seeded, *([np.full_like(array, n) for array in seeded] for n in (0, 1)):
         run_under(tally, image, inputs)
         if not (status := _records(image)[-1][-1]):
             return inputs

@@ -43,7 +43,7 @@ class Effort:
 
     @property
     def looks_up(self) -> bool:
-        """Whether the model's input decides which of the kernel's constants it reads."""
+        """Whether the model's input decides which constants it reads, or where a helper reads."""
         body, parts = self._kernel.function.body, list[Any]()
         for node in _nodes(body, tvm.ir.TensorLoad, tirx.Select, tirx.IfThenElse, tvm.ir.Call):
             if isinstance(node, tvm.ir.TensorLoad):
@@ -52,6 +52,10 @@ class Effort:
                 parts.append((node.condition, node))
             elif node.op.name.endswith("if_then_else"):
                 parts.append((node.args[0], node))
+            elif node.op.name.endswith("address_of") and self._is_from_data(
+                node.args[0].indices[0]
+            ):
+                return True
         parts += [(node.a, node.b) for node in _nodes(body, tirx.And, tirx.Or)]
         parts += [(body, loop) for loop in _nodes(body, tirx.For, tirx.While) if self.is_open(loop)]
         return any(helper.looks_up for helper in self._kernel.helpers) or any(
