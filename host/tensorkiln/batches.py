@@ -1,6 +1,8 @@
 """How arrays with leading axes become single inferences, and the results arrays again."""
 
+import contextlib
 import math
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
@@ -9,6 +11,8 @@ import numpy as np
 
 from tensorkiln.errors import InputError
 from tensorkiln.tensors import Array, Shape, TensorSpec, Values
+
+_MOST_IN_RAM = 2**27  # bytes of a batch's results
 
 
 class Batch:
@@ -66,10 +70,13 @@ class Batch:
 
     def collect(self, specs: Sequence[TensorSpec], results: Iterable[list[Array]]) -> list[Array]:
         """One array for each output, batched as the inputs were."""
-        outputs = [np.empty((len(self), *spec.shape), spec.dtype) for spec in specs]
-        for index, result in enumerate(results):
-            for output, array in zip(outputs, result, strict=True):
-                output[index] = array
+        if len(self) * sum(spec.nbytes for spec in specs) > _MOST_IN_RAM:
+            outputs = _spooled(specs, results)
+        else:
+            outputs = [np.empty((len(self), *spec.shape), spec.dtype) for spec in specs]
+            for index, result in enumerate(results):
+                for output, array in zip(outputs, result, strict=True):
+                    output[index] = array
         return [
             output.reshape(self.shape + spec.shape[self._in_place and spec.shape[:1] == (1,) :])
             for spec, output in zip(specs, outputs, strict=True)
@@ -111,6 +118,19 @@ def as_result(specs: Sequence[TensorSpec], outputs: Sequence[Array], dequantize:
     if dequantize:
         outputs = [spec.dequantize(array) for spec, array in zip(specs, outputs, strict=True)]
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _spooled(specs: Sequence[TensorSpec], results: Iterable[list[Array]]) -> list[Array]:
+    """Flat arrays that lie in temporary files, and take RAM only where they are read."""
+    with contextlib.ExitStack() as stack:
+        files = [stack.enter_context(tempfile.TemporaryFile()) for _ in specs]
+        for result in results:
+            for file, spec, array in zip(files, specs, result, strict=True):
+                file.write(np.asarray(array, spec.dtype).tobytes())
+        return [
+            np.asarray(np.memmap(file, spec.dtype, "r+")) if spec.count else np.empty(0, spec.dtype)
+            for file, spec in zip(files, specs, strict=True)
+        ]
 
 
 def leading_axes(

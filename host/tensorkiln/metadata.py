@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 KEY = "tensorkiln.data"  # in ONNX's metadata_props, or among TFLite's metadata
 
+_TAKING_NAN = ("TreeEnsemble", "Imputer", "IsNaN", "LabelEncoder", "Where")  # how their names start
 _T = TypeVar("_T")
 
 
@@ -63,10 +64,7 @@ def described(
     file: ModelFile, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
 ) -> tuple[list[TensorSpec], list[TensorSpec]]:
     """A model's inputs and outputs, with what its file says of them."""
-    if file.format == "onnx":
-        found = _in_onnx(file, inputs, outputs)
-    else:
-        found = _in_tflite(file)
+    found = _in_onnx(file, inputs, outputs) if file.format == "onnx" else _in_tflite(file, inputs)
     preparations, classes = _matched(found.inputs, inputs), _matched(found.classes, outputs)
     return (
         [replace(s, preparation=preparations.get(s.name, s.preparation)) for s in inputs],
@@ -82,19 +80,24 @@ def _matched(recorded: Mapping[str, _T], specs: Sequence[TensorSpec]) -> Mapping
     return recorded
 
 
-def _in_tflite(file: ModelFile) -> Metadata:
+def _in_tflite(file: ModelFile, inputs: Sequence[TensorSpec]) -> Metadata:
     import tflite
 
-    if KEY.encode() not in file.data:
-        return Metadata()
     try:
         model = tflite.Model.GetRootAs(file.data)
-        for entry in map(model.Metadata, range(model.MetadataLength())):
+        entries = range(model.MetadataLength() if KEY.encode() in file.data else 0)
+        for entry in map(model.Metadata, entries):
             if entry.Name() == KEY.encode():
                 return Metadata.parse(bytes(model.Buffers(entry.Buffer()).DataAsNumpy()), file)
+        codes = {model.OperatorCodes(i).BuiltinCode() for i in range(model.OperatorCodesLength())}
     except (struct.error, ValueError, TypeError):
         raise ModelError(f"{file.path} is a damaged TFLite file") from None
-    return Metadata()
+    selects = bool(codes & {tflite.BuiltinOperator.SELECT, tflite.BuiltinOperator.SELECT_V2})
+    return Metadata({s.name: Preparation(takes_nan=selects and _is_float(s)) for s in inputs})
+
+
+def _is_float(spec: TensorSpec) -> bool:
+    return spec.dtype.startswith("float")
 
 
 def _in_onnx(
@@ -107,12 +110,17 @@ def _in_onnx(
         return Metadata.parse(properties[KEY], file)
     rate, columns = _sample_rate(model, properties), _names(properties.get("feature_names", ""))
     numbers = _class_numbers(model)
+    takes_nan = any(node.op_type.startswith(_TAKING_NAN) for node in model.graph.node)
     return Metadata(
         {
-            s.name: Preparation(sample_rate=rate, columns=columns * (len(columns) == s.count))
+            s.name: Preparation(
+                sample_rate=rate,
+                columns=columns * (len(columns) == s.count),
+                takes_nan=takes_nan and _is_float(s),
+            )
             for s in inputs
         },
-        {s.name: numbers * (s.dtype == "float32" and s.count == len(numbers)) for s in outputs},
+        {s.name: numbers * (_is_float(s) and s.count == len(numbers)) for s in outputs},
     )
 
 

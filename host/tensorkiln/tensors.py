@@ -30,10 +30,19 @@ class Preparation:
 
     scale: tuple[float, ...] = ()  # one for all channels, or one for each; empty if not known
     offset: tuple[float, ...] = ()
-    source: str = ""  # what that was stated for: "pixels", "sound", "integers" or "floats"
+    source: str = ""  # what that was stated for: "pixels", "sound", or the type of an array
     span: tuple[float, ...] = ()  # the least and the greatest value of that data, before scaling
     sample_rate: int | None = None
     columns: tuple[str, ...] = ()  # of a table
+    takes_nan: bool = False  # whether the model has a way to deal with a missing value
+
+    @property
+    def real_span(self) -> tuple[float, float] | None:
+        """The span after scaling."""
+        if not self.span:
+            return None
+        ends = np.multiply.outer(self.span, self.scale or (1,)) + (self.offset or 0)
+        return float(ends.min()), float(ends.max())
 
     @classmethod
     def from_json(cls, given: Mapping[str, Any]) -> Self:
@@ -85,6 +94,14 @@ class TensorSpec:
     @property
     def nbytes(self) -> int:
         return self.count * np.dtype(self.dtype).itemsize
+
+    @property
+    def real_range(self) -> tuple[float, float] | None:
+        """What its least and its greatest code stand for, if it is quantized."""
+        if self.scale is None:
+            return None
+        limits, zero = np.iinfo(self.dtype), self.zero_point
+        return (limits.min - zero) * self.scale, (limits.max - zero) * self.scale
 
     @property
     def core(self) -> Shape:

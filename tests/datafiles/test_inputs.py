@@ -1,15 +1,15 @@
 """Each kind of file gives the array that NumPy's own gives, or an error that names the cause."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from tensorkiln.batches import Batch
-from tensorkiln.datafiles import Conversion, InputFiles, read_labels
+from tensorkiln.datafiles import Conversion, Inputs, read_labels
 from tensorkiln.errors import InputError
-from tensorkiln.tensors import TensorSpec
+from tensorkiln.tensors import Preparation, TensorSpec
 
 REAL = TensorSpec("x", "float32", (1, 3))
 CODED = TensorSpec("x", "int8", (1, 3), 0.5, 2)
@@ -18,8 +18,8 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
 
 
 def read(path, spec, values=None, **conversion):
-    arrays = InputFiles([path], Conversion(**conversion)).arrays([spec])
-    return np.concatenate([sample for (sample,) in Batch([spec], arrays, values)])
+    batch = Inputs(path, Conversion(values=values, **conversion)).batch([spec])
+    return np.concatenate([sample for (sample,) in batch])
 
 
 def written(path, data):
@@ -50,9 +50,12 @@ def test_tables_as_they_are_saved(tmp_path, data):
     [
         ("1;2,500;3\n", "line 1 has '2,500', whose comma could mark decimals or thousands"),
         ("1.5;2,5;3\n", "could mark decimals or thousands"),
-        ("1,2,3\n4,,6\n", "line 2 has '', which is not a number"),
+        ("1,2,3\n4,,6\n", "cannot hold NaN"),
         ("1,2,3\n4,5\n", "line 2 has 2 values, but line 1 3"),
-        ("1,2,3,cat\n", "line 1 has 'cat'"),
+        ("1,2,cat\n", "line 1 has 'cat'"),
+        ("a,b,c,d\n1,2,3,4\n", "pick them with --columns from a, b, c, d"),
+        ("a,b,label\n1,2,3\n", "has 2 value"),
+        ("a,b\n1,2,3\n4,5,6\n", "line 1 names 2 columns, but the rows below have 3"),
         ("0,1,2,3\n5,5,5,5\n", "column numbers"),
         ("1,2\n", "2 value.s. on each row, but a sample of input x .* has 3"),
         ("a,b,c\n", "no rows of numbers"),
@@ -77,6 +80,67 @@ def test_pandas_default_header_is_never_a_sample(tmp_path, width, cell):
     assert read(written(tmp_path / "x.csv", named), spec)[0].tolist() == [*range(width)]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a,b,c\n,2.5,\n4,,6\n",
+        ",2.5,\n4,,6\n",
+        "a;b;c\nNA;2,5;#N/A\n4;nan;6\n",
+        ",a,b,c\n17,,2.5,\n3,4,,6\n",
+        "Unnamed: 0,a,b,c,Label\n0,,2.5,,cat\n1,4,,6,dog\n",
+        "target,id,a,b,c\n1,7,,2.5,\n0,9,4,,6\n",
+        "400,410,420,label\n,2.5,,1\n4,,6,0\n",
+    ],
+)
+def test_gaps_are_nan_and_indexes_and_labels_are_no_features(tmp_path, text):
+    wanted = [[np.nan, 2.5, np.nan], [4, np.nan, 6]]
+    np.testing.assert_array_equal(read(written(tmp_path / "x.csv", text), REAL), wanted)
+
+
+def test_columns_by_name(tmp_path):
+    path = written(tmp_path / "a.csv", "when,z,x,y\nnoon,3,1,2\n")
+    assert read(path, REAL, columns=["x", "y", "z"]).tolist() == [[1, 2, 3]]
+    named = replace(REAL, preparation=Preparation(columns=("X", "Y", "Z")))
+    assert read(path, named).tolist() == [[1, 2, 3]]
+    with pytest.raises(InputError, match="no column 'X', only a, b, c"):
+        read(written(path, "a,b,c\n1,2,3\n"), named)
+    written(tmp_path / "b.csv", "c,a,b\n6.5,4,5\n")
+    assert read(tmp_path, REAL).tolist() == [[1, 2, 3], [4, 5, 6.5]]
+
+
+def test_one_table_serves_inputs_that_are_named_for_its_columns(tmp_path):
+    specs = [
+        TensorSpec("mass__kg_", "float32", (1, 1)),
+        TensorSpec("colour", "int32", (1, 1), classes=("blue", "red")),
+    ]
+    path = written(tmp_path / "x.csv", "colour,label,Mass (kg)\nred,0,1.5\nblue,1,2\n")
+    batch = Inputs(path, Conversion()).batch(specs)
+    assert [[array.item() for array in sample] for sample in batch] == [[1.5, 1], [2, 0]]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["1", "2", "10", "11"],
+        ["cat.9", "cat.10", "dog.2", "dog.11"],
+        ["0a7c", "10f3e", "2b8d4", "9e1"],  # hashes, which no one sorts as numbers
+    ],
+)
+def test_numbered_files_go_in_the_order_of_their_numbers(tmp_path, names):
+    for index, name in enumerate(names):
+        np.save(tmp_path / f"{name}.npy", np.full(3, index, "f4"))
+    assert read(tmp_path, REAL)[:, 0].tolist() == [0, 1, 2, 3]
+    globbed = Inputs(sorted(tmp_path.iterdir()), Conversion(), is_data_set=True).batch([REAL])
+    assert [sample[0, 0] for (sample,) in globbed] == [0, 1, 2, 3]
+
+
+def test_a_sample_in_an_unread_format_is_not_left_out(tmp_path):
+    for name in ("a.png", "b.bmp"):
+        Image.fromarray(PIXELS).save(tmp_path / name)
+    with pytest.raises(InputError, match=r"b\.bmp seems to be a sample"):
+        Inputs(tmp_path, Conversion())
+
+
 def test_whole_numbers_once_their_meaning_is_given(tmp_path):
     path = written(tmp_path / "x.csv", "1,2,-3\n")
     assert read(path, CODED, "raw").tolist() == [[1, 2, -3]]
@@ -96,12 +160,11 @@ def test_numpy_files_of_any_float_and_byte_order(tmp_path, dtype):
 def test_an_archive_by_input_name(tmp_path):
     specs = [REAL, TensorSpec("y", "float32", (1, 3))]
     np.savez(tmp_path / "x.npz", labels=[1, 2], y=-ROWS, x=ROWS)
-    np.testing.assert_array_equal(
-        InputFiles([tmp_path / "x.npz"], Conversion()).arrays(specs), [ROWS, -ROWS]
-    )
+    batch = Inputs(tmp_path / "x.npz", Conversion()).batch(specs)
+    np.testing.assert_array_equal(batch[1], [ROWS[1:], -ROWS[1:]])
     np.savez(tmp_path / "x.npz", x=ROWS)
     with pytest.raises(InputError, match="no array named 'y', only x"):
-        InputFiles([tmp_path / "x.npz"], Conversion()).arrays(specs)
+        Inputs(tmp_path / "x.npz", Conversion()).batch(specs)
 
 
 def test_pickles_never(tmp_path):
@@ -126,7 +189,7 @@ def test_raw_files(tmp_path):
 def test_images_in_either_layout(tmp_path):
     Image.fromarray(PIXELS).save(path := tmp_path / "x.png")
     last, first = (TensorSpec("x", "float32", shape) for shape in ((1, 4, 6, 3), (1, 3, 4, 6)))
-    np.testing.assert_array_equal(read(path, last)[0], PIXELS)
+    np.testing.assert_array_equal(read(path, last, scale=1)[0], PIXELS)
     scaled = read(path, first, scale=1 / 127.5, offset=-1)[0]
     np.testing.assert_allclose(scaled, PIXELS.transpose(2, 0, 1) / 127.5 - 1, atol=1e-6)
     with pytest.raises(InputError, match="--values raw"):
@@ -141,13 +204,15 @@ def test_a_photograph_is_turned_and_resized_only_on_request(tmp_path):
     Image.fromarray(sideways).save(path := tmp_path / "x.jpg", exif=exif)
     spec = TensorSpec("x", "float32", (1, 4, 8, 1))
     with pytest.raises(InputError, match=r"is 32x16, but .* takes 8x4; --resize"):
-        read(path, spec)
-    np.testing.assert_allclose(read(path, spec, resize=True)[0, 0, [0, -1], 0], [0, 200], atol=3)
+        read(path, spec, scale=1)
+    np.testing.assert_allclose(
+        read(path, spec, resize=True, scale=1)[0, 0, [0, -1], 0], [0, 200], atol=3
+    )
 
 
 def test_sixteen_bits_are_kept(tmp_path):
     Image.fromarray(depths := PIXELS[..., 0].astype(np.uint16) * 200).save(tmp_path / "x.png")
-    assert (read(tmp_path / "x.png", TensorSpec("x", "float32", (4, 6))) == depths).all()
+    assert (read(tmp_path / "x.png", TensorSpec("x", "float32", (4, 6)), scale=1) == depths).all()
 
 
 def test_a_folder_with_its_labels_beside_the_samples(tmp_path):
@@ -155,8 +220,8 @@ def test_a_folder_with_its_labels_beside_the_samples(tmp_path):
         row.tofile(tmp_path / name)
     written(tmp_path / "y_labels.csv", "a.bin,12,3\n")
     with pytest.warns(UserWarning, match="left out, such as y_labels.csv"):
-        files = InputFiles([tmp_path], Conversion())
-    np.testing.assert_array_equal(files.arrays([REAL]), [ROWS])
+        files = Inputs(tmp_path, Conversion())
+    np.testing.assert_array_equal(list(files.batch([REAL])), ROWS[:, None, None])
     assert files.sample_names == ["a.bin", "b.bin"]
 
 

@@ -1,14 +1,15 @@
 """WAV files, written by Python's own `wave` where it can."""
 
 import wave
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import soundfile
 
-from tensorkiln.datafiles import Conversion, InputFiles
+from tensorkiln.datafiles import Conversion, Inputs
 from tensorkiln.errors import InputError
-from tensorkiln.tensors import TensorSpec
+from tensorkiln.tensors import Preparation, TensorSpec
 
 CODES = np.int16([0, 256, -256, 32512, -32768, 512, 768, 1024, -1024, 2048])
 PCM, REAL = TensorSpec("x", "int16", (1, 4)), TensorSpec("x", "float32", (1, 4))
@@ -23,7 +24,8 @@ def saved(path, codes=CODES, width=2, rate=16000):
 
 
 def read(path, spec, **conversion):
-    return InputFiles([path], Conversion(**conversion)).arrays([spec])[0]
+    batch = Inputs(path, Conversion(**conversion)).batch([spec])
+    return np.concatenate([sample for (sample,) in batch])
 
 
 @pytest.mark.parametrize("width", [1, 2, 3, 4, "FLOAT", "DOUBLE"])
@@ -46,7 +48,7 @@ def test_windows_are_a_hop_apart(tmp_path):
 def test_a_quantized_input_of_8_bits_gets_real_values(tmp_path):
     spec = TensorSpec("x", "int8", (10,), 1 / 64, 0)
     np.testing.assert_array_equal(
-        spec.encode(read(saved(tmp_path / "a.wav"), spec)), np.ceil(CODES / 512 - (CODES < 0) / 2)
+        read(saved(tmp_path / "a.wav"), spec), np.ceil(CODES / 512 - (CODES < 0) / 2)
     )
 
 
@@ -59,15 +61,58 @@ def test_channels_go_to_the_axis_of_their_size(tmp_path):
         read(path, PCM)
 
 
-def test_sounds_that_cannot_serve_are_named(tmp_path):
-    with pytest.raises(InputError, match="shorter than one window"):
-        read(saved(tmp_path / "short.wav", CODES[:3]), PCM)
-    saved(tmp_path / "whole.wav", rate=8000)
-    with (
-        pytest.warns(UserWarning, match="different rates"),
-        pytest.warns(UserWarning, match="such as .*short.wav"),
-    ):
-        assert len(read(tmp_path, PCM)) == 2
+def test_an_int16_input_from_float_gets_what_the_float_one_got(tmp_path):
+    path, windows = saved(tmp_path / "a.wav"), CODES[:8].reshape(2, 4)
+    np.testing.assert_array_equal(read(path, replace(PCM, scale=2**-13)), windows // 4)
+    np.testing.assert_array_equal(read(path, replace(PCM, scale=1.0)), windows)
+    loud = replace(PCM, scale=2.0)
+    with pytest.raises(InputError, match="--scale 32768"):
+        read(path, loud)
+    np.testing.assert_array_equal(read(path, loud, scale=32768), windows // 2)
+    recorded = replace(loud, preparation=Preparation((32768,), (), "sound", (-1, 1)))
+    np.testing.assert_array_equal(read(path, recorded), windows // 2)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        TensorSpec("x", "float32", (1, 1, 49, 40)),
+        TensorSpec("x", "float32", (1, 2, 3, 3)),
+        TensorSpec("x", "int8", (1, 1960), 0.1, -128),  # micro_speech's flat spectrogram
+    ],
+)
+def test_only_a_waveform_takes_a_sound(tmp_path, spec):
+    with pytest.raises(InputError, match="cannot be a waveform"):
+        read(saved(tmp_path / "a.wav", np.zeros(4000, np.int16)), spec)
+
+
+@pytest.mark.parametrize("rate", [8000, 22050, 44100, 48000])
+def test_other_rates_are_resampled_once_the_wanted_one_is_known(tmp_path, rate):
+    def tone(hertz, rate):
+        return 0.4 * np.sin(2 * np.pi * hertz * np.arange(20 * rate) / rate)
+
+    too_high = tone(10000, rate) * (rate > 20000)  # it would fold down to 6 kHz
+    soundfile.write(path := tmp_path / "a.wav", tone(443, rate) + too_high, rate, "FLOAT")
+    spec = TensorSpec("x", "float32", (1, 16000))
+    with pytest.raises(InputError, match=f"has {rate:,} samples a second.*--sample-rate"):
+        read(path, spec)
+    told = read(path, spec, sample_rate=16000)
+    np.testing.assert_allclose(told.ravel()[400:-400], tone(443, 16000)[400:-400], atol=1e-4)
+    recorded = replace(spec, preparation=Preparation(sample_rate=16000))
+    np.testing.assert_array_equal(read(path, recorded), told)
+
+
+def test_a_short_sound_is_padded_on_request_and_never_left_out(tmp_path):
+    saved(tmp_path / "short.wav", CODES[:3])
+    saved(tmp_path / "whole.wav")
+    with pytest.raises(InputError, match=r"short\.wav is shorter than one window.*--pad"):
+        read(tmp_path, PCM)
+    np.testing.assert_array_equal(
+        read(tmp_path, PCM, pad=True), [[*CODES[:3], 0], CODES[:4], CODES[4:8]]
+    )
+
+
+def test_a_file_that_is_no_sound(tmp_path):
     (tmp_path / "text.wav").write_text("RIFF, and no more")
     with pytest.raises(InputError, match="cannot be read as a WAV file"):
         read(tmp_path / "text.wav", PCM)

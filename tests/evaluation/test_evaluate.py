@@ -122,6 +122,30 @@ def test_a_lone_score_is_a_probability_or_a_logit(tmp_path):
     model = echo_of(tmp_path, 1)
     assert tk.evaluate(model, np.float32([[0.2], [0.7], [0.4]]), [0, 1, 0]).accuracy == 1
     assert tk.evaluate(model, np.float32([[-2], [0.3], [4]]), [0, 1, 1]).accuracy == 1
+    assert tk.evaluate(model, np.float32([[-2], [0.3]]), [-1, 1]).accuracy == 1
+    assert tk.evaluate(model, np.float32([[0.2], [0.7]]), np.float32([0, 1])).accuracy == 1
+
+
+def test_chance_is_called_out_but_not_a_good_result_on_few_samples(echo):
+    scores, truth = np.tile(np.eye(3, dtype="f4"), (20, 1)), np.tile([0, 1, 2], 20)
+    for labels in (np.roll(truth, 1), np.tile([0, 2, 1], 20)):
+        result = tk.evaluate(echo, scores, labels)
+        assert "no better than chance" in str(result)
+        assert result.to_json()["no_better_than_chance"]
+    always_the_commonest = tk.evaluate(echo, scores[[0] * 20], [0] * 19 + [1])
+    assert (always_the_commonest.accuracy, bool(always_the_commonest.doubt)) == (0.95, True)
+    for count in (1, 2, 60):
+        assert not tk.evaluate(echo, scores[:count], truth[:count]).doubt
+
+
+def test_nan_is_never_right_and_changes_no_other_sample(echo, tmp_path):
+    scores = SCORES.copy()
+    scores[0, 0] = np.nan
+    assert tk.evaluate(echo, scores, ANSWERS).score.wrong == [0]
+    lone = np.float32([[np.nan], [0.2], [0.7]])
+    assert tk.evaluate(echo_of(tmp_path, 1), lone, [0, 0, 1]).score.wrong == [0]
+    with pytest.raises(InputError, match="sample 0 has NaN"):
+        tk.evaluate(echo, scores, SCORES + 0.5)
 
 
 def test_state_is_reset_unless_it_is_kept(tmp_path):

@@ -1,25 +1,24 @@
 """What each command does. Its docstring is its help."""
 
-import textwrap
 from argparse import Namespace
 from dataclasses import asdict, replace
 from functools import partial
 
-import numpy as np
-
 from tensorkiln import api
 from tensorkiln.batches import Batch
 from tensorkiln.cli.devices import deploy, keywords, open_device
-from tensorkiln.cli.outputs import check_labels, check_output, top_classes, write_outputs
+from tensorkiln.cli.outputs import Shown, check_labels, write_outputs
 from tensorkiln.cli.report import Report, note
 from tensorkiln.cpus import CPUS, GENERIC, cpu_for_flags
-from tensorkiln.datafiles import Conversion, InputFiles, read_labels
+from tensorkiln.datafiles import Conversion, Inputs, read_labels
 from tensorkiln.errors import InputError
 from tensorkiln.evaluation.options import EXAMINING
+from tensorkiln.manifest import describe_tradeoff
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
 from tensorkiln.samples import seeded_inputs
-from tensorkiln.support import cache, pages
+from tensorkiln.support import cache, pages, seals
+from tensorkiln.support.keywords import checked
 from tensorkiln.support.resources import CMAKE_MODULE
 from tensorkiln.tensors import TensorSpec
 
@@ -39,6 +38,8 @@ def compile_command(options: Namespace, report: Report) -> None:
         f"  arena       {bundle.arena_bytes:,} bytes (the lower bound is {bound:,})",
         f"  parameters  {bundle.parameter_bytes:,} bytes",
     ]
+    if cost := describe_tradeoff(bundle.manifest):
+        lines.append(f"  time        {cost}")
     if steps := bundle.manifest.get("slice"):
         lines.append("  steps       {steps:,}, of at most {worst_step:,} {unit}".format(**steps))
     if blob := bundle.manifest.get("blob"):
@@ -79,39 +80,29 @@ def flash_command(options: Namespace, report: Report) -> None:
 
 def run_command(options: Namespace, report: Report) -> None:
     """Run inputs through a model on a board, and print the outputs."""
-    files, labels = _input_files(options), options.labels and read_labels(options.labels)
+    files, labels = _inputs(options), options.labels and read_labels(options.labels)
     if options.output:
-        check_output(options.output)
+        seals.check_destination(options.output)
     with open_device(options) as device:
         if options.labels:
             check_labels(options.labels, labels, device.outputs)
         outputs = device.run_batch(_batch(device.inputs, files, options, seeded=None))
     if options.output:
         write_outputs(options.output, device.outputs, outputs)
-    lines, fields = [], []
-    for spec, array in zip(device.outputs, outputs, strict=True):
-        shown = spec.dequantize(array) if options.dequantize else array
-        lines.append(f"{spec.name} {shown.dtype}{list(shown.shape)}")
-        described = {"dtype": shown.dtype.name, "shape": shown.shape, "values": shown.tolist()}
-        names = labels or (spec.classes if len(spec.classes) == spec.count else None)
-        if spec.classes and shown.dtype.kind == "i":
-            described["labels"] = named = [spec.classes[index] for index in shown.flat]
-            lines.append(textwrap.fill(", ".join(named), 100))
-        elif len(names) == spec.count if names else options.top and spec.count:
-            described["top"] = top = top_classes(spec, array, names, options.top or 3)
-            for name, best in zip(files.sample_names or range(len(top)), top, strict=True):
-                classes = ", ".join("{label} {score:.4g}".format(**each) for each in best)
-                lines.append(f"{name}: {classes}" if len(top) > 1 else classes)
-        else:
-            lines.append(np.array2string(shown, max_line_width=100))
-        fields.append(spec.to_json() | described)
     assert device.timing
+    names = files.sample_names
+    shown = [
+        Shown(spec, array, labels, options.top, options.dequantize)
+        for spec, array in zip(device.outputs, outputs, strict=True)
+    ]
+    if not options.json:
+        report.lines(line for each in shown for line in each.lines(names))
     report.result(
-        "\n".join([*lines, f"One inference: {device.timing}"]),
-        outputs=fields,
+        f"One inference: {device.timing}",
+        outputs=[each.to_json() for each in shown] if options.json else None,
         timing=device.timing.to_json(),
         seeded=not options.input,
-        **{"samples": files.sample_names} if files.sample_names else {},
+        **{"samples": names} if names else {},
         board=device.info.board,
         build_id=device.info.build_id,
     )
@@ -121,7 +112,7 @@ def verify_command(options: Namespace, report: Report) -> int:
     """Compare a board's answers with the reference runtime's. Exits with 1 if they differ."""
     from tensorkiln.verify import first_departure, require_references, verify
 
-    model, files = ModelFile.read(options.model), _input_files(options)
+    model, files = ModelFile.read(options.model), _inputs(options)
     given = keywords(options, Options)
     require_references(model)
     with open_device(options) as device:
@@ -148,9 +139,9 @@ def quantize_command(options: Namespace, report: Report) -> int:
         options.model, options.input, options.output, **given, **keywords(options, *KEYWORDS)
     )
     report.result(str(result), **result.to_json())
-    if not result.is_within_loss:
-        note(f"kiln: no recipe loses at most {result.max_loss:g} points; {result.path} is the best")
-    return 0 if result.is_within_loss else 1
+    for failure in result.failures:
+        note(f"kiln: {failure}")
+    return 1 if result.failures else 0
 
 
 def eval_command(options: Namespace, report: Report) -> int:
@@ -171,6 +162,8 @@ def eval_command(options: Namespace, report: Report) -> int:
     if options.html:
         page.save(result, options.html)
     report.result(str(result), **result.to_json())
+    if options.json and result.doubt:
+        note(f"kiln: warning: {result.doubt}")
     if options.at_least is not None and not result.reaches(options.at_least):
         note(f"kiln: the accuracy, {result.accuracy:.2%}, is below {options.at_least:.2%}")
         return 1
@@ -181,12 +174,12 @@ def profile_command(options: Namespace, report: Report) -> None:
     """Show where a model's time and memory go, layer by layer."""
     from tensorkiln.profiling import page, profile
 
-    files = _input_files(options)
+    files = _inputs(options)
     if options.html:
         pages.check_destination(options.html)
-    inputs = files.arrays if options.input else ()
+    inputs = (lambda specs: files.batch(specs)[0]) if options.input else ()
     given = keywords(options, *api.DEPLOYING)
-    found = profile(options.model, options.board, inputs=inputs, values=options.values, **given)
+    found = profile(options.model, options.board, inputs=inputs, **given)
     if options.html:
         page.save(found, options.html)
     report.result(found.table(options.mhz), **found.to_json(options.mhz))
@@ -267,19 +260,15 @@ def cmake_module_command(options: Namespace, report: Report) -> None:
     report.result(CMAKE_MODULE.as_posix(), path=CMAKE_MODULE)
 
 
-def _input_files(options: Namespace) -> InputFiles:
-    return InputFiles(options.input, Conversion(**keywords(options, Conversion)))
+def _inputs(options: Namespace) -> Inputs:
+    return Inputs(options.input, Conversion(**checked(vars(options), Conversion)))
 
 
-def _batch(
-    specs: list[TensorSpec], files: InputFiles, options: Namespace, seeded: int | None
-) -> Batch:
+def _batch(specs: list[TensorSpec], files: Inputs, options: Namespace, seeded: int | None) -> Batch:
     """Without data, that many seeded samples; for None, a single one with no batch axis."""
-    if not options.input and specs:
+    if options.input:
+        return files.batch(specs)
+    if specs:
         note("No --input was given, so the input is seeded random data.")
-        data = seeded_inputs(specs, seeded or 1)
-        return Batch(specs, data if seeded else [array[0] for array in data])
-    batch = Batch(specs, files.arrays(specs), options.values)
-    if not len(batch):
-        raise InputError(f"{options.input[0]} holds no samples")
-    return batch
+    data = seeded_inputs(specs, seeded or 1)
+    return Batch(specs, data if seeded else [array[0] for array in data])

@@ -1,6 +1,7 @@
 """The command line's grammar."""
 
 import argparse
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,6 +20,10 @@ from tensorkiln.support.keywords import declared
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1,-1,-1 is no flag
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see `{self.prog} --help`")
 
@@ -211,6 +216,6 @@ def _inputs(parser: Parser, is_data_set: bool = False) -> None:
             "--truth",
             type=Path,
             metavar="LABELS",
-            help="the right answers, in an .npy file or a table; by default the subfolders' names",
+            help="the right answers, in an .npy file or a table; by default the input's own",
         )
         _flags(add, Scoring)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from tensorkiln.errors import KilnError
@@ -17,6 +18,11 @@ class Report:
             # JSON has no NaN or Infinity, so they become those words as strings.
             text = json.dumps(json.loads(json.dumps(fields, default=str), parse_constant=str))
         print(text, flush=True)
+
+    def lines(self, lines: Iterable[str]) -> None:
+        """Text that goes before the result, and that may be too long to hold."""
+        for line in lines:
+            print(line)
 
     def failure(self, error: KilnError) -> None:
         note(f"kiln: {error}")

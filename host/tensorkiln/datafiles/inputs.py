@@ -1,244 +1,194 @@
-"""From the paths that --input names to one array for each of a model's inputs."""
+"""From the paths that --input names, or from arrays, to a batch for a model's inputs."""
 
-import io
+import math
 import os
-import warnings
-import zipfile
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Protocol, TypeGuard
 
-import numpy as np
-
-from tensorkiln.datafiles.folders import KINDS, kind_of, listed
-from tensorkiln.datafiles.tables import read_numbers
-from tensorkiln.errors import InputError, summary
-from tensorkiln.support.arguments import positive, ratio
-from tensorkiln.support.keywords import counted, option
-from tensorkiln.tensors import Array, TensorSpec, Values, order_inputs, unique_names
-
-_BIN_TYPES = ("uint8", "int8", "uint16", "int16", "int32", "float32", "float64")
-
-# Gives a file's data for an input, told also whether that is the model's only one.
-_Reader = Callable[[TensorSpec, bool], Array]
+from tensorkiln.batches import Batch, LazyBatch, common_axes, leading_axes
+from tensorkiln.datafiles.arrays import NumpyFile, RawFile
+from tensorkiln.datafiles.columns import LabelColumn, TableFile
+from tensorkiln.datafiles.conversion import Conversion
+from tensorkiln.datafiles.feeds import Feed
+from tensorkiln.datafiles.folders import in_order, kind_of, listed
+from tensorkiln.datafiles.images import ImageFile
+from tensorkiln.datafiles.parts import SOUND, Part
+from tensorkiln.errors import InputError
+from tensorkiln.model_file import PathLike
+from tensorkiln.tensors import Shape, TensorSpec, as_array, order_inputs, unique_names
 
 
-@dataclass(frozen=True)
-class Conversion:
-    """What a user asks to be done with the data. Nothing is, unasked."""
+class DataFile(Protocol):
+    path: Path
 
-    resize: bool = option("Stretches images to the input's size.", default=False)
-    scale: float | None = option(
-        "Multiplies the data by this, such as 1/255.", type=ratio, metavar="X"
-    )
-    offset: float | None = option("Adds this to the data, after that.", type=ratio, metavar="X")
-    bin_type: str | None = option(
-        f"Gives the type of .bin files, if not the input's own: {', '.join(_BIN_TYPES)}.",
-        choices=_BIN_TYPES,
-        metavar="TYPE",
-    )
-    hop: int | None = option(
-        "Starts the windows of a WAV file so many samples apart. By default they abut.",
-        check=counted("the hop", "samples"),
-        type=positive(int),
-        metavar="N",
-    )
-    values: Values | None = option(
-        "Says whether the numbers for a quantized input are its codes or real values.",
-        choices=("raw", "real"),
-    )
-
-    def scaled(self, array: Array) -> Array:
-        scale, offset = self.scale, self.offset
-        if (scale is None and offset is None) or array.dtype.kind not in "biuf":
-            return array
-        result = array.astype(np.float64) * (1 if scale is None else scale) + (offset or 0)
-        # Integers that are only shifted could still be raw codes.
-        stays_whole = scale is None and array.dtype.kind != "f" and float(offset or 0).is_integer()
-        return result.astype(np.int64) if stays_whole else result
+    def part(self, spec: TensorSpec, is_only: bool) -> Part:
+        """Its samples for an input, told also whether that is the only one that it serves."""
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a sample comes from."""
+    """A file, and how many samples come from it."""
 
     file: Path
-    name: str  # within its folder, and numbered if the file has several
+    name: str  # within its folder
     subfolder: str | None
+    samples: int
 
 
-class InputFiles:
-    """Reads the files at once, so that a bad one is found before a board is flashed.
+@dataclass(frozen=True)
+class _Source:
+    """The files for one input."""
 
-    For a data set, subfolders are classes, and many paths may serve a model's only input.
+    path: Path  # as it was given, or the folder that several paths share
+    files: list[DataFile]
+
+    @property
+    def is_one_file(self) -> bool:
+        return self.path == self.files[0].path
+
+
+def is_path(value: Any) -> TypeGuard[PathLike]:
+    return isinstance(value, str | os.PathLike)
+
+
+class Inputs:
+    """Opens each file at once, so that a bad one is found before a board is flashed.
+
+    `given` is a path or a list of paths, or else an array, or a tuple or dict of arrays. For a data
+    set, subfolders are classes, and many paths may serve a model's only input.
     """
 
     def __init__(
         self,
-        paths: Sequence[Path],
+        given: Any,
         conversion: Conversion,
         is_data_set: bool = False,
         ignored: tuple[Path, ...] = (),
+        label: LabelColumn | None = None,
     ) -> None:
-        self._paths, self._conversion, self._is_data_set = paths, conversion, is_data_set
-        self._files = [listed(p, is_data_set, ignored) if p.is_dir() else [p] for p in paths]
-        self._rates: dict[int, Path] = {}
-        self._readers = {file: self._open(file) for files in self._files for file in files}
-        self.origins: list[Origin] = []  # once the arrays are made, if they come from many files
-        if conversion.hop and not self._rates:
-            raise InputError("--hop is for WAV files, and the input has none")
-        if len(self._rates) > 1:
-            rates = " and ".join(f"{path} {rate:,} Hz" for rate, path in self._rates.items())
-            warnings.warn(
-                f"the sounds have different rates, and none is resampled: {rates}", stacklevel=2
+        self._given, self._conversion, self._is_data_set = given, conversion, is_data_set
+        self._label = label or LabelColumn()
+        paths = given if isinstance(given, list | tuple) else [given]
+        self._sources = [
+            _Source(
+                p, list(map(self._open, listed(p, is_data_set, ignored) if p.is_dir() else [p]))
             )
+            for p in (map(Path, paths) if all(map(is_path, paths)) else ())
+        ]
+        kinds = {kind_of(source.files[0].path) for source in self._sources}
+        if conversion.hop and "sound" not in kinds:
+            raise InputError("--hop is for WAV files, and the input has none")
+        if conversion.columns and "table" not in kinds:
+            raise InputError("--columns is for tables, and the input has none")
+        # These are known once a batch is made.
+        self.feeds: list[Feed] = []
+        self.origins: list[Origin] = []
+        self.tables: list[TableFile] = []  # the origins, if they are tables
+        self._has_names = False
 
     @property
     def sample_names(self) -> list[str]:
-        return [origin.name for origin in self.origins]
-
-    def arrays(self, specs: Sequence[TensorSpec]) -> list[Array]:
-        sources = [
-            [(path, file) for file in files]
-            for path, files in zip(self._paths, self._files, strict=True)
+        """If the samples come from a folder, or from several files."""
+        return [
+            f"{each.name}[{index}]" if each.samples > 1 else each.name
+            for each in (self.origins if self._has_names else ())
+            for index in range(each.samples)
         ]
-        if self._is_data_set and len(specs) == 1 < len(sources):
-            shared = Path(os.path.commonpath([path.absolute() for path in self._paths]))
-            sources = [[(shared, file) for source in sources for _, file in source]]
-        elif len(sources) == 1 and kind_of(self._files[0][0]) == "npz":
-            sources *= len(specs)
-        arrays, ordered = [], order_inputs(specs, sources, {})
-        for spec, name, source in zip(specs, unique_names(specs), ordered, strict=True):
-            named = replace(spec, name=name)
-            parts = [self._readers[file](named, len(specs) == 1) for _, file in source]
-            if kind_of(source[0][1]) == "sound":
-                _check_lengths([file for _, file in source], parts, spec)
-            is_one_file = source[0][0] == source[0][1]
-            arrays.append(
-                self._conversion.scaled(
-                    parts[0] if is_one_file else self._joined(spec, source, parts)
-                )
-            )
-        return arrays
 
-    def _open(self, path: Path) -> _Reader:
-        data, conversion = read_bytes(path), self._conversion
+    def batch(self, specs: Sequence[TensorSpec]) -> Batch:
+        named = [replace(s, name=n) for s, n in zip(specs, unique_names(specs), strict=True)]
+        made = self._from_files(named) if self._sources else self._from_arrays(named)
+        self.feeds = feeds = [feed for feed, _ in made]
+        loops, in_place = leading_axes(specs, [shape for _, shape in made])
+        if not math.prod(shape := common_axes(loops)):
+            raise InputError(f"{feeds[0].data.name} holds no samples")
+        for feed, conversion in zip(feeds, self._conversions(), strict=True):
+            feed.convert(conversion, self._is_data_set)
+        batch = LazyBatch(specs, shape, lambda index: [f.encoded(index) for f in feeds], in_place)
+        batch[0]  # most faults show in the first sample
+        return batch
+
+    def _conversions(self) -> list[Conversion]:
+        """Scaling that is meant for an image or a sound leaves a model's other inputs alone."""
+        are_media = [f.data.source == SOUND or f.data.is_pixels(f.spec) for f in self.feeds]
+        unscaled = replace(self._conversion, scale=None, offset=None, mean=None, std=None)
+        return [unscaled if any(are_media) and not x else self._conversion for x in are_media]
+
+    def _open(self, path: Path) -> DataFile:
         match kind_of(path):
             case "bin":
-                return lambda spec, _: _raw(path, data, spec, conversion.bin_type)
+                return RawFile(path, self._conversion)
             case "table":
-                rows = read_numbers(path, data)
-                return lambda spec, _: _rows(path, rows, spec)
+                return TableFile(path, self._conversion, self._label)
             case "image":
-                from tensorkiln.datafiles.images import pixels, read_image  # slow to import
-
-                image = read_image(path, data)
-                return lambda spec, _: pixels(path, image, spec, conversion.resize)
+                return ImageFile(path, self._conversion)
             case "sound":
-                from tensorkiln.datafiles.sounds import Sound
+                from tensorkiln.datafiles.sounds import SoundFile  # slow to import
 
-                sound = Sound.read(path, data)
-                self._rates.setdefault(sound.rate, path)
-                return lambda spec, _: _samples(
-                    sound.windows(spec, conversion.hop, conversion.values), spec
-                )
-        arrays = read_numpy(path, data)
-        return lambda spec, is_only: _member(path, arrays, spec, is_only)
+                return SoundFile(path, self._conversion)
+        return NumpyFile(path)
 
-    def _joined(
-        self, spec: TensorSpec, source: list[tuple[Path, Path]], parts: list[Array]
-    ) -> Array:
-        samples, self.origins, core = [], [], _core(spec)
-        for (folder, file), part in zip(source, parts, strict=True):
-            if part.shape[part.ndim - len(core) :] != core:
-                raise InputError(f"{file} has the shape {part.shape}, but input {spec} is needed")
-            if kind_of(file) != "table" and part.dtype.kind != parts[0].dtype.kind:
-                raise InputError(
-                    f"{file} holds {part.dtype}, but {source[0][1].name} {parts[0].dtype}"
-                )
-            samples.append(part.reshape(-1, *core))
-            within, count = file.absolute().relative_to(folder.absolute()), len(samples[-1])
-            name, subfolder = within.as_posix(), within.parts[0] if within.parent.parts else None
-            self.origins += [
-                Origin(file, f"{name}[{i}]" if count > 1 else name, subfolder) for i in range(count)
+    def _from_arrays(self, specs: list[TensorSpec]) -> list[tuple[Feed, Shape]]:
+        given = self._given if isinstance(self._given, tuple) else (self._given,)
+        made = []
+        for spec, data in zip(specs, order_inputs(specs, given, {}), strict=True):
+            part = Part.of_array(as_array(data).view, spec)
+            made.append((Feed(spec, "the input", [part], self._conversion.sample_rate), part.shape))
+        return made
+
+    def _from_files(self, specs: list[TensorSpec]) -> list[tuple[Feed, Shape]]:
+        sources, self.origins, self._has_names = self._sources, [], False
+        if self._is_data_set and len(specs) == 1 < len(sources):
+            shared = Path(os.path.commonpath([source.path.absolute() for source in sources]))
+            order = in_order([source.path for source in sources])
+            sources = [_Source(shared, [file for place in order for file in sources[place].files])]
+        is_shared = len(sources) == 1 < len(specs)
+        if is_shared and kind_of(sources[0].files[0].path) in ("npz", "table"):
+            sources = sources * len(specs)
+        return [
+            self._feed(spec, source, len(specs) == 1 or _is_own_table(source, is_shared))
+            for spec, source in zip(specs, order_inputs(specs, sources, {}), strict=True)
+        ]
+
+    def _feed(self, spec: TensorSpec, source: _Source, is_only: bool) -> tuple[Feed, Shape]:
+        first, parts, wanted = source.files[0], [], spec
+        for file in source.files:
+            parts.append(part := file.part(wanted, is_only))
+            if part.columns:  # the later tables are matched to these
+                wanted = replace(spec, preparation=replace(spec.preparation, columns=part.columns))
+            if not source.is_one_file:
+                _check_joins(spec, file.path, part, first.path, parts[0])
+        rate = self._conversion.sample_rate
+        if parts[0].source == SOUND:
+            rate = first.rate_for(spec)  # type: ignore[attr-defined]
+        feed = Feed(spec, str(source.path), parts, rate)
+        if not self._has_names:
+            self._has_names = not source.is_one_file
+            self.tables = [file for file in source.files if isinstance(file, TableFile)]
+            self.origins = [
+                _origin(source, file.path, count)
+                for file, count in zip(source.files, feed.counts, strict=True)
             ]
-        return np.concatenate(samples)
+        return feed, parts[0].shape if source.is_one_file else (sum(feed.counts), *spec.core)
 
 
-def read_bytes(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+def _is_own_table(source: _Source, is_shared: bool) -> bool:
+    return not is_shared and kind_of(source.files[0].path) == "table"
 
 
-def _check_lengths(files: list[Path], windows: list[Array], spec: TensorSpec) -> None:
-    short = [file for file, part in zip(files, windows, strict=True) if not part.size]
-    if len(short) == len(files):
-        raise InputError(
-            f"{short[0]} is shorter than one window of input {spec}; pad it with silence"
-        )
-    if short:
-        message = (
-            f"{len(short)} sound(s) shorter than input {spec} are left out, such as {short[0]}"
-        )
-        warnings.warn(message, stacklevel=2)
+def _origin(source: _Source, file: Path, samples: int) -> Origin:
+    folder = file.parent if source.path == file else source.path
+    within = file.absolute().relative_to(folder.absolute())
+    return Origin(
+        file, within.as_posix(), within.parts[0] if within.parent.parts else None, samples
+    )
 
 
-def _core(spec: TensorSpec) -> tuple[int, ...]:
-    """Its shape without a batch axis of 1."""
-    return spec.shape[1:] if spec.shape[:1] == (1,) else spec.shape
-
-
-def read_numpy(path: Path, data: bytes) -> dict[str, Array] | Array:
-    is_archive = kind_of(path) == "npz"
-    try:
-        if is_archive:
-            return dict(np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False))
-        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
-    except (ValueError, MemoryError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        others = "" if path.suffix.lower() in KINDS else f" Other inputs end in {', '.join(KINDS)}."
-        raise InputError(
-            f"{path} is not a .{kind_of(path)} file of numbers: {summary(error)}{others}"
-        ) from None
-
-
-def _member(path: Path, arrays: dict[str, Array] | Array, spec: TensorSpec, is_only: bool) -> Array:
-    """A model's only input also takes a lone array, or the only one of its shape."""
-    if not isinstance(arrays, dict):
-        return arrays
-    core = _core(spec)
-    fitting = [
-        a for a in arrays.values() if len(arrays) == 1 or a.shape[a.ndim - len(core) :] == core
-    ]
-    if spec.name in arrays or (is_only and len(fitting) == 1):
-        return arrays[spec.name] if spec.name in arrays else fitting[0]
-    names = ", ".join(arrays) or "nothing"
-    raise InputError(f"{path} has no array named {spec.name!r}, only {names}")
-
-
-def _raw(path: Path, data: bytes, spec: TensorSpec, dtype: str | None) -> Array:
-    element = np.dtype(dtype or spec.dtype).newbyteorder("<")
-    size = spec.count * element.itemsize
-    if not size or len(data) % size:
-        raise InputError(
-            f"{path} has {len(data):,} bytes, but a sample of input {spec} as {element.name} has "
-            f"{size:,}; --bin-type gives the file's type"
-        )
-    return _samples(np.frombuffer(data, element), spec)
-
-
-def _rows(path: Path, rows: Array, spec: TensorSpec) -> Array:
-    if rows.shape[1] != spec.count:
-        raise InputError(
-            f"{path} has {rows.shape[1]:,} value(s) on each row, but a sample of input {spec} has "
-            f"{spec.count:,}"
-        )
-    return _samples(rows, spec)
-
-
-def _samples(flat: Array, spec: TensorSpec) -> Array:
-    if flat.size == spec.count:
-        return flat.reshape(spec.shape)
-    return flat.reshape(-1, *_core(spec))
+def _check_joins(spec: TensorSpec, path: Path, part: Part, first_path: Path, first: Part) -> None:
+    if part.shape[len(part.shape) - len(spec.core) :] != spec.core:
+        raise InputError(f"{path} has the shape {part.shape}, but input {spec} is needed")
+    kinds = {each.source.rstrip("0123456789") for each in (part, first)}
+    if len(kinds) > 1 and {kind_of(path), kind_of(first_path)} != {"table"}:
+        raise InputError(f"{path} holds {part.source}, but {first_path.name} {first.source}")

@@ -1,48 +1,98 @@
 """WAV files, as the windows of samples that an input takes."""
 
-import io
+import contextlib
 import math
-import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import soundfile
+import soxr
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tensorkiln.datafiles.conversion import Conversion
+from tensorkiln.datafiles.parts import PIXELS, SOUND, Part, batch_shape
 from tensorkiln.errors import InputError
-from tensorkiln.tensors import Array, TensorSpec, Values
+from tensorkiln.tensors import Array, TensorSpec
 
+_USUAL_RATE = 16000
 _MOST_CHANNELS = 8  # a longer axis of an input is taken for time
+_MOST_LOPSIDED = 16  # the ratio of a waveform's peaks above and below zero
+_FILTER_REACH = 1024  # samples at the lower rate; the resampler's filter is shorter
 
 
-@dataclass(frozen=True)
-class Sound:
-    path: Path
-    frames: Array  # [time, channel], within ±1
-    rate: int
+class SoundFile:
+    """Only its header is read before it is used."""
 
-    @classmethod
-    def read(cls, path: Path, data: bytes) -> "Sound":
+    def __init__(self, path: Path, conversion: Conversion) -> None:
+        self.path, self._conversion = path, conversion
+        with self._opened() as sound:
+            self._rate, self._frames = int(sound.samplerate), int(sound.frames)
+            self._channels = int(sound.channels)
+
+    def rate_for(self, spec: TensorSpec) -> int:
+        wanted = self._conversion.sample_rate or spec.preparation.sample_rate
+        if not wanted and self._rate != _USUAL_RATE:
+            raise InputError(
+                f"{self.path} has {self._rate:,} samples a second, and the model does not say how "
+                f"many it wants. Give the rate that it was trained on, such as --sample-rate "
+                f"{_USUAL_RATE}, and the sound is resampled to that."
+            )
+        return wanted or _USUAL_RATE
+
+    def part(self, spec: TensorSpec, is_only: bool) -> Part:
+        """Values within ±1."""
+        _check_takes_waveform(self.path, spec)
+        is_planar, rate = self._is_planar(spec), self.rate_for(spec)
+        length, frames = spec.count // self._channels, round(self._frames * rate / self._rate)
+        if frames < length and not (self._conversion.pad and frames):
+            raise InputError(
+                f"{self.path} is shorter than one window of input {spec}: it has {frames:,} "
+                f"samples at {rate:,} Hz. --pad fills such a sound with silence."
+            )
+        hop = self._conversion.hop or length
+
+        def read(start: int, stop: int) -> Array:
+            samples = self._samples(start * hop, (stop - 1) * hop + length, rate)
+            windows = sliding_window_view(samples, length, axis=0)[::hop]
+            return (windows if is_planar else windows.swapaxes(1, 2)).reshape(-1, *spec.shape)
+
+        return Part(batch_shape(max(frames - length, 0) // hop + 1, spec), SOUND, read, (-1, 1))
+
+    def _samples(self, start: int, stop: int, rate: int) -> Array:
+        """[time, channel], counted at that rate, and with silence after the end."""
+        if rate == self._rate:
+            samples = self._stored(start, stop)
+        else:
+            # It reads from an instant that both rates share, early enough to settle the filter.
+            shared = math.gcd(rate, self._rate)
+            ours, theirs = self._rate // shared, rate // shared
+            margin = math.ceil(_FILTER_REACH / min(ours, theirs))
+            first, last = max(start // theirs - margin, 0), stop // theirs + 1 + margin
+            resampled = soxr.resample(self._stored(first * ours, last * ours), self._rate, rate)
+            samples = resampled[start - first * theirs : stop - first * theirs]
+        return np.pad(samples, ((0, stop - start - len(samples)), (0, 0)))
+
+    def _stored(self, start: int, stop: int) -> Array:
+        with self._opened() as sound:
+            sound.seek(start)
+            return np.asarray(sound.read(stop - start, always_2d=True))
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[soundfile.SoundFile]:
         try:
-            return cls(path, *soundfile.read(io.BytesIO(data), always_2d=True))
+            with self.path.open("rb") as file, soundfile.SoundFile(file) as sound:
+                yield sound
+        except OSError as error:
+            raise InputError(f"cannot read {self.path}: {error.strerror}") from None
         except soundfile.LibsndfileError as error:
-            raise InputError(f"{path} cannot be read as a WAV file: {error.error_string}") from None
-
-    def windows(self, spec: TensorSpec, hop: int | None, values: Values | None) -> Array:
-        """[window, *shape]. There are none if the sound is too short."""
-        is_planar = self._is_planar(spec)
-        length = spec.count // self.frames.shape[1]
-        samples = _for_input(self.frames, spec, values)
-        if len(samples) < length:
-            return np.empty((0, *spec.shape), samples.dtype)
-        windows = sliding_window_view(samples, length, axis=0)[:: hop or length]
-        return (windows if is_planar else windows.swapaxes(1, 2)).reshape(-1, *spec.shape)
+            message = f"{self.path} cannot be read as a WAV file: {error.error_string}"
+            raise InputError(message) from None
 
     def _is_planar(self, spec: TensorSpec) -> bool:
-        axes, channels = [size for size in spec.shape if size != 1], self.frames.shape[1]
-        wanted = min(axes) if len(axes) == 2 and min(axes) <= _MOST_CHANNELS else 1
-        if channels == wanted or (len(axes) < 3 and channels == spec.count):
+        axes, channels = _long_axes(spec), self._channels
+        wanted = min(axes) if len(axes) == 2 else 1
+        if channels == wanted or channels == spec.count:
             return bool(axes) and axes[-1] != channels
         if wanted == 1:
             raise InputError(
@@ -52,22 +102,22 @@ class Sound:
         raise InputError(f"{self.path} has {channels} channel(s), but input {spec} takes {wanted}")
 
 
-def _for_input(real: Array, spec: TensorSpec, values: Values | None) -> Array:
-    """PCM codes of the input's own width, or else real values."""
-    is_pcm = spec.scale is None or values == "raw" or (spec.dtype == "int16" and values is None)
-    if np.dtype(spec.dtype).kind not in "iu" or not is_pcm:
-        return real.astype(np.float32)
-    if (
-        spec.scale
-        and not values
-        and not any(math.isclose(spec.scale, s, rel_tol=0.01) for s in (1, 2**-15))
-    ):
-        warnings.warn(
-            f"input {spec.name} gets the sound's PCM codes, though its scale is {spec.scale:.4g}. "
-            "If the model was trained on samples within ±1, give --values real.",
-            stacklevel=2,
-        )
-    limits = np.iinfo(spec.dtype)
-    half = (limits.max - limits.min + 1) // 2
-    codes = np.rint(np.nan_to_num(real) * half) + (limits.min + half)
-    return np.asarray(np.clip(codes, limits.min, limits.max), spec.dtype)
+def _long_axes(spec: TensorSpec) -> list[int]:
+    return [size for size in spec.shape if size != 1]
+
+
+def _check_takes_waveform(path: Path, spec: TensorSpec) -> None:
+    axes, recorded = _long_axes(spec), spec.preparation
+    low, high = spec.real_range or recorded.real_span or (-1, 1)
+    if not spec.count or len(axes) > 2 or (len(axes) == 2 and min(axes) > _MOST_CHANNELS):
+        reason = "it has more axes than time and channels"
+    elif spec.dtype == "bool" or spec.classes or recorded.columns or recorded.source == PIXELS:
+        reason = "it takes another kind of data"
+    elif recorded.source != SOUND and _MOST_LOPSIDED * min(-low, high) < max(-low, high):
+        reason = f"its values go from {low:.4g} to {high:.4g}, and do not swing about zero"
+    else:
+        return
+    raise InputError(
+        f"{path} is a sound, but input {spec} cannot be a waveform: {reason}. If it takes a "
+        "spectrogram, run the sound through the model's front end, and give the result."
+    )

@@ -2,75 +2,109 @@
 
 import csv
 import io
+import math
 import re
+import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from tensorkiln.datafiles.parts import read_bytes
 from tensorkiln.errors import InputError
 from tensorkiln.support.text import decoded
 from tensorkiln.tensors import Array
 
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.I | re.A)
 _MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_WORDS = {"true": "1", "false": "0"} | dict.fromkeys(["na", "n/a", "#n/a", "<na>", "null"], "nan")
+# What people call the column of labels, or that array of an archive.
+LABEL_TITLES = """label labels class classes category target targets truth y y_true y_test y_val
+y_train""".split()
+ID_TITLES = ("id", "index")
 Rows = list[tuple[int, list[str]]]  # with their line numbers
 
 
-def read_numbers(path: Path, data: bytes) -> Array:
-    """[row, column], as integers if all are whole. Titles and headers above them are skipped."""
-    text = decoded(data).replace("\N{MINUS SIGN}", "-")
-    rows = _without_headers(path, split_rows(path, text, delimiter_of(text)))
-    if not rows:
-        raise InputError(f"{path} holds no rows of numbers with commas, semicolons or tabs between")
-    first, width = rows[0][0], len(rows[0][1])
-    for line, cells in rows:
-        if len(cells) != width:
-            raise InputError(
-                f"{path}: line {line} has {len(cells)} values, but line {first} {width}"
-            )
-        for cell in cells:
-            if not NUMBER.fullmatch(cell):
-                raise InputError(f"{path}: line {line} has {cell!r}, which is not a number")
-    check_decimal_commas(path, rows)
-    values = np.array([[cell.replace(",", ".") for cell in cells] for _, cells in rows], float)
-    is_whole = np.all(np.abs(values) < 2**53) and np.array_equal(values, np.trunc(values))
-    return values.astype(np.int64) if is_whole else values
+def read_text(path: Path) -> str:
+    return decoded(read_bytes(path)).replace("\N{MINUS SIGN}", "-")
 
 
 def read_labels(path: Path) -> list[str]:
     """One on each line. Only a .csv file's commas and semicolons divide columns."""
-    try:
-        text = decoded(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    text = decoded(read_bytes(path))
     rows = split_rows(path, text, delimiter_of(text) if path.suffix.lower() == ".csv" else "\t")
+    rows = [(line, trimmed(cells)) for line, cells in rows]
     for line, cells in rows:
         if len(cells) > 1:
             raise InputError(f"{path}: line {line} has {len(cells)} columns; keep only the names")
     return [label for _, (label,) in rows]
 
 
-def _without_headers(path: Path, rows: Rows) -> Rows:
-    """Also without the column of row numbers that pandas and R write under an empty name."""
-    start = 0
-    while start < len(rows) and not any(map(NUMBER.fullmatch, rows[start][1])):
-        start += 1
-    if start < len(rows) - 1 and rows[start][1][0] == "" and counts_up(rows[start][1][1:], 0):
-        start += 1
-    header, body = rows[start - 1][1] if start else [], rows[start:]
-    if body and len(header) == len(body[0][1]):
-        numbers = [cells[0] for _, cells in body]
-        if header[0] == "" and (counts_up(numbers, 0) or counts_up(numbers, 1)):
-            return [(line, cells[1:]) for line, cells in body]
-    elif len(body) > 1:
-        line, cells = body[0]
-        if counts_up(cells, 0) or (len(cells) > 3 and counts_up(cells, 1)):
+def is_value(cell: str) -> bool:
+    """Whether it is a number, or a word that stands for one."""
+    return bool(NUMBER.fullmatch(cell)) or cell.lower() in _WORDS
+
+
+def numbers(path: Path, rows: Rows) -> Array:
+    """[row, column], as float64. An empty cell is NaN."""
+    check_decimal_commas(path, rows)
+    known: dict[str, float] = {"": math.nan}
+    for line, cells in rows:
+        for cell in cells:
+            if cell in known:
+                continue
+            if not is_value(cell):
+                raise InputError(f"{path}: line {line} has {cell!r}, which is not a number")
+            known[cell] = float(_WORDS.get(cell.lower(), cell.replace(",", ".")))
+    return np.array([[known[cell] for cell in cells] for _, cells in rows], np.float64)
+
+
+def rectangular(path: Path, rows: Rows) -> Rows:
+    """Without the columns at the end that are wholly empty."""
+    first, widest = max(rows, key=lambda row: len(trimmed(row[1])))
+    width = len(trimmed(widest))
+    for line, cells in rows:
+        if len(cells) < width:
             raise InputError(
-                f"{path}: line {line} looks like column numbers, which pandas writes as a header "
-                "unless told `header=False`. Remove it; or if it is a sample, put a line with a "
-                "name for each column above it."
+                f"{path}: line {line} has {len(cells)} values, but line {first} {width}"
             )
-    return body
+    return [(line, cells[:width]) for line, cells in rows]
+
+
+def trimmed(cells: list[str]) -> list[str]:
+    end = len(cells)
+    while end and not cells[end - 1]:
+        end -= 1
+    return cells[:end]
+
+
+def plain(title: str) -> str:
+    """A column's name without case or punctuation, which exporters and people change."""
+    return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFC", title).casefold()).strip("_")
+
+
+def place_of(path: Path, header: Sequence[str], name: str, hint: str = "") -> int:
+    for spelled in (str, plain):
+        places = [place for place, title in enumerate(header) if spelled(title) == spelled(name)]
+        if len(places) == 1:
+            return places[0]
+        if places:
+            raise InputError(f"{path} has {len(places)} columns named {name!r}")
+    has = f"only {', '.join(header)}" if header else "as it has no header"
+    raise InputError(f"{path} has no column {name!r}, {has}{hint}")
+
+
+def label_places(header: Sequence[str]) -> list[int]:
+    """The columns whose names say that they hold labels. Beside `z`, `y` is an axis."""
+    titles = list(map(plain, header))
+    places = [place for place, title in enumerate(titles) if title in LABEL_TITLES]
+    surest = [place for place in places if titles[place] != "y"]
+    return surest if surest or "z" in titles else places
+
+
+def is_index(title: str) -> bool:
+    """Whether pandas or R would give that name to a column of row numbers."""
+    return plain(title) in ("", "unnamed_0")
 
 
 def counts_up(cells: list[str], start: int) -> bool:
@@ -84,15 +118,13 @@ def delimiter_of(text: str) -> str:
 
 
 def split_rows(path: Path, text: str, delimiter: str) -> Rows:
-    """Without empty rows, the empty cells at a row's end, or Excel's hint at the delimiter."""
+    """Without empty rows, or Excel's hint at the delimiter."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     rows = []
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells and not (reader.line_num == 1 and cells[0].startswith("sep=")):
+            if any(cells) and not (reader.line_num == 1 and cells[0].startswith("sep=")):
                 rows.append((reader.line_num, cells))
     except csv.Error as error:
         raise InputError(f"{path}: line {reader.line_num} cannot be read: {error}") from None

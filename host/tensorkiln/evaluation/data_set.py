@@ -1,63 +1,63 @@
 """Samples and their right answers, from files or from arrays."""
 
-import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
-from tensorkiln.batches import Batch, Runner
-from tensorkiln.datafiles import Conversion, InputFiles, read_labels
-from tensorkiln.datafiles.inputs import Origin
-from tensorkiln.datafiles.truth import TruthFile
+from tensorkiln.batches import Batch, LazyBatch, Runner
+from tensorkiln.datafiles import Conversion, Inputs, read_labels
+from tensorkiln.datafiles.columns import LabelColumn
+from tensorkiln.datafiles.inputs import is_path
+from tensorkiln.datafiles.truth import Answers, TruthFile, answers_in
 from tensorkiln.errors import InputError
+from tensorkiln.evaluation.classes import Classes, gives_class_number
 from tensorkiln.evaluation.options import Scoring
 from tensorkiln.evaluation.targets import Targets, targets_for
 from tensorkiln.metadata import Metadata
-from tensorkiln.model_file import PathLike
 from tensorkiln.support.keywords import checked
 from tensorkiln.support.progress import counting
-from tensorkiln.tensors import Array, TensorSpec, as_array, order_inputs, unique_names
+from tensorkiln.tensors import Array, TensorSpec, as_array, unique_names
 
 
 class DataSet:
-    """Reads its files at once, so that a bad one is found before anything is built."""
+    """Opens its files at once, so that a bad one is found before anything is built."""
 
     def __init__(self, inputs: Any, truth: Any, keywords: Mapping[str, Any]) -> None:
-        self._conversion = Conversion(**checked(keywords, Conversion))
-        self._scoring = Scoring(**checked(keywords, Scoring))
-        labels = self._scoring.labels
-        self._classes = (
-            read_labels(Path(labels)) if isinstance(labels, str | os.PathLike) else labels
-        )
-        self._truth: Any = TruthFile(Path(truth)) if _is_path(truth) else truth
-        paths = inputs if isinstance(inputs, list | tuple) else [inputs]
-        self._given, self._files = inputs, None
-        if paths and all(map(_is_path, paths)):
-            ignored = tuple(Path(each) for each in (truth, labels) if _is_path(each))
-            self._files = InputFiles(list(map(Path, paths)), self._conversion, True, ignored)
+        self._scoring = scoring = Scoring(**checked(keywords, Scoring))
+        labels = scoring.labels
+        self.class_names = read_labels(Path(labels)) if is_path(labels) else labels
+        label = LabelColumn(scoring.truth_column or (), Path(truth) if is_path(truth) else None)
+        ignored = tuple(Path(each) for each in (truth, labels) if is_path(each))
+        self._truth = TruthFile(Path(truth), label.names) if is_path(truth) else truth
+        conversion = Conversion(**checked(keywords, Conversion))
+        self._inputs = Inputs(inputs, conversion, True, ignored, label)
+        self._outputs: Sequence[TensorSpec] = ()
+        self._targets: Targets | None = None
 
     @property
-    def origins(self) -> list[Origin]:
-        return self._files.origins if self._files else []
+    def sample_names(self) -> list[str]:
+        return self._inputs.sample_names
+
+    @property
+    def keeps_state(self) -> bool:
+        return self._scoring.keep_state
 
     def batch(self, specs: Sequence[TensorSpec]) -> Batch:
-        arrays = self._arrays(specs)
-        encoded = [
-            spec.encode(a, self._meaning(spec, a)) for spec, a in zip(specs, arrays, strict=True)
-        ]
-        if not len(batch := Batch(specs, encoded)):
-            raise InputError("the input holds no samples")
-        return batch
+        """Its samples are read when they are used."""
+        return self._inputs.batch(specs)
 
-    def batch_like(self, specs: Sequence[TensorSpec], other: Sequence[TensorSpec]) -> Batch:
-        """For a second model: the real values of what was meant for the `other` one's inputs."""
-        if [spec.shape for spec in specs] != [spec.shape for spec in other]:
+    def batch_like(self, specs: Sequence[TensorSpec], batch: Batch) -> Batch:
+        """For a second model: the real values of what was meant for the first."""
+        if [spec.shape for spec in specs] != [spec.shape for spec in batch.specs]:
             return self.batch(specs)
-        pairs = zip(other, self._arrays(other), strict=True)
-        return Batch(
-            specs, [s.dequantize(a) if self._is_codes(s, a) else a for s, a in pairs], "real"
+        pairs = list(zip(specs, self._inputs.feeds, strict=True))
+        return LazyBatch(
+            specs,
+            batch.shape,
+            lambda i: [spec.encode(feed.real(i), "real") for spec, feed in pairs],
         )
 
     def scored(self, specs: Sequence[TensorSpec]) -> int:
@@ -65,65 +65,67 @@ class DataSet:
         names, wanted = unique_names(specs), self._scoring.output_name
         if wanted is not None and wanted not in names:
             raise InputError(f"the model has no output {wanted!r}, only {', '.join(names)}")
+        self._outputs = specs
         return 0 if wanted is None else names.index(wanted)
 
     def targets(self, output: TensorSpec, samples: int) -> Targets | None:
-        truth, origins, source = self._truth, self.origins, "the truth"
-        if isinstance(truth, TruthFile):
-            truth, source = self._truth.answers(samples, origins), str(self._truth.path)
-        elif truth is None:
-            if not (origins and all(origin.subfolder for origin in origins)):
-                return None
-            truth, source = [origin.subfolder for origin in origins], "the input folder"
-        answers = np.atleast_1d(as_array(truth))
-        files = {file: index for index, file in enumerate(dict.fromkeys(o.file for o in origins))}
-        if len(answers) == len(files) != samples:  # one for all the windows or rows of a file
-            answers = answers[[files[origin.file] for origin in origins]]
-        return targets_for(
-            answers, source, output, samples, self._classes or output.classes or None
-        )
+        """For the output that `scored` chose, once the batch is made."""
+        if answers := self._answers(samples):
+            counts = [origin.samples for origin in self._inputs.origins]
+            if len(answers.values) == len(counts) != samples and answers.values.size != samples:
+                # One label serves all the windows or rows of a file.
+                answers = replace(answers, values=np.repeat(answers.values, counts, axis=0))
+            classes = Classes.of(self._outputs, self._outputs.index(output), self.class_names)
+            self._targets = targets_for(answers, output, samples, classes)
+        return self._targets
 
     def metadata(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> Metadata:
-        """What a quantized copy of the model should remember of this data."""
-        return Metadata({each.name: each.preparation for each in inputs}, {})
-
-    @property
-    def class_names(self) -> Sequence[str] | None:
-        return self._classes
-
-    @property
-    def keeps_state(self) -> bool:
-        return self._scoring.keep_state
+        """What a quantized copy of the model should remember, once the targets are made."""
+        place, classes = self.scored(outputs), [each.classes for each in outputs]
+        found = self._targets.numbering if self._targets else None
+        names = tuple(found.names if found else Classes.of(outputs, place, self.class_names).names)
+        are_names = names != tuple(map(str, range(len(names)))) and not (found and found.is_guess)
+        is_own = any(classes) and any(map(gives_class_number, outputs))
+        if are_names and not is_own:
+            classes[place] = names
+        prepared = [feed.preparation() for feed in self._inputs.feeds]
+        return Metadata(
+            dict(zip(unique_names(inputs), prepared, strict=True)),
+            dict(zip(unique_names(outputs), classes, strict=True)),
+        )
 
     def run(self, model: Runner, batch: Batch, output: int, title: str) -> Array:
-        """One output's real values, with a row for each sample."""
-        rows = []
+        """One output's real values, with a row for each sample. NaN stands for no answer."""
+        spec = model.outputs[output]
+        kind = np.float32 if spec.scale or spec.dtype == "float32" else np.float64
+        rows = np.full((len(batch), spec.count), np.nan, kind)
+        model.reset()
         for index, sample in enumerate(counting(batch, title, "sample")):
-            if not (index and self.keeps_state):
+            # A ReLU or an ArgMax would hide the NaN, and a state would pass it to later samples.
+            if any(map(_has_stray_nan, model.inputs, sample)):
+                continue
+            if index and not self.keeps_state:
                 model.reset()
-            rows.append(model.run_batch(Batch(model.inputs, sample))[output].ravel())
-        return model.outputs[output].dequantize(np.stack(rows))
+            results = model.run_batch(Batch(model.inputs, sample))
+            if not (gives_class_number(spec) and any(np.isnan(each).any() for each in results)):
+                rows[index] = spec.dequantize(results[output]).ravel()
+        return rows
 
-    def _arrays(self, specs: Sequence[TensorSpec]) -> list[Array]:
-        if self._files:
-            return self._files.arrays(specs)
-        given = self._given if isinstance(self._given, tuple) else (self._given,)
-        return [self._conversion.scaled(as_array(each)) for each in order_inputs(specs, given, {})]
-
-    def _meaning(self, spec: TensorSpec, array: Array) -> Any:
-        """Whole numbers are real values if they cannot be codes, yet suit the input's range."""
-        if self._conversion.values or spec.scale is None or array.dtype.kind not in "iu":
-            return self._conversion.values
-        codes, low, high = np.iinfo(spec.dtype), array.min(initial=0), array.max(initial=0)
-        least, most = spec.dequantize(np.array([codes.min, codes.max]))
-        margin = (most - least) / 2  # as the calibration need not have seen the extremes
-        fits = least - margin <= low and high <= most + margin
-        return "real" if fits and not codes.min <= low <= high <= codes.max else None
-
-    def _is_codes(self, spec: TensorSpec, array: Array) -> bool:
-        meaning = self._meaning(spec, array)
-        return meaning == "raw" or (meaning is None and array.dtype.kind != "f")
+    def _answers(self, samples: int) -> Answers | None:
+        truth, inputs = self._truth, self._inputs
+        if truth is None or any(table.is_truth for table in inputs.tables):
+            if answers := answers_in(inputs.tables):
+                return answers
+            if self._scoring.truth_column:
+                raise InputError("--truth-column needs a table, as the input or as --truth")
+            folders = [each.subfolder for each in inputs.origins for _ in range(each.samples)]
+            if folders and all(folders):
+                return Answers(np.array(folders), "the input folder", are_folders=True)
+            return None
+        if isinstance(truth, TruthFile):
+            return truth.answers(samples, inputs)
+        return Answers(np.atleast_1d(as_array(truth)), "the truth")
 
 
-def _is_path(value: Any) -> TypeGuard[PathLike]:
-    return isinstance(value, str | os.PathLike)
+def _has_stray_nan(spec: TensorSpec, array: Array) -> bool:
+    return not spec.preparation.takes_nan and bool(np.isnan(array).any())

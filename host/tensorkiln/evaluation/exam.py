@@ -1,6 +1,7 @@
 """Runs a data set through a model, and through another to compare it with."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from tensorkiln.errors import InputError
 from tensorkiln.evaluation.data_set import DataSet
 from tensorkiln.evaluation.report import Against, Disagreement, Evaluation
 from tensorkiln.evaluation.scores import Regression, score
-from tensorkiln.evaluation.targets import Targets, chosen_classes, gives_class_number
+from tensorkiln.evaluation.targets import NO_ANSWER, Targets, chosen_classes, gives_class_number
 from tensorkiln.model_file import PathLike
 from tensorkiln.native import LoadedModel
 from tensorkiln.options import meaning_of
@@ -31,9 +32,10 @@ class Exam:
     def sit(self, model: Runner, needs_accuracy: str | None = None) -> Evaluation:
         """All is checked before the first sample runs. `needs_accuracy` says what does."""
         data, other = self._data, self._other
-        batch, place = data.batch(model.inputs), data.scored(model.outputs)
-        output = model.outputs[place]
-        names = [each.name for each in data.origins] or [f"#{i}" for i in range(len(batch))]
+        inputs, outputs = _with_records(model, other)
+        batch, place = data.batch(inputs), data.scored(outputs)
+        output = outputs[place]
+        names = data.sample_names or [f"#{i}" for i in range(len(batch))]
         targets = data.targets(output, len(batch))
         if not targets and (needs_accuracy or not other):
             raise InputError(NO_TRUTH)
@@ -43,10 +45,12 @@ class Exam:
         if other:
             counterpart = self._counterpart(other, output, place)
             others = data.run(
-                other, data.batch_like(other.inputs, model.inputs), counterpart, self._other_name
+                other, data.batch_like(other.inputs, batch), counterpart, self._other_name
             )
         title, board = _describe(model)
         rows = data.run(model, batch, place, title)
+        if targets:
+            targets.check(output, rows)
         against = None
         if others is not None:
             against = Against(
@@ -73,10 +77,13 @@ class Exam:
         targets: Targets | None,
         names: list[str],
     ) -> list[Disagreement] | None:
-        if not is_classifier(output, targets):
+        is_named = output.classes or self._data.class_names
+        if not (targets.classes if targets else is_named or _looks_like_classes(output)):
             return None
-        classes = dict(enumerate((targets.classes if targets else self._data.class_names) or ()))
-        ours, theirs = chosen_classes(output, rows), chosen_classes(output, others)
+        listed = targets.classes if targets else self._data.class_names or output.classes
+        classes = dict(enumerate(listed or ())) | {NO_ANSWER: "no class"}
+        choose = targets.chosen if targets else chosen_classes
+        ours, theirs = choose(output, rows), choose(output, others)
 
         def name(number: int) -> str:
             return classes.get(number, str(number))
@@ -93,11 +100,27 @@ class Exam:
         ]
 
 
-def is_classifier(output: TensorSpec, targets: Targets | None) -> bool:
+def _looks_like_classes(output: TensorSpec) -> bool:
     """Without labels to tell, a vector is taken for the scores of classes."""
-    if targets:
-        return targets.classes is not None
     return gives_class_number(output) or 1 < output.count == max(output.shape)
+
+
+def _with_records(model: Runner, other: Runner | None) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    """What a quantized file records of its data holds for its float model too."""
+    inputs, outputs = model.inputs, model.outputs
+    ends = [[spec.shape for spec in (*m.inputs, *m.outputs)] for m in (model, other) if m]
+    if not other or ends[0] != ends[1] or any(spec.preparation.source for spec in inputs):
+        return inputs, outputs
+    return (
+        [
+            replace(ours, preparation=theirs.preparation) if theirs.preparation.source else ours
+            for ours, theirs in zip(inputs, other.inputs, strict=True)
+        ],
+        [
+            replace(ours, classes=ours.classes or theirs.classes)
+            for ours, theirs in zip(outputs, other.outputs, strict=True)
+        ],
+    )
 
 
 def _describe(model: Any) -> tuple[str, str]:

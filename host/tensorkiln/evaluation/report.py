@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.evaluation.scores import Classification, Regression, Score
+from tensorkiln.evaluation.targets import NO_ANSWER
 from tensorkiln.support.text import table
 
 _LISTED = 10  # samples or confusions, in the text; JSON has them all
@@ -58,6 +59,11 @@ class Evaluation:
             return None
         return 1 - len(self.against.disagreements) / self.samples
 
+    @property
+    def doubt(self) -> str | None:
+        """What is likely wrong, if the accuracy is no better than chance."""
+        return self.score.doubt if isinstance(self.score, Classification) else None
+
     def reaches(self, share: float) -> bool:
         return self.accuracy is not None and self.accuracy >= share - 1e-12
 
@@ -65,10 +71,12 @@ class Evaluation:
         score = self.score
         assert isinstance(score, Classification)
         cases = ", ".join(
-            f"{self.sample_names[i]} is {score.truth[i]}, not {score.answers[i]}"
+            f"{self.sample_names[i]} is {score.truth[i]}, {_answer(score, i)}"
             for i in score.wrong[:5]
         )
-        return f"{len(score.wrong)} of {self.samples} are wrong: {cases}"
+        return f"{len(score.wrong)} of {self.samples} are wrong: {cases}" + (
+            f"\n{self.doubt}" if self.doubt else ""
+        )
 
     def to_json(self) -> dict[str, Any]:
         fields = {
@@ -99,7 +107,7 @@ class Evaluation:
             else:
                 count = f"{len(against.disagreements):,} of {self.samples:,} samples"
                 lines.append(f"They disagree on {count}, and agree on {self.agreement:.2%}.")
-        return lines
+        return [*lines, self.doubt] if self.doubt else lines
 
     def __str__(self) -> str:
         lines = self.summary()
@@ -133,6 +141,11 @@ class Evaluation:
             for each in zip(*sides, strict=True)
             if each[0].samples or each[0].precision is not None
         ]
+
+
+def _answer(score: Classification, sample: int) -> str:
+    answer = score.answers[sample]
+    return "and got no class" if answer == NO_ANSWER else f"not {answer}"
 
 
 def _confusions(score: Classification) -> list[str]:

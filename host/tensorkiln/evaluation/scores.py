@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorkiln.evaluation.targets import Targets, chosen_classes
+from tensorkiln.evaluation.targets import Targets
 from tensorkiln.tensors import Array, TensorSpec
 
 _Z_95 = 1.959964
@@ -105,6 +105,8 @@ class Classification:
     def __str__(self) -> str:
         low, high = self.interval
         right = f"{len(self.truth) - len(self.wrong):,} of {len(self.truth):,} right"
+        if unanswered := np.count_nonzero(~self._is_class):
+            right += f", {unanswered:,} with NaN or no class"
         return f"accuracy {self.accuracy:.2%} ({right}; 95% interval {low:.1%} to {high:.1%})"
 
 
@@ -141,4 +143,4 @@ def score(output: TensorSpec, rows: Array, targets: Targets | None) -> Score | N
         return None
     if targets.classes is None:
         return Regression.of(rows, targets.values)
-    return Classification(targets.classes, targets.values, chosen_classes(output, rows))
+    return Classification(targets.classes, targets.values, targets.chosen(output, rows))

@@ -1,90 +1,130 @@
 """What labels mean for a model's output: classes, or values to come close to."""
 
-import unicodedata
-import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tensorkiln.datafiles import tables
+from tensorkiln.datafiles.truth import Answers
 from tensorkiln.errors import InputError
+from tensorkiln.evaluation.classes import (
+    Classes,
+    Numbering,
+    check_answers,
+    gives_class_number,
+    numbering,
+)
 from tensorkiln.tensors import Array, TensorSpec
 
-_MOST_CLASSES = 4096  # of a model whose output is a class's number, and so does not tell
+__all__ = ["NO_ANSWER", "Targets", "chosen_classes", "gives_class_number", "targets_for"]
+
+NO_ANSWER = -(2**63)  # for a sample with NaN
+_SLACK = 0.01  # by which rounding may take a probability beyond 0 or 1
 
 
 @dataclass(frozen=True)
 class Targets:
     values: Array  # a class for each sample, or a row of real values
-    classes: list[str] | None  # their names; None for regression
+    numbering: Numbering | None = None  # None for regression
 
+    @property
+    def classes(self) -> list[str] | None:
+        return self.numbering.names if self.numbering else None
 
-def gives_class_number(output: TensorSpec) -> bool:
-    return output.count == 1 and output.scale is None and np.dtype(output.dtype).kind != "f"
+    def chosen(self, output: TensorSpec, scores: Array) -> Array:
+        """The model's answers, as places among the classes. Others stay outside that range."""
+        assert self.numbering
+        answers = chosen_classes(output, scores)
+        if self.numbering.codes is None:
+            return answers
+        places = {code: place for place, code in enumerate(self.numbering.codes)}
+        return np.array([places.get(answer, NO_ANSWER) for answer in answers.tolist()])
+
+    def check(self, output: TensorSpec, scores: Array) -> None:
+        """Refuses a model's answers if they show that the labels were misread, or give no score."""
+        unanswered = np.isnan(scores).any(axis=1)
+        if self.numbering:
+            chosen = chosen_classes(output, scores[~unanswered])
+            check_answers(self.numbering, self.values, chosen, output)
+        elif unanswered.any():
+            raise InputError(
+                f"sample {unanswered.argmax()} has NaN in its input or in output {output}, so the "
+                "errors cannot be averaged; fill it in, or leave it out"
+            )
 
 
 def chosen_classes(output: TensorSpec, scores: Array) -> Array:
     """A lone score is for class 1: a probability if all lie within 0 and 1, and else a logit."""
+    is_answer = ~np.isnan(scores).any(axis=1)
     if gives_class_number(output):
-        return scores[:, 0].astype(np.int64)
-    if output.count > 1:
-        return np.asarray(scores.argmax(axis=1))
-    is_probability = scores.min() >= 0 and scores.max() <= 1.01  # a last step may overshoot
-    return np.asarray(scores[:, 0] > (0.5 if is_probability else 0), np.int64)
+        chosen = np.nan_to_num(scores[:, 0])
+    elif output.count > 1:
+        chosen = scores.argmax(axis=1)
+    else:
+        known = scores[is_answer]
+        is_probability = np.all((known >= -_SLACK) & (known <= 1 + _SLACK))
+        if output.real_range and output.real_range[0] < -output.real_range[1] / 8:
+            is_probability = np.False_  # it was calibrated on scores below zero
+        chosen = scores[:, 0] > (0.5 if is_probability else 0)
+    return np.where(is_answer, chosen.astype(np.int64), NO_ANSWER)
 
 
-def targets_for(
-    answers: Array, source: str, output: TensorSpec, samples: int, names: Sequence[str] | None
-) -> Targets:
-    """`names` are the classes in the model's order, if the user gave them."""
-    count = None if gives_class_number(output) else max(output.count, 2)
-    if names is not None and count not in (None, len(names)):
-        raise InputError(
-            f"--labels names {len(names):,} classes, but output {output} has {count:,}"
-        )
-    if answers.dtype.kind in "OS":
-        answers = (
-            np.char.decode(answers) if answers.dtype.kind == "S" else np.array(answers.tolist())
-        )
-    if answers.dtype.kind not in "Ubiuf":
-        raise InputError(f"{source} must hold numbers or names, not {answers.dtype}")
-    if (
-        answers.dtype.kind == "U"
-        and len(answers) == samples + 1
-        and answers[0, ...] not in answers[1:]
-    ):
-        answers = answers[1:] if len(np.unique(answers[1:])) == count else answers  # a header
-    rows = _rows(answers, source, output, samples)
+def targets_for(answers: Answers, output: TensorSpec, samples: int, classes: Classes) -> Targets:
+    source, count = answers.source, classes.count
+    rows = _rows(_plain_array(answers, samples, count), source, output, samples)
+
+    def numbered(labels: Array) -> Targets:
+        return Targets(*numbering(replace(answers, values=labels), output, classes))
+
     if rows.dtype.kind == "U" and rows.shape[1] == 1:
-        if np.char.isdecimal(rows).all() and not (names is not None and np.isin(rows, names).all()):
-            return _numbered(rows[:, 0].astype(np.int64), source, output, count, names)
-        return _named(rows[:, 0].tolist(), source, output, count, names)
+        return numbered(rows[:, 0])
     if rows.dtype.kind == "U":
         raise InputError(
-            f"{source} has {rows.shape[1]} columns; head that of the labels with `label`"
+            f"{source} has {rows.shape[1]} columns; head that of the labels with `label`, or name "
+            "it with --truth-column"
         )
     if not np.isfinite(rows).all():
         raise InputError(
             f"{source} has no number for sample {np.argwhere(~np.isfinite(rows))[0, 0]}"
         )
-    is_binary = np.isin(rows, (0, 1)).all()
-    if rows.shape[1] == count and is_binary and (rows.sum(axis=1) == 1).all():
-        return _numbered(rows.argmax(axis=1), source, output, count, names)
-    if rows.dtype.kind == "f" and rows.shape[1] == output.count and count:
-        if is_binary and output.count == 1:
-            message = (
-                f"{source} holds floats, which mean regression; for two classes, give integers"
-            )
-            warnings.warn(message, stacklevel=2)
-        return Targets(rows.astype(np.float64), None)
+    is_one_hot = np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all()
+    if is_one_hot and rows.shape[1] > 1 and rows.shape[1] == (count or rows.shape[1]):
+        places = rows.argmax(axis=1)
+        if names := classes.in_titles(answers.titles):
+            return numbered(np.array(names)[places])
+        return Targets(*numbering(replace(answers, values=places), output, classes, True))
+    if count and rows.shape[1] == output.count and _is_regression(rows, answers):
+        return Targets(rows.astype(np.float64))
     if rows.shape[1] == 1 and np.array_equal(rows, np.trunc(rows)):
-        return _numbered(rows[:, 0].astype(np.int64), source, output, count, names)
+        return numbered(rows[:, 0].astype(np.int64))
     raise InputError(
         f"{source} has {rows.shape[1]:,} {rows.dtype} value(s) for each sample, but output "
         f"{output} needs a class's number or name, a one-hot row, or {output.count:,} float(s) "
         "for regression"
     )
+
+
+def _is_regression(rows: Array, answers: Answers) -> bool:
+    """Keras keeps two classes as floats, and a table does not say that 3 means 3.0."""
+    values = set(np.unique(rows).tolist())
+    if rows.shape[1] == 1 and values in ({0, 1}, {-1, 1}):
+        return False
+    titles = set(map(tables.plain, answers.titles))
+    names_classes = not titles or titles & {"label", "labels", "class", "classes", "category"}
+    return rows.dtype.kind == "f" or (len(values) > 2 and not names_classes)
+
+
+def _plain_array(answers: Answers, samples: int, count: int | None) -> Array:
+    """Of numbers or of text, and without a header."""
+    values = answers.values
+    if values.dtype.kind in "OS":
+        values = np.char.decode(values) if values.dtype.kind == "S" else np.array(values.tolist())
+    if values.dtype.kind not in "Ubiuf":
+        raise InputError(f"{answers.source} must hold numbers or names, not {values.dtype}")
+    may_have_header = values.dtype.kind == "U" and len(values) == samples + 1 and not answers.titles
+    if may_have_header and values[0, ...] not in values[1:] and len(np.unique(values[1:])) == count:
+        return values[1:]
+    return values
 
 
 def _rows(answers: Array, source: str, output: TensorSpec, samples: int) -> Array:
@@ -97,44 +137,3 @@ def _rows(answers: Array, source: str, output: TensorSpec, samples: int) -> Arra
     raise InputError(
         f"{source} has {len(answers):,} labels, but there are {samples:,} samples{hint}"
     )
-
-
-def _numbered(
-    numbers: Array, source: str, output: TensorSpec, count: int | None, names: Sequence[str] | None
-) -> Targets:
-    limit = count or (len(names) if names is not None else _MOST_CLASSES)
-    if outside := np.flatnonzero((numbers < 0) | (numbers >= limit)).tolist():
-        hint = ""
-        if output.count == 1 and count:
-            hint = ". For regression, give the targets as floats"
-        elif (numbers.min(), numbers.max()) == (1, limit):
-            hint = ". They seem to count from 1"
-        raise InputError(
-            f"{source} has the label {numbers[outside[0]]} for sample {outside[0]}, out of range "
-            f"for output {output}, whose classes go from 0 to {limit - 1}{hint}"
-        )
-    numerals = map(str, range(count or numbers.max() + 1))
-    return Targets(numbers, list(numerals if names is None else names))
-
-
-def _named(
-    labels: list[str],
-    source: str,
-    output: TensorSpec,
-    count: int | None,
-    names: Sequence[str] | None,
-) -> Targets:
-    """Unless the user says otherwise, in alphabetical order, as Keras and torchvision have them."""
-    composed = partial(unicodedata.normalize, "NFC")  # a Mac's folder names have accents apart
-    labels = list(map(composed, labels))
-    classes = sorted(set(labels)) if names is None else list(map(composed, names))
-    if count and len(classes) != count:
-        shown = ", ".join(classes[:12]) + (", …" if len(classes) > 12 else "")
-        raise InputError(
-            f"{source} has {len(classes):,} classes ({shown}), but output {output} has {count:,}. "
-            "Give --labels FILE, with all of the model's classes in its order, one on each line."
-        )
-    numbers = {name: index for index, name in enumerate(classes)}
-    if unknown := sorted(set(labels) - numbers.keys()):
-        raise InputError(f"{source} has the class {unknown[0]!r}, which --labels does not name")
-    return Targets(np.array([numbers[label] for label in labels]), classes)

@@ -8,6 +8,8 @@ from typing import Any, Self
 import pytest
 
 from tensorkiln.batches import Batch
+from tensorkiln.datafiles import Conversion, Inputs
+from tensorkiln.datafiles.inputs import is_path
 from tensorkiln.errors import InputError
 from tensorkiln.evaluation import Exam
 from tensorkiln.hil.baseline import Baseline, Key, update_baseline
@@ -18,8 +20,7 @@ from tensorkiln.project.project import Project
 from tensorkiln.rpc.description import SOURCES
 from tensorkiln.rpc.device import Device
 from tensorkiln.samples import seeded_inputs
-from tensorkiln.support.keywords import only
-from tensorkiln.tensors import Values, order_inputs
+from tensorkiln.support.keywords import checked, only, takes
 from tensorkiln.verify import Verdict, verify
 
 _TIMED_RUNS = 5
@@ -68,28 +69,41 @@ class DeviceUnderTest:
         timed = [Figure.latency(c.timing) for c in self.connections if c.timing]
         return {figure.name: figure for figure in (*timed, *self._measured)}
 
-    def assert_agrees(
-        self, *inputs: Any, samples: int = 8, values: Values | None = None
-    ) -> Verdict:
-        """The outputs are the reference runtime's, on these inputs or else on seeded ones."""
+    @takes(Conversion)
+    def assert_agrees(self, *inputs: Any, samples: int = 8, **keywords: Any) -> Verdict:
+        """The outputs are the reference runtime's, on these arrays or files, or on seeded ones."""
         __tracebackhide__ = True
-        specs = self._device.inputs
-        data = order_inputs(specs, inputs, {}) if inputs else seeded_inputs(specs, samples)
-        model, batch = ModelFile.read(self._model), Batch(specs, data, values)
+        specs, conversion = self._device.inputs, Conversion(**checked(keywords, Conversion))
+        if inputs:
+            batch = Inputs(self._located(inputs), conversion).batch(specs)
+        else:
+            batch = Batch(specs, seeded_inputs(specs, samples))
+        model = ModelFile.read(self._model)
         verdict = verify(self._device, model, batch, **only(self._keywords, Options))
         _fail_on([] if verdict.agrees else [str(verdict)])
         return verdict
 
+    @takes(Conversion)
     def assert_accuracy(
-        self, inputs: Any, labels: Any, *, at_least: float, values: Values | None = None
+        self,
+        inputs: Any,
+        labels: Any = None,
+        *,
+        at_least: float,
+        class_names: Any = None,
+        truth_column: str | None = None,
+        **keywords: Any,
     ) -> float:
         """The first output is largest at the label for this share of a batch of inputs.
 
-        Both are as for `tk.evaluate`. The state is reset for each sample.
+        Both are as for `tk.evaluate`, whose `labels` is `class_names` here. The state is reset for
+        each sample.
         """
         __tracebackhide__ = True
         device = self._device
-        result = Exam(inputs, labels, None, {"values": values}).sit(device, "assert_accuracy")
+        keywords |= {"labels": self._located(class_names), "truth_column": truth_column}
+        exam = Exam(self._located(inputs), self._located(labels), None, keywords)
+        result = exam.sit(device, "assert_accuracy")
         assert device.timing
         assert result.accuracy is not None
         is_unknown = device.timing.source == "device"
@@ -163,6 +177,12 @@ class DeviceUnderTest:
             raise InputError(f"{self.name} is no longer on the board: a later deploy replaced it")
         return self.connections[-1]
 
+    def _located(self, data: Any) -> Any:
+        """A relative path is looked for beside the test's file, and then in the current folder."""
+        if isinstance(data, tuple):
+            return tuple(map(self._located, data))
+        return located(self._test, data) if is_path(data) else data
+
     def _skip_unless_connected(self) -> None:
         if not self.connections:
             pytest.skip("built, but not run (--kiln-build-only)")
@@ -170,6 +190,11 @@ class DeviceUnderTest:
     def _time(self) -> Figure:
         self._measured.append(Figure.latency(self._device.benchmark(_TIMED_RUNS)))
         return self._measured[-1]
+
+
+def located(test: pytest.Item, path: PathLike) -> Path:
+    beside = test.path.parent / path
+    return beside if beside.exists() else Path(path)
 
 
 def _fail_on(problems: list[str]) -> None:

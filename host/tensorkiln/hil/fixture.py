@@ -1,14 +1,13 @@
 """The object that a test gets as `kiln`."""
 
 import warnings
-from pathlib import Path
 from typing import Any
 
 import pytest
 
 from tensorkiln import api
 from tensorkiln.errors import RIG_FAULTS, RigError
-from tensorkiln.hil.checks import DeviceUnderTest
+from tensorkiln.hil.checks import DeviceUnderTest, located
 from tensorkiln.hil.figures import Figure
 from tensorkiln.hil.rigs import Rig
 from tensorkiln.model_file import PathLike
@@ -33,8 +32,7 @@ class Kiln:
         A relative path is looked for beside the test's file, and then in the current folder.
         """
         __tracebackhide__ = True
-        beside = self._test.path.parent / model
-        path = beside if beside.exists() else Path(model)
+        path = located(self._test, model)
         keywords.setdefault("zephyr", self._options.kiln_zephyr)
         project = api.as_project(path, self._board_source, keywords)
         device = DeviceUnderTest(path, keywords, project, self._test)

@@ -1,0 +1,158 @@
+"""A table of samples, and which of its columns go into an input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from tensorkiln.datafiles import tables
+from tensorkiln.datafiles.conversion import Conversion
+from tensorkiln.datafiles.parts import Part, batch_shape
+from tensorkiln.errors import InputError
+from tensorkiln.tensors import Array, TensorSpec
+
+
+@dataclass(frozen=True)
+class LabelColumn:
+    """What the user has said of where the labels are."""
+
+    names: Sequence[str] = ()  # several, for a regression with several targets
+    file: Path | None = None
+
+
+class TableFile:
+    def __init__(self, path: Path, conversion: Conversion, label: LabelColumn) -> None:
+        self.path, self._wanted, self._label = path, conversion.columns, label
+        text = tables.read_text(path)
+        rows = tables.split_rows(path, text, tables.delimiter_of(text))
+        self.header, self.rows = _split_header(path, rows)
+        self._taken: set[int] = set()
+        self.names_labels = bool(label.names)
+        self.is_truth = bool(label.file and label.file.exists() and path.samefile(label.file))
+
+    def part(self, spec: TensorSpec, is_only: bool) -> Part:
+        places = self._places(spec, is_only)
+        if len(places) != spec.count:
+            hint = ""
+            if self.header and len(places) > spec.count:
+                hint = f"; pick them with --columns from {', '.join(filter(None, self.header))}"
+                hint += ", or name that of the labels with --truth-column" * self.is_truth
+            raise InputError(
+                f"{self.path} has {len(places):,} value(s) on each row, but a sample of input "
+                f"{spec} has {spec.count:,}{hint}"
+            )
+        self._taken.update(places)
+        values = self._values(spec, places).reshape(batch_shape(len(self.rows), spec))
+        names = tuple(self.header[place] for place in places) if self.header else ()
+        are_names = all(names) and len(set(map(tables.plain, names))) == len(names)
+        return replace(Part.of_array(values.view, spec), columns=names * are_names)
+
+    def label_places(self) -> list[int]:
+        """The columns that could hold labels, among those that no input has taken."""
+        if self._label.names:
+            if not (self.is_truth or self._label.file is None):
+                wanted = set(map(tables.plain, self._label.names))
+                return [p for p, title in enumerate(self.header) if tables.plain(title) in wanted]
+            return [tables.place_of(self.path, self.header, name) for name in self._label.names]
+        places = tables.label_places(self.header)
+        if self.is_truth and not places:
+            places = [p for p in self._data_places() if not all(map(_is_cell, self.column(p)))]
+            places = places if len(places) == 1 else []
+        return [place for place in places if place not in self._taken]
+
+    def column(self, place: int) -> list[str]:
+        return [cells[place] for _, cells in self.rows]
+
+    def identifiers(self) -> dict[str, list[str]]:
+        """The columns that no input has taken and that tell the rows apart, by their names."""
+        columns = {
+            tables.plain(title): self.column(place)
+            for place, title in enumerate(self.header)
+            if place not in self._taken
+        }
+        return {title: cells for title, cells in columns.items() if len(set(cells)) == len(cells)}
+
+    def _places(self, spec: TensorSpec, is_only: bool) -> list[int]:
+        path, header = self.path, self.header
+        if not is_only:  # as skl2onnx makes an input of each column of a data frame
+            hint = ". One table serves several inputs only if it has a column named for each"
+            return [tables.place_of(path, header, spec.name, hint)]
+        if self._wanted:
+            return [tables.place_of(path, header, name) for name in self._wanted]
+        if header and spec.preparation.columns:
+            hint = ". The model or an earlier table has that name; --columns picks others"
+            return [tables.place_of(path, header, name, hint) for name in spec.preparation.columns]
+        places = self._data_places()
+        if len(places) > spec.count or self.is_truth or self._label.names:
+            places = [place for place in places if place not in self.label_places()]
+        elif header:  # a `y` may well be a coordinate, but no model takes its own label
+            labels = [p for p in self.label_places() if tables.plain(header[p]) != "y"]
+            places = [place for place in places if place not in labels]
+        if header and len(places) > spec.count:
+            places = [p for p in places if tables.plain(header[p]) not in tables.ID_TITLES]
+        return places
+
+    def _data_places(self) -> list[int]:
+        has_index = bool(self.header) and tables.is_index(self.header[0])
+        return list(range(has_index, len(self.rows[0][1])))
+
+    def _values(self, spec: TensorSpec, places: list[int]) -> Array:
+        """As integers if all are whole."""
+        rows = [(line, [cells[place] for place in places]) for line, cells in self.rows]
+        if spec.classes and not all(_is_index(c, spec) for _, cells in rows for c in cells):
+            known = {name: index for index, name in enumerate(spec.classes)}
+            return np.array([[known.get(cell, len(known)) for cell in cells] for _, cells in rows])
+        values = tables.numbers(self.path, rows)
+        is_whole = np.all(np.abs(values) < 2**53) and np.array_equal(values, np.trunc(values))
+        return values.astype(np.int64) if is_whole else values
+
+
+def _is_cell(cell: str) -> bool:
+    return not cell or tables.is_value(cell)
+
+
+def _is_index(cell: str, spec: TensorSpec) -> bool:
+    """Whether it numbers one of an input's categories, rather than naming it."""
+    return tables.is_value(cell) and not any(map(tables.is_value, spec.classes))
+
+
+def _split_header(path: Path, rows: tables.Rows) -> tuple[list[str], tables.Rows]:
+    """Titles may stand above the header."""
+    start = 0
+    while start < len(rows) and not any(map(tables.is_value, rows[start][1])):
+        start += 1
+    if start == len(rows):  # there may be only categories
+        start = 1
+    if start >= len(rows):
+        raise InputError(f"{path} holds no rows of numbers with commas, semicolons or tabs between")
+    if start < len(rows) - 1 and _is_numbered_header(rows[start][1], rows[start + 1 :]):
+        start += 1
+    body = tables.rectangular(path, rows[start:])
+    width, header = len(body[0][1]), tables.trimmed(rows[start - 1][1]) if start else []
+    if len(header) == width - 1 and tables.counts_up([cells[0] for _, cells in body], 1):
+        return ["", *header], body  # R's write.table has no cell above its row numbers
+    if width <= len(header) <= min(len(cells) for _, cells in rows[start:]):
+        return header, [(line, cells[: len(header)]) for line, cells in rows[start:]]
+    line, cells = body[0]
+    if len(body) > 1 and (tables.counts_up(cells, 0) or (width > 3 and tables.counts_up(cells, 1))):
+        raise InputError(
+            f"{path}: line {line} looks like column numbers, which pandas writes as a header "
+            "unless told `header=False`. Remove it; or if it is a sample, put a line with a "
+            "name for each column above it."
+        )
+    if len(header) > 1 and rows[start - 1][0] == line - 1:
+        raise InputError(
+            f"{path}: line {line - 1} names {len(header)} columns, but the rows below have {width}"
+        )
+    return [], body
+
+
+def _is_numbered_header(cells: list[str], body: tables.Rows) -> bool:
+    """Numbers may name the features, beside a named column of labels or pandas' unnamed index."""
+    if cells[0] == "" and tables.counts_up(tables.trimmed(cells)[1:], 0):
+        return True
+    return any(
+        all(row[place : place + 1] != [cells[place]] for _, row in body)
+        for place in tables.label_places(cells)
+    )
