@@ -3,7 +3,7 @@
 These are plain dicts at run time, which is how users' programs read them.
 """
 
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 FORMAT = 1
 
@@ -18,6 +18,7 @@ class TensorEntry(TypedDict):
     zero_point: NotRequired[int]
     classes: NotRequired[list[str]]
     counted: NotRequired[dict[str, int]]
+    preparation: NotRequired[dict[str, Any]]
     offset: int  # in the arena
     bytes: int
 
