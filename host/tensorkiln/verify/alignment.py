@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorkiln.tensors import Array, TensorSpec
+from tensorkiln.verify.columns import Samples
 from tensorkiln.verify.reference import Answers
 from tensorkiln.verify.runtimes import ONNX_RUNTIME, padded
 
 
-def with_names(specs: Sequence[TensorSpec], arrays: Sequence[Array]) -> list[Array]:
+def with_names(specs: Sequence[TensorSpec], arrays: Sequence[Samples]) -> list[Samples]:
     """Inputs as the reference takes them. An index that has no name is an unknown category."""
     return [
-        _named(spec.classes, array) if spec.classes and array.dtype.kind == "i" else array
+        _named(spec.classes, array[:]) if spec.classes and "int" in spec.dtype else array
         for spec, array in zip(specs, arrays, strict=True)
     ]
 

@@ -14,6 +14,7 @@ from tensorkiln.model_file import ModelFile
 from tensorkiln.samples import seeded_inputs
 from tensorkiln.tensors import Array
 from tensorkiln.verify.alignment import aligned, with_names
+from tensorkiln.verify.columns import Column
 from tensorkiln.verify.comparison import EXACT, Comparison, Leeway, Verdict, distances, rows
 from tensorkiln.verify.layers import NARROW_WEIGHTS, Twin, doubtful, judge_layers
 from tensorkiln.verify.reference import ask_reference, require_references
@@ -47,10 +48,10 @@ def _judge(
     device: Runner, model: ModelFile, batch: Batch, weights: str | None, options: dict[str, Any]
 ) -> Verdict:
     editor, samples, options = editor_for(model), len(batch), options | {"weights": weights}
-    inputs = [np.stack(arrays) for arrays in zip(*batch, strict=True)]
+    inputs = [Column(batch, place) for place in range(len(device.inputs))]
     if options.get("quantized_io"):  # the file's ends are still floats
-        ends = zip(device.inputs, inputs, editor.takes_floats, strict=True)
-        inputs = [spec.dequantize(codes) if is_float else codes for spec, codes, is_float in ends]
+        ends = zip(inputs, editor.takes_floats, strict=True)
+        inputs = [replace(column, dequantizes=is_float) for column, is_float in ends]
     try:
         answers = ask_reference(model, with_names(device.inputs, inputs), samples, **options)
         answers = replace(answers, outputs=aligned(answers, device.outputs))

@@ -21,6 +21,7 @@ from tensorkiln.native import LoadedModel
 from tensorkiln.options import meaning_of
 from tensorkiln.tensors import Array, TensorSpec, round_half_away
 from tensorkiln.verify.alignment import in_fixed_form, with_names
+from tensorkiln.verify.columns import Samples
 from tensorkiln.verify.comparison import Comparison, Leeway, Span
 from tensorkiln.verify.reference import ask_reference
 from tensorkiln.verify.runtimes import MICRO
@@ -49,7 +50,7 @@ def doubtful(editor: Editor) -> list[Probe]:
 
 
 def judge_layers(
-    editor: Editor, inputs: Sequence[Array], samples: int, options: Mapping[str, Any]
+    editor: Editor, inputs: Sequence[Samples], samples: int, options: Mapping[str, Any]
 ) -> Twin:
     weights = options.get("weights")
     options = meaning_of(options) | {"weights": weights}
@@ -69,7 +70,7 @@ def judge_layers(
         dict(zip(probes, map(as_declared, probes, specs), strict=True)), in_float
     )
     manifest = twin.bundle.manifest
-    at_once = max(_BYTES_AT_ONCE // max(sum(spec.nbytes for spec in specs), 1), 1)
+    at_once = max(_BYTES_AT_ONCE // max(sum(spec.nbytes for spec in (*twin.inputs, *specs)), 1), 1)
     at_once = samples if manifest["state_bytes"] else at_once  # each reference starts afresh
     outputs, fault = [], None
     kept: dict[Probe, list[Array]] = {p: [] for p in probes if spectra and p.tensor in ends}

@@ -14,6 +14,7 @@ from tensorkiln.model_file import ModelFile
 from tensorkiln.support import extras
 from tensorkiln.support.tools import run_tool
 from tensorkiln.tensors import Array
+from tensorkiln.verify.columns import Samples
 from tensorkiln.verify.runtimes import LITERT, MICRO, ONNX_RUNTIME, RUNTIMES, reference_for
 
 _PROGRAM = "import sys; from tensorkiln.verify.runtimes import main; main(*sys.argv[1:])"
@@ -32,7 +33,7 @@ def require_references(model: ModelFile) -> None:
 
 
 def ask_reference(
-    model: ModelFile, inputs: Sequence[Array], samples: int, **options: Any
+    model: ModelFile, inputs: Sequence[Samples], samples: int, **options: Any
 ) -> Answers:
     """From the initial state. The keywords are the build's compile options."""
     runtime, notes = reference_for(model), []
@@ -72,7 +73,7 @@ class _RuntimeFailedError(ModelError):
 def _ask(
     runtime: str,
     model: ModelFile,
-    inputs: Sequence[Array],
+    inputs: Sequence[Samples],
     samples: int,
     options: Mapping[str, Any],
 ) -> Answers:
@@ -80,7 +81,10 @@ def _ask(
         folder = Path(scratch)
         data = model.load_onnx().SerializeToString() if model.format == "onnx" else model.data
         (folder / "model").write_bytes(data)
-        np.savez(folder / "inputs.npz", *inputs)
+        for place, column in enumerate(inputs):  # a sample at a time, as all may not fit in RAM
+            with (folder / f"{place}.samples").open("wb") as file:
+                for index in range(samples):
+                    np.save(file, column[index])
         program = [sys.executable, "-P", "-c", _PROGRAM]
         try:
             run_tool([*program, runtime, folder, str(samples)], ModelError)

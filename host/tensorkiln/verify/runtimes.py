@@ -1,5 +1,6 @@
 """The outside references."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -126,9 +127,10 @@ def reference_for(model: ModelFile) -> str:
 def main(name: str, folder: str, count: str) -> None:
     """Runs the model in a folder on the arrays beside it."""
     infer = RUNTIMES[name][1](ModelFile.read(Path(folder, "model")))
-    with np.load(Path(folder, "inputs.npz")) as archive:
-        inputs = list(archive.values())
-    results = [infer([array[index] for array in inputs]) for index in range(int(count))]
+    with contextlib.ExitStack() as stack:
+        paths = sorted(Path(folder).glob("*.samples"), key=lambda path: int(path.stem))
+        files = [stack.enter_context(path.open("rb")) for path in paths]
+        results = [infer([np.load(file) for file in files]) for _ in range(int(count))]
     outputs = list(zip(*results, strict=True))
     shapes = [np.array([array.shape for array in samples], np.int64) for samples in outputs]
     stacks = (

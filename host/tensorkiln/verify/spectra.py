@@ -15,6 +15,7 @@ import numpy as np
 from tensorkiln.edits import Editor, Probe
 from tensorkiln.tensors import Array, TensorSpec
 from tensorkiln.verify.alignment import in_fixed_form
+from tensorkiln.verify.columns import Samples
 from tensorkiln.verify.comparison import Span, rows
 from tensorkiln.verify.reference import ask_reference
 
@@ -46,7 +47,7 @@ def as_declared(probe: Probe, spec: TensorSpec) -> TensorSpec:
 
 def spans(
     editor: Editor,
-    inputs: Sequence[Array],
+    inputs: Sequence[Samples],
     values: Mapping[Probe, tuple[TensorSpec, Array]],
     options: Mapping[str, Any],
 ) -> dict[Any, Span]:

@@ -1,0 +1,24 @@
+"""A batch as one array for each input, whose samples are read only when they are indexed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.batches import Batch
+from tensorkiln.tensors import Array
+
+
+@dataclass(frozen=True)
+class Column:
+    batch: Batch
+    place: int  # among the inputs
+    dequantizes: bool = False
+
+    def __getitem__(self, index: int | slice) -> Array:
+        if isinstance(index, slice):
+            return np.stack([self[each] for each in range(len(self.batch))[index]])
+        array = self.batch[index][self.place]
+        return self.batch.specs[self.place].dequantize(array) if self.dequantizes else array
+
+
+Samples = Array | Column  # along the first axis
