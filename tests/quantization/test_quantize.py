@@ -150,8 +150,9 @@ def test_tflite_as_keras_writes_it_ends_up_wholly_in_integers(tmp_path):
         m.save(tmp_path / "m.tflite"),
         [random.normal(size=(20, 1, n)).astype("f4") for n in (6, 4)],
     )
-    quantizer = TfliteQuantizer(ModelFile.read(path), list(zip(*data, strict=True)))
-    file = quantizer.quantize(dict.fromkeys(quantizer.layers, Precision(8, 8)))
+    specs = [TensorSpec("x", "float32", (1, n)) for n in (6, 4)]
+    quantizer = TfliteQuantizer(ModelFile.read(path), Batch(specs, data))
+    file = quantizer.quantize(dict.fromkeys(quantizer.flow.layers, Precision(8, 8)))
     model, infer = tfl.load(file), quantizer.start(file)
     kinds = [tfl.kind(model, each) for each in model.subgraphs[0].operators]
     assert kinds == ["FULLY_CONNECTED", "LEAKY_RELU", "ADD", "RESHAPE"]
@@ -177,16 +178,17 @@ def test_what_stays_in_float_is_named_and_integers_are_left_alone(tmp_path):
     ],
 )
 def test_poor_data_draws_a_warning(images, message):
+    specs = [TensorSpec("x", "float32", (8, 8, 1))]
     with pytest.warns(UserWarning, match=message):
-        checks.check_samples([TensorSpec("x", "float32", (8, 8, 1))], [[each] for each in images])
+        checks.check_samples(specs, Batch(specs, [images]))
 
 
 def test_refusals_leave_no_file_and_harm_none(tmp_path):
     path = tmp_path / "q.tflite"
     with pytest.raises(ModelError, match="already quantized"):
         tk.quantize(DIGITS, IMAGES, path)
-    with pytest.raises(InputError, match="--max-loss needs each sample's class"):
-        tk.quantize(FLOAT, IMAGES, path, max_loss=1)
+    with pytest.raises(InputError, match=r"no layer or output 'hiden'.* are 'hidden'"):
+        tk.quantize(FLOAT, IMAGES, path, keep_float="hiden")
     with pytest.raises(InputError, match="sample 0 for input image holds NaN"):
         tk.quantize(FLOAT, IMAGES * np.nan, path)
     with pytest.raises(InputError, match=r"must end in \.tflite"):
@@ -197,12 +199,13 @@ def test_refusals_leave_no_file_and_harm_none(tmp_path):
         tk.quantize(path, IMAGES, path)
 
 
+@pytest.mark.filterwarnings("ignore:these layers are left in float")
 def test_a_logarithm_of_what_rounds_to_zero(tmp_path):
     m, weights = TfliteModel(), np.eye(2, dtype=np.float32)
     inputs = [m.input((1, 2), "float32"), m.constant(weights), -1]
     sums = m.operator("FULLY_CONNECTED", inputs, m.tensor((1, 2), "float32"))
     m.operator("LOG", [sums], m.tensor((1, 2), "float32"))
     samples = np.geomspace(1e-4, 1, 100, dtype=np.float32).reshape(50, 1, 2)
-    worst = tk.quantize(m.save(tmp_path / "m.tflite"), samples, tmp_path / "q.tflite").layers[0]
-    assert "FULLY_CONNECTED" in worst.layer
-    assert -10 < worst.signal_to_noise < 10
+    path = tmp_path / "q.tflite"
+    tk.quantize(m.save(tmp_path / "m.tflite"), samples, path, cpu="generic")
+    np.testing.assert_allclose(tk.load(path)(samples, dequantize=True), np.log(samples), atol=0.3)

@@ -10,8 +10,7 @@ from tensorkiln.evaluation.options import EXAMINING
 from tensorkiln.model_file import ModelFile, PathLike
 from tensorkiln.options import Options
 from tensorkiln.quantization.options import Quantizing
-from tensorkiln.quantization.recipe import SIGNATURE
-from tensorkiln.support.folders import check_file, write_file
+from tensorkiln.support import seals
 from tensorkiln.support.keywords import checked, only, takes
 
 if TYPE_CHECKING:
@@ -33,8 +32,9 @@ def quantize(
 ) -> "Quantization":
     """Write a quantized copy of a float model, in its own format, and compare the two.
 
-    `inputs` and `truth` are as for `evaluate`. Costs are for the `cpu` or the `board`. If no recipe
-    is within `max_loss`, the best is written all the same, and `is_within_loss` is False.
+    `inputs` and `truth` are as for `evaluate`. Costs are for the `cpu` or the `board`. If the
+    result is ruined, is over `max_loss` or does no better than chance, it is written all the same,
+    and `failures` says so.
     """
     from tensorkiln.quantization.costs import Target
     from tensorkiln.quantization.job import Job
@@ -42,7 +42,7 @@ def quantize(
     file, path = ModelFile.read(model), Path(output)
     if path.suffix.lower() in {".tflite", ".onnx"} - {f".{file.format}"}:
         raise InputError(f"{path} must end in .{file.format}, as the model keeps its format")
-    check_file(path, _is_ours)
+    seals.check_destination(path)
     wishes, target = (
         Quantizing(**checked(keywords, Quantizing)),
         Target.of(cpu, board, only(keywords, Options)),
@@ -52,9 +52,5 @@ def quantize(
         job = Job(file, data, wishes, target, Path(scratch, path.name))
         chosen = job.best()
         result = job.report(chosen, path)
-    write_file(path, chosen.file.data, _is_ours)
+    seals.write_sealed(path, chosen.file.data)
     return result
-
-
-def _is_ours(path: Path) -> bool:
-    return SIGNATURE.encode() in path.read_bytes()

@@ -5,27 +5,37 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tensorkiln.batches import Batch
 from tensorkiln.errors import InputError
 from tensorkiln.quantization.recipe import Sample
 from tensorkiln.tensors import Array, TensorSpec
 
 _FEW = 50
+_MOST_VALUES = 2**22  # that are held in memory to look for those signs
 _SCALED_AS_IN_TRAINING = "Is the data scaled as it was in training? See --scale and --offset."
 
 
-def check_samples(specs: Sequence[TensorSpec], samples: Sequence[Sample]) -> None:
+def check_samples(specs: Sequence[TensorSpec], samples: Batch) -> None:
     if len(samples) < _FEW:
         _warn(f"{len(samples)} sample(s) are too few to show each layer's range; give 100 or more")
-    for spec, arrays in zip(specs, zip(*samples, strict=True), strict=True):
+    for place, spec in enumerate(specs):
         if np.dtype(spec.dtype).kind == "f" and spec.count:
-            for problem in _problems(spec, np.stack(arrays).reshape(len(samples), -1)):
+            some = samples.take(range(min(len(samples), max(_MOST_VALUES // spec.count, 2))))
+            for problem in _problems(np.stack([sample[place].ravel() for sample in some])):
                 _warn(f"the data for input {spec.name} {problem}")
 
 
-def check_answers(scores: Array) -> None:
-    """Of the float model, with a row for each sample."""
-    if not np.isfinite(scores).all():
+def check_finite(specs: Sequence[TensorSpec], sample: Sample, index: int) -> None:
+    for spec, array in zip(specs, sample, strict=True):
+        if not np.isfinite(array).all():
+            raise InputError(f"sample {index} for input {spec.name} holds NaN or infinity")
+
+
+def check_answers(outputs: Sequence[Array], scored: int) -> None:
+    """Of the float model. A mask may put -inf in an output."""
+    if any(np.isnan(each).any() or np.isposinf(each).any() for each in outputs):
         raise InputError(f"the float model gives NaN or infinity. {_SCALED_AS_IN_TRAINING}")
+    scores = outputs[scored].reshape(len(outputs[scored]), -1)
     if len(scores) > 1 and np.allclose(scores, scores[0], rtol=1e-5, atol=1e-7):
         _warn(f"the float model's output is constant over all samples. {_SCALED_AS_IN_TRAINING}")
     elif (
@@ -37,10 +47,7 @@ def check_answers(scores: Array) -> None:
         _warn(f"the float model's output is saturated at 0 and 1. {_SCALED_AS_IN_TRAINING}")
 
 
-def _problems(spec: TensorSpec, rows: Array) -> Iterator[str]:
-    if not np.isfinite(rows).all():
-        sample = np.argwhere(~np.isfinite(rows))[0, 0]
-        raise InputError(f"sample {sample} for input {spec.name} holds NaN or infinity")
+def _problems(rows: Array) -> Iterator[str]:
     low, high = rows.min(), rows.max()
     if len(rows) > 1 and (rows == rows[0]).all():
         yield "is constant: every sample is the same"

@@ -7,11 +7,19 @@ from pathlib import Path
 from typing import Any, Self
 
 from tensorkiln import api, meter
-from tensorkiln.boards import find_board
+from tensorkiln.boards import Board, find_board
 from tensorkiln.bundle import Bundle
 from tensorkiln.cpus import find_cpu
-from tensorkiln.errors import BuildError, DeviceError, InputError, MissingToolError, summary
+from tensorkiln.errors import (
+    BuildError,
+    DeviceError,
+    DoesNotFitError,
+    InputError,
+    MissingToolError,
+    summary,
+)
 from tensorkiln.model_file import PathLike
+from tensorkiln.project.fit import check_model_fits, too_large
 
 DEFAULT_CPU = "cortex-m4"
 
@@ -28,10 +36,18 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class Fit:
+    """Of the model alone, with no firmware around it."""
+
+    fits: bool
+    text: str
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     cpu: str
-    clock_hz: int | None
+    board: Board | None
     options: Mapping[str, Any]
 
     @classmethod
@@ -46,13 +62,44 @@ class Target:
             raise InputError(
                 f"{found.name} has a {found.cpu}, not a {cpu}; give only one of the two"
             )
-        # The float model is worth its figures even if it does not fit.
-        chip = replace(found.chip, ram_bytes=None, flash_bytes=None)
-        hardware = chip.overridden(options.get("hardware"))
-        return cls(found.name, found.cpu, found.clock_hz, {**options, "hardware": hardware})
+        return cls(found.name, found.cpu, found, options)
 
     def compile(self, model: Path, **changes: Any) -> Bundle:
-        return api.cached_bundle(model, self.cpu, {**self.options, **changes})
+        """A model is worth its figures even if it does not fit."""
+        options = {**self.options, **changes}
+        if self.board:
+            chip = replace(self.board.chip, ram_bytes=None, flash_bytes=None)
+            options["hardware"] = chip.overridden(options.get("hardware"))
+        return api.cached_bundle(model, self.cpu, options)
+
+    def fit(self, model: Path, cost: Cost) -> Fit | None:
+        """If it is too large at its fastest, the compiler may still find a way, as in a build."""
+        if not (board := self.board):
+            return None
+        chip = board.chip.overridden(self.options.get("hardware"))
+
+        def excesses(cost: Cost) -> dict[str, int]:
+            sizes = {"RAM": (cost.ram, chip.ram_bytes), "flash": (cost.flash, chip.flash_bytes)}
+            return {name: used - has for name, (used, has) in sizes.items() if has and used > has}
+
+        def measured(bundle: Bundle) -> Cost:
+            check_model_fits(bundle, board)
+            for memory, excess in excesses(cost := self.cost(bundle)).items():
+                raise too_large(bundle.name, board, memory, excess, "That is with code and stack.")
+            return cost
+
+        manner = ""
+        if excesses(cost):
+            try:
+                cost = api.fitted(model, board, {**self.options, "constants": None}, measured)
+            except DoesNotFitError as error:
+                return Fit(False, str(error))
+            manner = f" if compiled for it, at {cost.cycles:,} {cost.unit}" if cost.unit else ""
+        rooms = (("flash", cost.flash, chip.flash_bytes), ("RAM", cost.ram, chip.ram_bytes))
+        left = " and ".join(f"{has - used:,} bytes of {name}" for name, used, has in rooms if has)
+        return Fit(
+            True, f"It fits {board.name}{manner}" + (f", and leaves {left}." if left else ".")
+        )
 
     def cost(self, bundle: Bundle) -> Cost:
         unmeasured = Cost(bundle.parameter_bytes, bundle.arena_bytes)
@@ -67,5 +114,6 @@ class Target:
                 stacklevel=2,
             )
             return unmeasured
-        seconds = found.cycles / self.clock_hz if self.clock_hz and "cycles" in found.unit else None
+        clock_hz = self.board.clock_hz if self.board else None
+        seconds = found.cycles / clock_hz if clock_hz and "cycles" in found.unit else None
         return Cost(found.flash, found.ram, found.cycles, found.unit, seconds)

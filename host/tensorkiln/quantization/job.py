@@ -1,7 +1,8 @@
 """One model's way from float to a quantized file, with the checks along it."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,34 +11,47 @@ import numpy as np
 from tensorkiln import api
 from tensorkiln.batches import Batch
 from tensorkiln.edits.constants import with_constants
-from tensorkiln.errors import InputError, ModelError
+from tensorkiln.errors import CallError, ModelError
 from tensorkiln.evaluation.data_set import DataSet
-from tensorkiln.evaluation.exam import NO_TRUTH, is_classifier
-from tensorkiln.evaluation.scores import Classification, Regression, score
-from tensorkiln.evaluation.targets import chosen_classes
+from tensorkiln.evaluation.scores import Classification, Regression, Score
+from tensorkiln.evaluation.targets import gives_class_number
 from tensorkiln.manifest import describe_fallbacks
+from tensorkiln.metadata import with_metadata
 from tensorkiln.model_file import ModelFile
 from tensorkiln.native import LoadedModel
 from tensorkiln.options import meaning_of
-from tensorkiln.quantization import checks
-from tensorkiln.quantization.costs import Target
+from tensorkiln.quantization import traps
+from tensorkiln.quantization.baseline import PROBING, Baseline, points_lost, rows
+from tensorkiln.quantization.costs import Cost, Target
 from tensorkiln.quantization.driving import driving
+from tensorkiln.quantization.fidelity import RUINED, Answers, Damage, Yardstick
+from tensorkiln.quantization.flow import Layer, Role
 from tensorkiln.quantization.options import Quantizing
-from tensorkiln.quantization.recipe import Precision, Quantizer, Recipe, Sample
-from tensorkiln.quantization.report import Quantization, Sensitivity, Side, points_lost
+from tensorkiln.quantization.recipe import FLOAT, Precision, Quantizer, Recipe, without_bottlenecks
+from tensorkiln.quantization.report import Quantization, Sensitivity, Side
 from tensorkiln.quantization.trials import Trials
 from tensorkiln.support import extras
 from tensorkiln.support.progress import counting, working
-from tensorkiln.tensors import Array
+from tensorkiln.tensors import unique_names
 
-_PROBING_SAMPLES = 32  # on which each layer is tried alone
+_MENDED = RUINED / 4  # raising goes well past the limit, since other data will lose more
+_HARDEST = 8  # samples that join the probing ones, since damage may show on only a few
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """With the results of its compiled code."""
+
     recipe: Recipe
     file: ModelFile
-    answers: Array  # of the compiled model
+    answers: Answers
+    damage: list[Damage]
+    score: Score | None
+    loss: float  # in points, as --max-loss counts them
+
+    @property
+    def ruined(self) -> list[Damage]:
+        return [each for each in self.damage if each.lost > RUINED]
 
 
 class Job:
@@ -51,83 +65,203 @@ class Job:
         self._scratch, self._meaning = scratch, meaning_of(target.options)
         original = LoadedModel(api.cached_bundle(model.path, "generic", self._meaning))
         model = with_constants(model, self._meaning.pop("constants", None))
-        batch, self._place = data.batch(original.inputs), data.scored(original.outputs)
-        self._samples, self._output = list(batch), original.outputs[self._place]
-        self._targets = data.targets(self._output, len(batch))
-        if wishes.max_loss is not None and not (self._targets and self._targets.classes):
-            problem = "float targets mean regression" if self._targets else NO_TRUTH
-            raise InputError(f"--max-loss needs each sample's class: {problem}")
-        checks.check_samples(original.inputs, self._samples)
-        self._exact = data.run(original, batch, self._place, "Running the float model")
-        checks.check_answers(self._exact)
-        self._calibration = _spread(self._samples, wishes.calibration_samples)
-        restarts = bool(original.bundle.manifest["state_bytes"]) and not data.keeps_state
+        self._baseline = baseline = Baseline(original, data, wishes.calibration_samples)
+        self._metadata = data.metadata(original.inputs, original.outputs)
+        self._restarts = bool(original.bundle.manifest["state_bytes"]) and not data.keeps_state
         with working("Calibrating"), driving(model):
-            self._quantizer: Quantizer = make_quantizer(model, self._calibration)
-            probing = _spread(self._calibration, _PROBING_SAMPLES)
-            self._trials = Trials(self._quantizer, probing, self._place, restarts)
-        if not self._quantizer.layers:
-            raise ModelError(f"{model.path} has no float layers to quantize")
-        self._precision = Precision(int(wishes.activations.removeprefix("int")), wishes.weight_bits)
+            self._quantizer = make_quantizer(model, baseline.calibration)
+            self._flow = flow = self._quantizer.flow
+            if not flow.layers:
+                raise ModelError(f"{model.path} has no float layers to quantize")
+            extents = traps.extents_of(self._quantizer.probe(baseline.first(PROBING)))
+        self._probabilities = [
+            place
+            for place in range(len(flow.outputs))
+            if any(step.role in (Role.SOFTMAX, Role.SIGMOID) for step in flow.sources(place))
+        ]
+        self._yardstick = Yardstick(baseline.outputs, baseline.exact, self._probabilities)
+        self._precision = Precision(
+            16 if wishes.activations == "int16" else 8, wishes.weight_bits or 8
+        )
+        ends = unique_names(original.inputs), unique_names(original.outputs)
+        kept = traps.named(flow, wishes.keep_float, ends)
+        self._reasons = traps.unfit_for_integers(flow, extents)
+        self._reasons |= dict.fromkeys(kept, "as --keep-float asks")
+        self._uneven = {} if wishes.activations else traps.uneven(flow, extents)
+        self._first = self._first_candidate()
+        samples = list(baseline.first(PROBING))
+        if self._first.ruined and len(samples) < len(baseline.checked):
+            samples += baseline.hardest(self._first.answers, _HARDEST)
+        self._trials = Trials(
+            self._quantizer, samples, baseline.outputs, self._probabilities, self._restarts
+        )
 
     def best(self) -> Candidate:
-        """The first that is within the allowed loss, or else the one that loses the least."""
-        recipe, limit = (
-            dict.fromkeys(self._quantizer.layers, self._precision),
-            self._wishes.max_loss,
-        )
-        best = self._compiled(recipe, self._quantized(recipe))
-        if limit is None or self._loss(best.answers) <= limit:
+        """The first that is neither ruined nor over the allowed loss, or else the closest."""
+        best, limit = self._first, self._wishes.max_loss
+        if not any(self._shortfall(best)) or (self._wishes.is_explicit and limit is None):
             return best
-        untried = []
-        for better in counting(self._trials.better_recipes(recipe), "Raising layers", "recipe"):
-            file = self._quantized(better)
-            loss = self._loss(self._trials.answers(file, self._samples))
-            if loss > limit:
-                untried.append((loss, better, file))
-            elif self._loss((best := self._better(best, better, file)).answers) <= limit:
-                return best
+        is_ruined, untried = bool(best.ruined), []
+        recipes = self._trials.better_recipes(best.recipe, may_end_in_float=is_ruined)
+        for recipe in counting(recipes, "Raising layers", "recipe"):
+            # An operator may have no form in int16, and the next recipes will raise it further.
+            with contextlib.suppress(ModelError, CallError):
+                file = self._quantized(recipe)
+                if is_ruined and self._trials.lost(file) > _MENDED:
+                    continue
+                if limit is not None and (loss := self._estimated_loss(file)) > limit:
+                    untried.append((loss, recipe, file))
+                    continue
+                best = min(best, self._compiled(recipe, file), key=self._shortfall)
+                if not any(self._shortfall(best)):
+                    return best
         if untried:
-            best = self._better(best, *min(untried, key=lambda each: each[0])[1:])
+            with contextlib.suppress(ModelError, CallError):
+                closest = self._compiled(*min(untried, key=lambda each: each[0])[1:])
+                best = min(best, closest, key=self._shortfall)
         return best
 
     def report(self, chosen: Candidate, path: Path) -> Quantization:
-        output, answers, target = self._output, chosen.answers, self._target
-        ratios = self._trials.signal_to_noise(chosen.recipe)
-        bundle = target.compile(self._saved(chosen.file), constants=None)
-        in_float = [layer.title for layer in self._quantizer.left_in_float(chosen.file)]
-        if in_float:
+        baseline, target = self._baseline, self._target
+        recipe = dict(chosen.recipe)
+        recipe |= dict.fromkeys(self._quantizer.left_in_float(chosen.file), FLOAT)
+        in_float = [layer for layer in recipe if recipe[layer] == FLOAT]
+        raised = {
+            layer: precision
+            for layer, precision in recipe.items()
+            if precision != self._precision and layer not in self._lacking
+        }
+        if lacking := [layer.title for layer in in_float if layer not in raised]:
             warnings.warn(
-                "these layers are left in float:\n  " + "\n  ".join(in_float), stacklevel=2
+                "these layers are left in float:\n  " + "\n  ".join(lacking), stacklevel=2
             )
+        ratios = self._trials.signal_to_noise(recipe)
+        with working("Measuring both models"):
+            unraised = self._unraised_cost(chosen)
+            before = target.cost(target.compile(self._model.path, ram_limit=None))
+            bundle = target.compile(self._saved(chosen.file), constants=None)
+            after = target.cost(bundle)
+            fit = target.fit(self._scratch, after)
         if fallbacks := describe_fallbacks(bundle.manifest):
             warnings.warn(fallbacks, stacklevel=2)
-        with working("Measuring both models"):
-            costs = (
-                target.cost(target.compile(self._model.path, ram_limit=None)),
-                target.cost(bundle),
-            )
-        agreement = None
-        if is_classifier(output, self._targets):
-            agreement = float(
-                np.mean(chosen_classes(output, answers) == chosen_classes(output, self._exact))
-            )
-        raised = {layer.title: str(p) for layer, p in chosen.recipe.items() if p != self._precision}
+        precision = "mixed" if raised else str(self._precision)
+        exact, actual = (rows(each[baseline.place]) for each in (baseline.exact, chosen.answers))
+        exact, actual = (np.where(np.isfinite(exact), each, 0) for each in (exact, actual))
         return Quantization(
-            path,
-            target.name,
-            "mixed" if raised else str(self._precision),
-            len(self._samples),
-            len(self._calibration),
-            Side(costs[0], score(output, self._exact, self._targets)),
-            Side(costs[1], score(output, answers, self._targets)),
-            agreement,
-            Regression.of(answers, self._exact),
-            [Sensitivity(layer.title, ratio) for layer, ratio in ratios.items()],
-            raised,
-            in_float,
-            self._wishes.max_loss,
+            path=path,
+            target=target.name,
+            precision="float" if set(recipe.values()) == {FLOAT} else precision,
+            samples=len(baseline.batch),
+            calibration_samples=len(baseline.calibration),
+            checked_samples=len(baseline.checked),
+            before=Side(before, baseline.score),
+            after=Side(after, chosen.score),
+            unraised=unraised,
+            fit=fit,
+            outputs=chosen.damage,
+            agreement=baseline.agreement(chosen.answers) if self._is_classifier else None,
+            difference=Regression.of(actual, exact),
+            layers=[Sensitivity(layer.title, ratio) for layer, ratio in ratios.items()],
+            raised={layer.title: str(precision) for layer, precision in raised.items()},
+            reasons={layer.title: self._reason(layer) for layer in raised},
+            left_in_float=[layer.title for layer in in_float],
+            loss=chosen.loss,
+            measure=self._measure,
+            max_loss=self._wishes.max_loss,
+            failures=list(self._failures(chosen, path)),
         )
+
+    def _first_candidate(self) -> Candidate:
+        """It avoids the known traps, and the operators that turn out to have no integer form."""
+        refused: list[Layer] = []
+        while True:
+            recipe = self._recipe([*self._reasons, *self._uneven, *refused])
+            try:
+                in_float = self._quantizer.left_in_float(self._quantized(recipe))
+                self._lacking = [*refused, *(each for each in in_float if recipe[each] != FLOAT)]
+                recipe = self._recipe([*self._reasons, *self._uneven, *self._lacking])
+                return self._compiled(recipe, self._quantized(recipe))
+            except ModelError as error:
+                suspects = [e for e in recipe if recipe[e] != FLOAT and not e.has_weights]
+                named = [e for e in recipe if recipe[e] != FLOAT and repr(e.name) in str(error)]
+                if not (named or suspects):
+                    raise
+                refused += named or suspects
+
+    def _recipe(self, in_float: list[Layer]) -> Recipe:
+        recipe = dict.fromkeys(self._flow.layers, self._precision) | dict.fromkeys(in_float, FLOAT)
+        return without_bottlenecks(self._flow, recipe)
+
+    def _reason(self, layer: Layer) -> str:
+        if reason := self._reasons.get(layer) or self._uneven.get(layer):
+            return reason
+        if self._first.recipe[layer] == FLOAT:
+            return "as they only move values to or from a float layer"
+        if self._first.ruined:
+            worst = max(self._first.ruined, key=lambda each: each.lost)
+            kept = max(1 - worst.lost, 0)
+            return f"as output {worst.output} kept only {kept:.0%} of its {worst.measure}"
+        return "to stay within --max-loss"
+
+    def _unraised_cost(self, chosen: Candidate) -> Cost | None:
+        recipe = self._recipe([*self._reasons, *self._lacking])
+        if recipe == chosen.recipe:
+            return None
+        try:
+            path = self._saved(self._quantized(recipe))
+            return self._target.cost(self._target.compile(path, constants=None, ram_limit=None))
+        except ModelError:  # there is no such model to compare with
+            return None
+
+    def _failures(self, chosen: Candidate, path: Path) -> Iterator[str]:
+        score, limit = self._baseline.score, self._wishes.max_loss
+        if isinstance(score, Classification) and score.doubt:
+            yield f"{path} was calibrated on data on which the float model fails. {score.doubt}"
+        if chosen.ruined:
+            remedy = "Name the layers that lose the most with --keep-float."
+            if self._wishes.is_explicit:
+                remedy = (
+                    "Without --activations and --weight-bits, the layers at fault are raised. Or "
+                    "name them with --keep-float."
+                )
+            yield f"{path} is ruined. {'. '.join(map(str, chosen.ruined))}. {remedy}"
+        if limit is not None and chosen.loss > limit:
+            yield f"no recipe loses at most {limit:g} points; {path} is the best"
+
+    @property
+    def _is_classifier(self) -> bool:
+        """A vector alone does not tell: it may as well be a regression or an embedding."""
+        baseline, output = self._baseline, self._baseline.output
+        if baseline.targets:
+            return baseline.targets.classes is not None
+        is_named = bool(output.classes or self._data.class_names)
+        if gives_class_number(output):
+            steps = self._flow.before(self._flow.outputs[baseline.place : baseline.place + 1])
+            return is_named or any(step.role is Role.CHOICE for step in steps)
+        roles = {step.role for step in self._flow.sources(baseline.place) if not step.only_moves}
+        is_vector = output.count == max(output.shape, default=1) and not output.counted
+        return is_vector and (is_named or roles == {Role.SOFTMAX})
+
+    @property
+    def _measure(self) -> str:
+        if score := self._baseline.score:
+            return "accuracy" if isinstance(score, Classification) else "R²"
+        return "agreement" if self._is_classifier else "what the worst output keeps"
+
+    def _shortfall(self, candidate: Candidate) -> tuple[float, float]:
+        limit = self._wishes.max_loss
+        excess = 0 if limit is None else max(candidate.loss - limit, 0)
+        return max((each.lost for each in candidate.ruined), default=0), excess
+
+    def _loss_without_labels(self, answers: Answers) -> float:
+        if self._is_classifier:
+            return round(100 * (1 - self._baseline.agreement(answers)), 9)
+        return 100 * self._yardstick.worst(answers)
+
+    def _estimated_loss(self, file: ModelFile) -> float:
+        baseline = self._baseline
+        answers = self._trials.answers(file, baseline.checked)
+        return (baseline.estimated_loss if baseline.targets else self._loss_without_labels)(answers)
 
     def _quantized(self, recipe: Recipe) -> ModelFile:
         with driving(self._model):
@@ -138,33 +272,16 @@ class Job:
         return self._scratch
 
     def _compiled(self, recipe: Recipe, file: ModelFile) -> Candidate:
+        baseline, file = self._baseline, with_metadata(file, self._metadata)
         model = LoadedModel(api.cached_bundle(self._saved(file), "generic", self._meaning))
-        with warnings.catch_warnings(action="ignore"):  # of clipping, beyond the calibrated range
-            batch = Batch(
-                model.inputs, [np.stack(a) for a in zip(*self._samples, strict=True)], "real"
-            )
-        return Candidate(
-            recipe, file, self._data.run(model, batch, self._place, "Running the quantized model")
-        )
-
-    def _better(self, best: Candidate, recipe: Recipe, file: ModelFile) -> Candidate:
-        try:
-            other = self._compiled(recipe, file)
-        except ModelError:  # some operator has no form in that precision
-            return best
-        return other if self._loss(other.answers) < self._loss(best.answers) else best
-
-    def _loss(self, answers: Array) -> float:
-        before, after = (
-            score(self._output, rows, self._targets) for rows in (self._exact, answers)
-        )
-        assert isinstance(before, Classification)
-        assert isinstance(after, Classification)
-        return points_lost(before.accuracy, after.accuracy)
+        answers = baseline.answers(model, "Running the quantized model")
+        score = baseline.scored(model, answers)
+        loss = points_lost(baseline.score, score) if score else self._loss_without_labels(answers)
+        return Candidate(recipe, file, answers, self._yardstick.damage(answers), score, loss)
 
 
-def _quantizer_for(model: ModelFile) -> Callable[[ModelFile, Sequence[Sample]], Quantizer]:
-    kind: Callable[[ModelFile, Sequence[Sample]], Quantizer]
+def _quantizer_for(model: ModelFile) -> Callable[[ModelFile, Batch], Quantizer]:
+    kind: Callable[[ModelFile, Batch], Quantizer]
     if model.format == "onnx":
         extras.require("quantize", "onnxruntime")
         from tensorkiln.quantization import onnx_quantizer
@@ -180,9 +297,3 @@ def _quantizer_for(model: ModelFile) -> Callable[[ModelFile, Sequence[Sample]], 
             f"{model.path} is already quantized, wholly or in part; start from the float model"
         )
     return kind
-
-
-def _spread(samples: Sequence[Sample], most: int) -> list[Sample]:
-    """Evenly, since a folder's samples come class by class."""
-    count = min(most, len(samples))
-    return [samples[index * len(samples) // count] for index in range(count)]

@@ -3,7 +3,7 @@
 import copy
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,13 @@ import onnx
 from onnxruntime import quantization as ort
 from onnxruntime.quantization.registry import QDQRegistry, QLinearOpsRegistry
 
-from tensorkiln.edits.onnx_editor import all_nodes, real_inputs, saved
+from tensorkiln.batches import Batch
+from tensorkiln.edits.onnx_editor import OnnxEditor, all_nodes, real_inputs, saved, subgraphs
 from tensorkiln.model_file import ModelFile
+from tensorkiln.quantization.flow import Flow, Layer
 from tensorkiln.quantization.onnx_preparation import drop_unused_opsets, prepared, with_opset
-from tensorkiln.quantization.recipe import FLOAT, SIGNATURE, Layer, Precision, Recipe, Sample
+from tensorkiln.quantization.recipe import FLOAT, Precision, Recipe, Sample
+from tensorkiln.support import seals
 from tensorkiln.tensors import Array
 from tensorkiln.verify.runtimes import onnx_runtime
 
@@ -36,7 +39,7 @@ def is_quantized(file: ModelFile) -> bool:
 
 
 class _Reader(ort.CalibrationDataReader):  # type: ignore[misc]
-    def __init__(self, names: Sequence[str], samples: Sequence[Sample]) -> None:
+    def __init__(self, names: Sequence[str], samples: Batch) -> None:
         self._feeds = (dict(zip(names, sample, strict=True)) for sample in samples)
 
     def get_next(self) -> dict[str, Array] | None:
@@ -44,22 +47,30 @@ class _Reader(ort.CalibrationDataReader):  # type: ignore[misc]
 
 
 class OnnxQuantizer:
-    def __init__(self, file: ModelFile, samples: Sequence[Sample]) -> None:
+    def __init__(self, file: ModelFile, samples: Batch) -> None:
         self._model = prepared(file.load_onnx(), samples[0])
+        properties = {each.key: each.value for each in self._model.metadata_props}
+        onnx.helper.set_model_props(self._model, properties | {"tensorkiln.seal": seals.BLANK})
         self.prepared, self._samples = saved(file, self._model), samples
         self._nodes = _nodes_by_layer(self._model.graph)
-        self.layers = list(self._nodes)
+        graph = self._model.graph
+        inputs, outputs = ([v.name for v in ends] for ends in (real_inputs(graph), graph.output))
+        self.flow = Flow(list(self._nodes), inputs, outputs, _float_tensors(graph))
         self._ranges: dict[bool, bytes] = {}  # by whether the opset was raised, which can add nodes
 
     def quantize(self, recipe: Recipe) -> ModelFile:
         chosen = {
-            node.name: recipe[layer] for layer, nodes in self._nodes.items() for node in nodes
+            node.name: recipe.get(layer, FLOAT)
+            for layer, nodes in self._nodes.items()
+            for node in nodes
         }
         # It would wait for ever for the scale of a tensor that it does not know to be float.
         floats = _float_tensors(self._model.graph)
         for node in self._model.graph.node:
             if floats.isdisjoint(node.input[:1]) and node.op_type != "Where":
                 chosen[node.name] = FLOAT
+        if set(chosen.values()) == {FLOAT}:
+            return self.prepared
         is_wide = not set(recipe.values()) <= {Precision(8, 8), FLOAT}
         model = with_opset(copy.deepcopy(self._model), _WIDE_TYPES_OPSET if is_wide else 13)
         bits = min(each.activation_bits for each in recipe.values())
@@ -87,7 +98,11 @@ class OnnxQuantizer:
             )
             self._ranges[is_wide], quantized = ranges.read_bytes(), onnx.load(result)
         drop_unused_opsets(quantized)
-        quantized.metadata_props.add(key="comment", value=SIGNATURE)
+        _keep_floats_exact(
+            quantized.graph,
+            {name for name in chosen if chosen[name] == FLOAT}
+            | {node.name for node in model.graph.node if node.op_type not in _QUANTIZED},
+        )
         return saved(self.prepared, quantized)
 
     def left_in_float(self, quantized: ModelFile) -> list[Layer]:
@@ -96,13 +111,20 @@ class OnnxQuantizer:
         coded = {node.output[0] for node in nodes.values() if node.op_type == "DequantizeLinear"}
         return [
             layer
-            for layer in self.layers
+            for layer in self.flow.layers
             if (node := nodes.get(layer.key))
             and (node.op_type not in _QUANTIZED or coded.isdisjoint(node.input))
         ]
 
     def start(self, model: ModelFile) -> Callable[[list[Array]], list[Array]]:
         return onnx_runtime(model)
+
+    def probe(self, samples: Iterable[Sample]) -> Iterator[dict[str, Array]]:
+        names = [n for layer in self.flow.layers for n in layer.writes if n in self.flow.floats]
+        infer = onnx_runtime(OnnxEditor(self.prepared).with_outputs(names))
+        for sample in samples:
+            tensors = zip([*self.flow.inputs, *names], [*sample, *infer(list(sample))], strict=True)
+            yield {name: array for name, array in tensors if name in self.flow.floats}
 
     def _overrides(
         self, chosen: dict[str, Precision], default: int
@@ -162,17 +184,42 @@ def _float_tensors(graph: onnx.GraphProto) -> set[str]:
 
 def _nodes_by_layer(graph: onnx.GraphProto) -> dict[Layer, list[onnx.NodeProto]]:
     """A Relu or a Clip belongs to the layer before it, whose range it only narrows."""
-    floats = _float_tensors(graph)
-    layers: dict[Layer, list[onnx.NodeProto]] = {}
-    makers: dict[str, Layer] = {}
+    groups: list[list[onnx.NodeProto]] = []
+    makers: dict[str, list[onnx.NodeProto]] = {}
     reads = [*(value.name for value in graph.output), *(i for n in graph.node for i in n.input)]
-    for node in (node for node in graph.node if floats.intersection(node.output)):
+    for node in graph.node:
         source = "".join(node.input[:1])
         if node.op_type in ("Relu", "Clip") and source in makers and reads.count(source) == 1:
-            layers[makers[source]].append(node)
+            makers[source].append(node)
         else:
-            layer = Layer(node.name, f"{node.op_type} {node.name!r}", node.op_type in _WEIGHTED)
-            layers[layer] = [node]
+            groups.append([node])
             if node.op_type in _QUANTIZED:
-                makers[node.output[0]] = layer
+                makers[node.output[0]] = groups[-1]
+    varying = {v.name for v in real_inputs(graph)} | {o for n in graph.node for o in n.output if o}
+    layers = {}
+    for nodes in groups:
+        first = nodes[0]
+        inner = (each for body in subgraphs(first) for each in all_nodes(body))
+        sources = tuple(name for n in (first, *inner) for name in n.input if name in varying)
+        results = tuple(filter(None, nodes[-1].output))
+        layers[Layer(first.name, first.op_type, first.name, sources, results)] = nodes
     return layers
+
+
+def _keep_floats_exact(graph: onnx.GraphProto, in_float: set[str]) -> None:
+    """If one reader of a float tensor is quantized, the quantizer rounds it for all of them."""
+    makers = {name: node for node in graph.node for name in node.output}
+    inputs, exact = {value.name for value in graph.input}, {}
+    for node in (node for node in graph.node if node.op_type == "DequantizeLinear"):
+        source = node.output[0]
+        while source in makers and makers[source].op_type in ("DequantizeLinear", "QuantizeLinear"):
+            source = makers[source].input[0]
+        if source in inputs or (source in makers and makers[source].name in in_float):
+            exact[node.output[0]] = source
+    for node in (node for node in graph.node if node.name in in_float):
+        node.input[:] = [exact.get(name, name) for name in node.input]
+    swaps = {v.name: exact[v.name] for v in graph.output if exact.get(v.name) in makers}
+    swaps |= {new: old for old, new in swaps.items()}
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [swaps.get(name, name) for name in names]

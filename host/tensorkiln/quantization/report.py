@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.evaluation.scores import Classification, Regression, Score
-from tensorkiln.quantization.costs import Cost
+from tensorkiln.quantization.costs import Cost, Fit
+from tensorkiln.quantization.fidelity import Damage
 from tensorkiln.support.text import table
 
 _LISTED = 5
@@ -43,7 +44,7 @@ class Side:
 @dataclass(frozen=True)
 class Sensitivity:
     layer: str
-    signal_to_noise: float  # in dB, of the model's output when this layer alone is quantized
+    signal_to_noise: float  # in dB, of the worst output channel, with this layer alone quantized
 
 
 @dataclass(frozen=True)
@@ -53,65 +54,74 @@ class Quantization:
     precision: str
     samples: int
     calibration_samples: int
+    checked_samples: int  # on which the two models were compared
     before: Side
     after: Side
-    agreement: float | None  # the share of samples that get the same class; None for regression
-    difference: Regression  # of the two models' outputs
+    unraised: Cost | None  # had no layer been raised; None if none was
+    fit: Fit | None  # None without a board
+    outputs: list[Damage]  # of each one's worst channel
+    agreement: float | None  # the share of samples that get the same class, if it is a classifier
+    difference: Regression  # of the two models' scored outputs
     layers: list[Sensitivity]  # from the worst
-    raised: dict[str, str]  # the precision of each layer that `max_loss` has raised
+    raised: dict[str, str]  # the precision of each layer that has a higher one than the rest
+    reasons: dict[str, str]  # for each of those
     left_in_float: list[str]
+    loss: float  # in percentage points
+    measure: str  # of which the loss is
     max_loss: float | None
-
-    @property
-    def loss(self) -> float | None:
-        """In points of accuracy."""
-        if self.before.accuracy is None or self.after.accuracy is None:
-            return None
-        return points_lost(self.before.accuracy, self.after.accuracy)
+    failures: list[str]  # why the file should not be used as it is
 
     @property
     def is_within_loss(self) -> bool:
-        return self.max_loss is None or (self.loss is not None and self.loss <= self.max_loss)
+        return self.max_loss is None or self.loss <= self.max_loss
 
     def to_json(self) -> dict[str, Any]:
         return {
             **vars(self),
             "before": self.before.to_json(),
             "after": self.after.to_json(),
+            "unraised": self.unraised and asdict(self.unraised),
+            "fit": self.fit and self.fit.text,
+            "fits": self.fit and self.fit.fits,
+            "outputs": list(map(asdict, self.outputs)),
             "difference": self.difference.to_json(),
             "layers": list(map(asdict, self.layers)),
-            "loss": self.loss,
             "is_within_loss": self.is_within_loss,
         }
 
     def __str__(self) -> str:
-        before, after = self.before.cells(), self.after.cells()
-        rows = [[title, before.get(title, "-"), after.get(title, "-")] for title in after | before]
+        sides = [("float", self.before), (self.precision, self.after)]
+        if self.unraised:
+            sides.append(("with none raised", Side(self.unraised, None)))
+        columns = [side.cells() for _, side in sides]
+        rows = [[t, *(each.get(t, "-") for each in columns)] for t in columns[1] | columns[0]]
         lines = [
             f"Wrote {self.path}, calibrated on {self.calibration_samples:,} sample(s).",
             "",
-            *table([[f"for {self.target}", "float", self.precision], *rows]),
+            *table([[f"for {self.target}", *(title for title, _ in sides)], *rows]),
             "",
+            *([self.fit.text, ""] if self.fit else []),
+            f"Against the float model, on {self.checked_samples:,} sample(s):",
+            *(f"  {each}" for each in self.outputs),
         ]
-        if self.agreement is None:
-            lines.append(f"Between the two, on {self.samples:,} sample(s): {self.difference}.")
-        else:
-            lines.append(f"The two agree on {self.agreement:.2%} of {self.samples:,} sample(s).")
-        if self.loss is not None:
-            lines[-1] += f" The loss is {self.loss:.2f} points."
-        if self.raised:
-            lines += ["", "Raised to keep the accuracy:"]
-            lines += [f"  {precision:<5}  {layer}" for layer, precision in self.raised.items()]
+        if self.agreement is not None:
+            lines.append(f"  The two agree on {self.agreement:.2%} of the classes.")
+        if self.after.score or self.max_loss is not None:
+            lines.append(f"The loss is {self.loss:.2f} points of {self.measure}.")
+        if self.precision == "float":
+            lines += ["", "No layer is quantized, so the file gains nothing over the float model."]
+        for reason in dict.fromkeys(self.reasons.values()):
+            lines += ["", f"Raised, {reason}:"]
+            lines += [
+                f"  {self.raised[k]:<5}  {k}" for k in self.raised if self.reasons[k] == reason
+            ]
         if self.layers:
             lines += [
                 "",
-                "These lose the most (the output's signal to noise, with each alone quantized):",
+                "These lose the most (the worst channel's signal to noise, with each alone "
+                "quantized):",
             ]
             lines += [
                 f"  {each.signal_to_noise:5.1f} dB  {each.layer}" for each in self.layers[:_LISTED]
             ]
         return "\n".join(lines)
-
-
-def points_lost(before: float, after: float) -> float:
-    return round(100 * (before - after), 9)

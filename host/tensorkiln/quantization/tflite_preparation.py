@@ -7,7 +7,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tensorkiln.edits import tflite_schema as tfl
-from tensorkiln.quantization.recipe import SIGNATURE
+from tensorkiln.support import seals
 from tensorkiln.tensors import Array
 
 # By operator: the axis of its weights that runs along the output's channels.
@@ -19,14 +19,14 @@ def prepare(model: Any) -> None:
         _widen_constants(model, graph)
         _fold_affine_steps(model, graph)
         _spell_as_reshapes(model, graph)
-        _drop_unused_tensors(graph)
+        drop_unused_tensors(graph)
     _name_uniquely(model)
     _sign(model)
-    model.description = SIGNATURE.encode()
+    model.description = seals.BLANK.encode()
     model.metadata = [m for m in model.metadata or [] if m.name != b"OfflineMemoryAllocation"]
 
 
-def _floats(model: Any, tensor: Any) -> Array:
+def floats(model: Any, tensor: Any) -> Array:
     dtype = np.float16 if tensor.type == tfl.Type.FLOAT16 else np.float32
     data = np.frombuffer(bytes(model.buffers[tensor.buffer].data), dtype)
     return data.astype(np.float32).reshape(tfl.integers(tensor.shape))
@@ -38,7 +38,7 @@ def _widen_constants(model: Any, graph: Any) -> None:
         if tfl.kind(model, operator) == "DEQUANTIZE":
             source, result = graph.tensors[operator.inputs[0]], graph.tensors[operator.outputs[0]]
             if source.type == tfl.Type.FLOAT16 and tfl.is_constant(model, source):
-                result.buffer = tfl.add_buffer(model, _floats(model, source))
+                result.buffer = tfl.add_buffer(model, floats(model, source))
                 graph.operators.remove(operator)
 
 
@@ -61,15 +61,15 @@ def _fold_affine_steps(model: Any, graph: Any) -> None:
             and _is_linear(model, graph, layer)
         ):
             continue
-        values, axis = _floats(model, operand), FILTER_AXES[tfl.kind(model, layer)]
-        weights = _floats(model, graph.tensors[layer.inputs[1]])
+        values, axis = floats(model, operand), FILTER_AXES[tfl.kind(model, layer)]
+        weights = floats(model, graph.tensors[layer.inputs[1]])
         filters = weights.shape[axis]
         is_by_channel = values.size == 1 or values.size == values.shape[-1] == filters
         if not is_by_channel or values.ndim > len(graph.tensors[source].shape):
             continue
         has_bias = len(layer.inputs) > 2 and layer.inputs[2] >= 0
         bias = (
-            _floats(model, graph.tensors[layer.inputs[2]]) if has_bias else np.zeros(filters, "f4")
+            floats(model, graph.tensors[layer.inputs[2]]) if has_bias else np.zeros(filters, "f4")
         )
         values = values.ravel()
         if kind == "MUL":
@@ -113,7 +113,7 @@ def _spell_as_reshapes(model: Any, graph: Any) -> None:
                 )
 
 
-def _drop_unused_tensors(graph: Any) -> None:
+def drop_unused_tensors(graph: Any) -> None:
     """They keep their places, since everything refers to tensors by number."""
     used = {i for each in (graph, *graph.operators) for i in (*each.inputs, *each.outputs)}
     used |= {i for each in graph.operators for i in tfl.integers(each.intermediates)}

@@ -1,44 +1,57 @@
 """Drives ai-edge-quantizer."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from ai_edge_quantizer import calibrator, qtyping, quantizer, recipe_manager
 from ai_edge_quantizer.utils import qsv_utils
 
+from tensorkiln.batches import Batch
 from tensorkiln.edits import tflite_schema as tfl
 from tensorkiln.model_file import ModelFile
-from tensorkiln.quantization.recipe import FLOAT, Layer, Precision, Recipe, Sample
+from tensorkiln.quantization.flow import Flow, Layer
+from tensorkiln.quantization.recipe import FLOAT, Precision, Recipe, Sample, least_weight_range
+from tensorkiln.quantization.tflite_ends import remove_needless_conversions
 from tensorkiln.quantization.tflite_islands import remove_float_islands
-from tensorkiln.quantization.tflite_preparation import FILTER_AXES, prepare
+from tensorkiln.quantization.tflite_preparation import FILTER_AXES, floats, prepare
 from tensorkiln.tensors import Array, TensorSpec
 
 _Operation = qtyping.TFLOperationName
-_WEIGHTED = (*FILTER_AXES, "TRANSPOSE_CONV", "BATCH_MATMUL")
 
 
 def is_quantized(file: ModelFile) -> bool:
     return any(tfl.scales(t).any() for graph in tfl.load(file).subgraphs for t in graph.tensors)
 
 
+@dataclass(frozen=True)
+class _Feeds:
+    """The samples by the signature's names. The calibrator goes through them more than once."""
+
+    samples: Batch
+    places: dict[str, int]
+
+    def __iter__(self) -> Iterator[dict[str, Array]]:
+        for sample in self.samples:
+            yield {name: sample[place].copy() for name, place in self.places.items()}
+
+
 class TfliteQuantizer:
-    def __init__(self, file: ModelFile, samples: Sequence[Sample]) -> None:
+    def __init__(self, file: ModelFile, samples: Batch) -> None:
         self._model = model = tfl.load(file)
         self._shapes = [array.shape for array in samples[0]]
         prepare(model)
-        self.prepared, self.layers = tfl.saved(file, model), _float_layers(model)
+        self.prepared, self.flow = tfl.saved(file, model), _flow(model)
         (signature,), everything = model.signatureDefs, recipe_manager.RecipeManager()
         _add(everything, ".*", Precision(8, 8))
         places = {
             each.name.decode(): model.subgraphs[0].inputs.index(each.tensorIndex)
             for each in signature.inputs
         }
-        data = [
-            {name: sample[place].copy() for name, place in places.items()} for sample in samples
-        ]
+        data = _Feeds(samples, places)
         # Its default is a moving average, which forgets all but the last few dozen samples.
         ranges = calibrator.Calibrator(
             _for_calibration(self.prepared), 1, qsv_update_func=qsv_utils.min_max_update
@@ -48,11 +61,14 @@ class TfliteQuantizer:
 
     def quantize(self, recipe: Recipe) -> ModelFile:
         rules, graph = recipe_manager.RecipeManager(), self._model.subgraphs[0]
-        for layer, precision in recipe.items():
-            if precision != FLOAT:
-                _add(rules, f"^{re.escape(layer.key)};", precision)
-        # An end takes the type of the layers at it, so that nothing is converted there.
         by_key = {layer.key: precision for layer, precision in recipe.items()}
+        by_key |= {pad: by_key[pool] for pad, pool in _pads_of_pools(self._model).items()}
+        if set(by_key.values()) == {FLOAT}:
+            return self.prepared
+        for key, precision in by_key.items():
+            if precision != FLOAT:
+                _add(rules, f"^{re.escape(key)};", precision)
+        # An end takes the type of the layers at it, so that nothing is converted there.
         makers = [each for each in graph.operators if each.outputs]
         for operation, ends in ((_Operation.INPUT, "inputs"), (_Operation.OUTPUT, "outputs")):
             neighbours = (o for o in makers if set(getattr(o, ends)) & set(getattr(graph, ends)))
@@ -64,20 +80,23 @@ class TfliteQuantizer:
                 rules.add_static_config(f"^{re.escape(first)};", operation, bits, 8)
         tool = quantizer.Quantizer(bytearray(self.prepared.data), rules.get_quantization_recipe())
         ranges = {name: dict(each) for name, each in self._ranges.items()}  # it alters them
+        ranges |= self._ranges_for_biases(by_key)
         result = tool.quantize(ranges, enable_progress_bar=False, enable_progress_report=False)
         quantized = tfl.load(replace(self.prepared, data=bytes(result.quantized_model)))
         remove_float_islands(quantized, {key for key in by_key if by_key[key] == FLOAT})
+        remove_needless_conversions(quantized)
         return tfl.saved(self.prepared, quantized)
 
     def left_in_float(self, quantized: ModelFile) -> list[Layer]:
-        return _float_layers(tfl.load(quantized))
+        model = tfl.load(quantized)
+        graph = model.subgraphs[0]
+        computed = (o for o in graph.operators if tfl.kind(model, o) != "DEQUANTIZE")
+        results = (graph.tensors[index] for each in computed for index in each.outputs)
+        names = {each.name.decode() for each in results if each.type == tfl.Type.FLOAT32}
+        return [layer for layer in self.flow.layers if names.intersection(layer.writes)]
 
     def start(self, model: ModelFile) -> Callable[[list[Array]], list[Array]]:
-        ordinary = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        interpreter = Interpreter(model_content=model.data, experimental_op_resolver_type=ordinary)
-        for details, shape in zip(interpreter.get_input_details(), self._shapes, strict=True):
-            interpreter.resize_tensor_input(details["index"], shape)
-        interpreter.allocate_tensors()
+        interpreter = self._interpreter(model)
         inputs, outputs = map(
             _specs, (interpreter.get_input_details(), interpreter.get_output_details())
         )
@@ -89,6 +108,59 @@ class TfliteQuantizer:
             return [spec.dequantize(interpreter.get_tensor(index)) for index, spec in outputs]
 
         return infer
+
+    def probe(self, samples: Iterable[Sample]) -> Iterator[dict[str, Array]]:
+        interpreter, graph = self._interpreter(self.prepared, True), self._model.subgraphs[0]
+        read = {*self.flow.outputs, *(name for step in self.flow.steps for name in step.reads)}
+        wanted = read & self.flow.floats
+        names = {i: t.name.decode() for i, t in enumerate(graph.tensors)}
+        custom = [o for o in graph.operators if tfl.kind(self._model, o) == "CUSTOM"]
+        for index in (index for each in custom for index in each.outputs):
+            interpreter.tensor(index)().fill(0)  # detection leaves its unused rows as they were
+        for sample in samples:
+            for index, array in zip(graph.inputs, sample, strict=True):
+                interpreter.set_tensor(index, array)
+            interpreter.invoke()
+            yield {name: interpreter.get_tensor(i) for i, name in names.items() if name in wanted}
+
+    def _interpreter(self, model: ModelFile, keeps_all: bool = False) -> Any:
+        ordinary = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        interpreter = Interpreter(
+            model_content=model.data,
+            experimental_op_resolver_type=ordinary,
+            experimental_preserve_all_tensors=keeps_all,
+        )
+        for details, shape in zip(interpreter.get_input_details(), self._shapes, strict=True):
+            interpreter.resize_tensor_input(details["index"], shape)
+        interpreter.allocate_tensors()
+        return interpreter
+
+    def _ranges_for_biases(self, by_key: dict[str, Precision]) -> dict[str, dict[str, Array]]:
+        """The quantizer would clip a bias to 32 bits, so a faint filter needs a coarser scale."""
+        model, graph = self._model, self._model.subgraphs[0]
+        reaches: dict[str, Array] = {}
+        for operator in graph.operators:
+            kind, inputs = tfl.kind(model, operator), [i for i in operator.inputs if i >= 0]
+            if kind == "TRANSPOSE_CONV" and len(inputs) == 4:
+                inputs = [inputs[2], inputs[1], inputs[3]]
+            elif kind not in FILTER_AXES or len(inputs) != 3:
+                continue
+            source, weights, bias = (graph.tensors[index] for index in inputs)
+            precision = by_key.get(graph.tensors[operator.outputs[0]].name.decode(), FLOAT)
+            seen = self._ranges.get(source.name.decode())
+            is_fixed = all(tfl.is_constant(model, t) and not t.sparsity for t in (weights, bias))
+            if precision == FLOAT or not (seen and is_fixed):
+                continue
+            if kind not in ("CONV_2D", "FULLY_CONNECTED"):
+                precision = replace(precision, weight_bits=8)
+            values, axis = abs(floats(model, weights)), FILTER_AXES.get(kind, 0)
+            own = values.max(tuple(set(range(values.ndim)) - {axis}), keepdims=True)
+            limits = seen["min"].min(), seen["max"].max()
+            least = least_weight_range(floats(model, bias), *limits, precision).reshape(own.shape)
+            if (least > own).any():
+                name = weights.name.decode()
+                reaches[name] = np.maximum(reaches.get(name, own), least).astype(np.float32)
+        return {name: {"min": -reach, "max": reach} for name, reach in reaches.items()}
 
 
 def _specs(details: list[dict[str, Any]]) -> list[tuple[int, TensorSpec]]:
@@ -117,15 +189,41 @@ def _add(rules: Any, scope: str, precision: Precision) -> None:
         )
 
 
-def _float_layers(model: Any) -> list[Layer]:
-    """A loop is one, and stays in float: the calibrator would see only its last turn."""
-    graph, layers = model.subgraphs[0], []
-    for operator in graph.operators:
-        kind, results = tfl.kind(model, operator), [graph.tensors[i] for i in operator.outputs]
-        if kind != "DEQUANTIZE" and any(each.type == tfl.Type.FLOAT32 for each in results):
-            title = f"{kind} {tfl.name(results[0])!r}"
-            layers.append(Layer(results[0].name.decode(), title, kind in _WEIGHTED))
-    return layers
+def _flow(model: Any) -> Flow:
+    """A loop is one layer, and stays in float: the calibrator would see only its last turn."""
+    graph, pads = model.subgraphs[0], _pads_of_pools(model)
+    names = [tensor.name.decode() for tensor in graph.tensors]
+    steps: list[Layer] = []
+    padded: dict[str, str] = {}
+    for operator in (each for each in graph.operators if each.outputs):
+        varying = (
+            i for i in operator.inputs if i >= 0 and not tfl.is_constant(model, graph.tensors[i])
+        )
+        reads = tuple(padded.get(names[index], names[index]) for index in varying)
+        writes = tuple(names[index] for index in operator.outputs)
+        if writes[0] in pads:
+            padded[writes[0]] = reads[0]
+        else:
+            name = tfl.name(graph.tensors[operator.outputs[0]])
+            steps.append(Layer(writes[0], tfl.kind(model, operator), name, reads, writes))
+    inputs, outputs = ([names[index] for index in ends] for ends in (graph.inputs, graph.outputs))
+    in_float = {t.name.decode() for t in graph.tensors if t.type == tfl.Type.FLOAT32}
+    return Flow(steps, inputs, outputs, in_float)
+
+
+def _pads_of_pools(model: Any) -> dict[str, str]:
+    """PyTorch pads a max pool with -inf, which only the pool's own codes can stand for.
+
+    So the two are one layer. This gives the pool's result for each such padding's.
+    """
+    graph, found = model.subgraphs[0], {}
+    for pad in (each for each in graph.operators if tfl.kind(model, each) == "PADV2"):
+        readers = [each for each in graph.operators if pad.outputs[0] in each.inputs]
+        is_pooled = [tfl.kind(model, each) for each in readers] == ["MAX_POOL_2D"]
+        if is_pooled and pad.outputs[0] not in graph.outputs:
+            padded, pooled = (graph.tensors[o.outputs[0]].name.decode() for o in (pad, *readers))
+            found[padded] = pooled
+    return found
 
 
 def _for_calibration(file: ModelFile) -> bytes:

@@ -1,37 +1,57 @@
 """Tries recipes in the format's own runtime, to learn which layers suffer and what mends them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
 
 import numpy as np
 
+from tensorkiln.errors import ModelError
 from tensorkiln.model_file import ModelFile
 from tensorkiln.quantization.driving import driving
-from tensorkiln.quantization.recipe import FLOAT, Layer, Precision, Quantizer, Recipe, Sample
+from tensorkiln.quantization.fidelity import Answers, Yardstick
+from tensorkiln.quantization.flow import Layer
+from tensorkiln.quantization.recipe import (
+    FLOAT,
+    Precision,
+    Quantizer,
+    Recipe,
+    Sample,
+    without_bottlenecks,
+)
 from tensorkiln.support.progress import counting
-from tensorkiln.tensors import Array
+from tensorkiln.tensors import Array, TensorSpec
+from tensorkiln.verify.runtimes import padded
 
 
 class Trials:
     """`restarts` is for a model with state that each sample must find fresh."""
 
     def __init__(
-        self, quantizer: Quantizer, samples: Sequence[Sample], output: int, restarts: bool
+        self,
+        quantizer: Quantizer,
+        samples: Sequence[Sample],
+        outputs: Sequence[TensorSpec],
+        probabilities: Collection[int],
+        restarts: bool,
     ) -> None:
         self._quantizer, self._samples = quantizer, samples
-        self._output, self._restarts = output, restarts
-        self._exact = self.answers(quantizer.prepared, samples).astype(np.float64)
+        self._outputs, self._restarts = outputs, restarts
+        exact = self.answers(quantizer.prepared, samples)
+        self._yardstick = Yardstick(outputs, exact, probabilities)
         self.noise = cache(self._noise)
 
-    def answers(self, model: ModelFile, samples: Sequence[Sample]) -> Array:
-        """The scored output's real values, with a row for each sample."""
+    def answers(self, model: ModelFile, samples: Iterable[Sample]) -> Answers:
         with driving(model):
             infer, rows = self._quantizer.start(model), []
             for sample in samples:
-                rows.append(infer(list(sample))[self._output].ravel())
+                rows.append(infer(list(sample)))
                 infer = self._quantizer.start(model) if self._restarts else infer
-        return np.stack(rows)
+        return [np.stack(each) for each in zip(*map(self._as_compiled, rows), strict=True)]
+
+    def lost(self, model: ModelFile) -> float:
+        """The share of its variance that the worst channel of any output loses."""
+        return self._yardstick.worst(self.answers(model, self._samples))
 
     def signal_to_noise(self, recipe: Recipe) -> dict[Layer, float]:
         """In decibels, from the worst. Layers that add no noise are left out."""
@@ -40,40 +60,54 @@ class Trials:
             layer: self.noise(layer, recipe[layer])
             for layer in counting(layers, "Trying each layer", "layer")
         }
-        signal = float(np.mean(self._exact**2))
         worst_first = sorted(layers, key=lambda layer: -noises[layer])
         return {
-            each: 10 * math.log10(signal / noises[each])
+            each: -10 * math.log10(noises[each])
             for each in worst_first
-            if noises[each] and signal
+            if 0 < noises[each] < math.inf
         }
 
-    def better_recipes(self, recipe: Recipe) -> Iterator[Recipe]:
+    def better_recipes(self, recipe: Recipe, may_end_in_float: bool) -> Iterator[Recipe]:
         """Each raises the noisiest layers of the one before, a growing number at a time.
 
-        They end before the last layer with weights would be float, as that is no quantized model.
+        Unless they may end in float, one layer with weights stays quantized.
         """
-        recipe, raised = dict(recipe), 0
+        recipe, raised, flow = dict(recipe), 0, self._quantizer.flow
         while True:
             for _ in range(1 + raised // 4):
                 layers = [layer for layer in recipe if recipe[layer] != FLOAT]
                 weighted = [layer for layer in layers if layer.has_weights] or layers
-                if len(weighted) == 1 and recipe[weighted[0]].raised() == FLOAT:
+                is_last = len(weighted) == 1 and recipe[weighted[0]].raised() == FLOAT
+                if is_last and not may_end_in_float:
                     layers.remove(weighted[0])
                 noises = {layer: self.noise(layer, recipe[layer]) for layer in layers}
                 if not any(noises.values()):
                     yield dict(recipe)
+                    if may_end_in_float:
+                        yield dict.fromkeys(recipe, FLOAT)
                     return
                 worst = max(layers, key=noises.__getitem__)
-                recipe[worst], raised = recipe[worst].raised(), raised + 1
+                recipe = without_bottlenecks(flow, recipe | {worst: recipe[worst].raised()})
+                raised += 1
             yield dict(recipe)
 
     def _noise(self, layer: Layer, precision: Precision) -> float:
-        """The output's mean square error when this layer alone is quantized."""
-        recipe = dict.fromkeys(self._quantizer.layers, FLOAT) | {layer: precision}
-        with driving(self._quantizer.prepared):
-            answers = self.answers(self._quantizer.quantize(recipe), self._samples)
-        # A value that rounds to zero before a logarithm gives no number. It counts as all lost.
-        lost = np.abs(self._exact).max()
-        errors = np.nan_to_num(answers - self._exact, nan=lost, posinf=lost, neginf=lost)
-        return float(np.mean(errors**2))
+        """What is lost when this layer alone is quantized."""
+        recipe = dict.fromkeys(self._quantizer.flow.layers, FLOAT) | {layer: precision}
+        try:
+            with driving(self._quantizer.prepared):
+                return self.lost(self._quantizer.quantize(recipe))
+        except ModelError:  # the operator has no form in that precision, so it must be raised
+            return math.inf
+
+    def _as_compiled(self, results: list[Array]) -> list[Array]:
+        """Compiled code gives numbers for names, and pads detections and adds their count."""
+        shaped, counts = [], {}
+        for spec, array in zip(self._outputs, results, strict=False):
+            if array.dtype.kind == "U":
+                array = np.array([spec.classes.index(name) for name in array.flat])
+            if spec.counted:
+                counts[spec.counted.output] = array.shape[spec.counted.axis] // spec.counted.rows
+                array = padded(array, spec.shape)
+            shaped.append(array.reshape(spec.shape))
+        return shaped + [np.array(counts[i]) for i in range(len(shaped), len(self._outputs))]

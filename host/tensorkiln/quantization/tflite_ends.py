@@ -1,0 +1,56 @@
+"""The quantizer gives all inputs one integer type, and all outputs. Some must stay as they were."""
+
+import copy
+from typing import Any
+
+from tensorkiln.edits import tflite_schema as tfl
+from tensorkiln.quantization.tflite_preparation import drop_unused_tensors
+
+
+def remove_needless_conversions(model: Any) -> None:
+    """An input that a float layer reads stays float, and an output keeps its layer's type."""
+    graph = model.subgraphs[0]
+    for index in graph.inputs:
+        _restore_input(model, graph, index)
+    for index in list(graph.outputs):
+        _restore_output(model, graph, index)
+    drop_unused_tensors(graph)
+
+
+def _restore_input(model: Any, graph: Any, index: int) -> None:
+    readers = [each for each in graph.operators if index in each.inputs]
+    widenings = [each for each in readers if tfl.kind(model, each) == "DEQUANTIZE"]
+    if not widenings:
+        return
+    tensor = graph.tensors[index]
+    if len(widenings) < len(readers):
+        codes = tfl.add_tensor(graph, copy.copy(tensor))
+        graph.tensors[codes].name += b"_codes"
+        _redirect(model, graph, index, codes)
+        graph.operators.insert(0, tfl.new_operator(model, "QUANTIZE", [index], [codes]))
+    tensor.type, tensor.quantization = tfl.Type.FLOAT32, None
+    for each in widenings:
+        graph.operators.remove(each)
+        _redirect(model, graph, each.outputs[0], index)
+
+
+def _restore_output(model: Any, graph: Any, index: int) -> None:
+    maker = next((each for each in graph.operators if index in each.outputs), None)
+    if maker is None or tfl.kind(model, maker) != "QUANTIZE":
+        return
+    if graph.tensors[maker.inputs[0]].type != graph.tensors[index].type:
+        _redirect_output(model, graph, index, maker.inputs[0])
+        if not any(index in each.inputs for each in graph.operators):
+            graph.operators.remove(maker)
+
+
+def _redirect(model: Any, graph: Any, old: int, new: int) -> None:
+    for each in graph.operators:
+        each.inputs = [new if index == old else index for index in each.inputs]
+    _redirect_output(model, graph, old, new)
+
+
+def _redirect_output(model: Any, graph: Any, old: int, new: int) -> None:
+    graph.outputs = [new if index == old else index for index in graph.outputs]
+    for end in model.signatureDefs[0].outputs:
+        end.tensorIndex = new if end.tensorIndex == old else end.tensorIndex
