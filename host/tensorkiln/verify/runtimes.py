@@ -1,5 +1,6 @@
 """The outside references."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -71,10 +72,12 @@ def litert(model: ModelFile) -> Inference:
 def onnx_runtime(model: ModelFile) -> Inference:
     import onnxruntime
 
+    from tensorkiln.verify.classical import follow_specification
     from tensorkiln.verify.unsigned_sums import make_unsigned
 
     proto, options = model.load_onnx(), onnxruntime.SessionOptions()
     make_unsigned(proto.graph)
+    follow_specification(proto.graph)
     _leave_maps_as_arrays(proto.graph)
     options.log_severity_level = 4
     options.intra_op_num_threads = 1  # the models are small
@@ -124,9 +127,10 @@ def reference_for(model: ModelFile) -> str:
 def main(name: str, folder: str, count: str) -> None:
     """Runs the model in a folder on the arrays beside it."""
     infer = RUNTIMES[name][1](ModelFile.read(Path(folder, "model")))
-    with np.load(Path(folder, "inputs.npz")) as archive:
-        inputs = list(archive.values())
-    results = [infer([array[index] for array in inputs]) for index in range(int(count))]
+    with contextlib.ExitStack() as stack:
+        paths = sorted(Path(folder).glob("*.samples"), key=lambda path: int(path.stem))
+        files = [stack.enter_context(path.open("rb")) for path in paths]
+        results = [infer([np.load(file) for file in files]) for _ in range(int(count))]
     outputs = list(zip(*results, strict=True))
     shapes = [np.array([array.shape for array in samples], np.int64) for samples in outputs]
     stacks = (
