@@ -21,9 +21,9 @@ from tensorkiln.compiler.kernels.routines.instruction_sets import STACK, Instruc
 
 
 class OutOfRegistersError(Exception):
-    def __init__(self, wanted: Register, live: Iterable[Register]) -> None:
+    def __init__(self, wanted: Register, live: dict[Register, str]) -> None:
         super().__init__(f"no register is free among {', '.join(sorted(wanted.allowed))}")
-        self.wanted, self.live = wanted, list(live)
+        self.wanted, self.live = wanted, live
 
 
 def live_ranges(code: Code) -> dict[int, list[Register]]:
@@ -61,9 +61,7 @@ class Allocation:
         self._left: dict[Register, int] = {}  # uses in this block, of the values that end in it
 
     def enter(self, block: Block, ending: Iterable[Register]) -> None:
-        uses = Counter(
-            each for instruction in block for each in (*instruction.reads, *instruction.writes)
-        )
+        uses = _uses(block)
         self._left = {each: uses[each] for each in ending if each is not STACK}
 
     def release(self, registers: Iterable[Register]) -> None:
@@ -131,7 +129,7 @@ class Allocation:
                 home = source if operator.le(*(rank[is_copy:] for rank in ranks)) else home
             homes = [home] if home else []
         if not homes:
-            raise OutOfRegistersError(register, self.holders.values())
+            raise OutOfRegistersError(register, {each: at for at, each in self.holders.items()})
         for each, home in zip(register.group or [register], homes, strict=True):
             self.homes[each], self.holders[home] = home, each
         self.used.update(homes)
@@ -166,45 +164,34 @@ def _choices(
 
 
 def spill(
-    code: Code,
-    failure: OutOfRegistersError,
-    homes: dict[Register, str],
-    slot: Address,
-    instruction_set: InstructionSet,
+    code: Code, failure: OutOfRegistersError, slot: Address, instruction_set: InstructionSet
 ) -> bool:
     """Moves the value that is used least to the slot. Each block that uses it loads it once."""
-    blocks = [
-        (block, runs, {r for i in block for r in (*i.reads, *i.writes)})
-        for block, runs in blocks_of(code)
-    ]
+    core = instruction_set.classes["r"]
+    loadable = instruction_set.classes.get("l", core)
+    blocks = [(block, runs, _uses(block)) for block, runs in blocks_of(code)]
 
-    def uses(register: Register) -> list[float]:
-        return [runs for _, runs, registers in blocks if register in registers]
+    def is_movable(register: Register) -> bool:
+        is_plain = register.allowed <= core and len(register.allowed & loadable) > 1
+        return is_plain and not register.group and sum(register in u for *_, u in blocks) > 1
 
-    core, loadable = (
-        instruction_set.classes["r"],
-        instruction_set.classes.get("l", failure.wanted.allowed),
-    )
-    movable = [
-        each
-        for each in failure.live
-        if each.allowed <= core and each.allowed & loadable and len(each.allowed) > 1
-    ]
-    movable = [each for each in movable if not each.group and len(uses(each)) > 1]
-    if not (movable and failure.wanted.allowed <= core):
+    def price(register: Register) -> tuple[float, bool, float]:
+        runs = [(runs, uses[register]) for _, runs, uses in blocks if register in uses]
+        is_in_the_way = failure.live[register] in failure.wanted.allowed
+        return max(runs)[0], not is_in_the_way, sum(times * count for times, count in runs)
+
+    movable = list(filter(is_movable, failure.live)) if failure.wanted.allowed <= core else []
+    if not movable:
         return False
-    victim = min(
-        movable,
-        key=lambda each: (
-            max(uses(each)),
-            homes[each] not in failure.wanted.allowed,
-            sum(uses(each)),
-        ),
-    )
-    for block, _, registers in blocks:
-        if victim in registers:
+    victim = min(movable, key=price)
+    for block, _, uses in blocks:
+        if victim in uses:
             _through_slot(block, victim, slot, instruction_set)
     return True
+
+
+def _uses(block: Block) -> Counter[Register]:
+    return Counter([each for i in block for each in (*i.reads, *i.writes)])
 
 
 def _through_slot(

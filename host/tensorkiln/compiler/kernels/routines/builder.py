@@ -31,6 +31,8 @@ class Routine(Writer):
             )
         ]
         self.arguments = list(map(self.copy, self._incoming))
+        self.block = []  # in a block of their own, the arguments can move to the stack
+        self._code.append(self.block)
         self._array_bytes = 0
 
     def array(self, words: int) -> Address:

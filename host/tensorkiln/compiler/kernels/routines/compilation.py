@@ -88,8 +88,7 @@ class Compilation:
             try:
                 listing = assembler.listing(code)
             except OutOfRegistersError as failure:
-                homes = assembler.allocation.homes
-                if not spill(code, failure, homes, Address(STACK, nbytes), instruction_set):
+                if not spill(code, failure, Address(STACK, nbytes), instruction_set):
                     raise
                 nbytes += 4
             else:

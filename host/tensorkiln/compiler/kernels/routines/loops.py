@@ -43,15 +43,8 @@ def closed(code: Code, instruction_set: InstructionSet, depth: int = 1) -> Code:
 def pipelined(code: Code) -> Code | None:
     """With each short loop rotated, so that a turn ends with the loads that begin the next, and the
     scheduler can put them among its arithmetic. None if there is no such loop."""
-    result: Code = []
-    is_changed = False
-    for part in itertools.chain.from_iterable(map(_rotated, code)):
-        is_changed |= not any(part is each for each in code)
-        if result and isinstance(part, list) and isinstance(result[-1], list):
-            result[-1] = result[-1] + part
-        else:
-            result.append(part)
-    return result if is_changed else None
+    parts = [each for part in code for each in _rotated(part)]
+    return parts if any(a is not b for a, b in zip(parts, code, strict=False)) else None
 
 
 def _rotated(part: Block | Loop) -> Iterator[Block | Loop]:

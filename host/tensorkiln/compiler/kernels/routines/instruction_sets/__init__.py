@@ -30,6 +30,8 @@ $inline void $self(uint8_t *to, {c_type} value) {{
 
 ACCESSES = [_access(a, t) for a in ("load", "store") for t in ("uint32_t", "uint16_t", "float")]
 LOAD_WORD, STORE_WORD = "{0} = $load_uint32({1})", "$store_uint32({1}, {0})"
+# For cores that cannot load an unaligned word, whose routines therefore see only arrays of words.
+LOAD_ALIGNED, STORE_ALIGNED = "{0} = *(uint32_t *)(void *)({1})", "*(uint32_t *)(void *)({1}) = {0}"
 SHIFT_RIGHT = "(uint32_t)((int32_t){} >> {})".format
 
 

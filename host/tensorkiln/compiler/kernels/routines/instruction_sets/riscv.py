@@ -5,9 +5,9 @@ from typing import ClassVar
 
 from tensorkiln.compiler.kernels.routines.code import Address, Opcode, Register
 from tensorkiln.compiler.kernels.routines.instruction_sets import (
-    LOAD_WORD,
+    LOAD_ALIGNED,
     SHIFT_RIGHT,
-    STORE_WORD,
+    STORE_ALIGNED,
     Frame,
     InstructionSet,
     Writer,
@@ -31,8 +31,8 @@ class Rv32(InstructionSet):
         # Such a loop holds whole blocks, which may be beyond a branch's reach.
         "unless zero": Opcode("beqz {0}, 9f\nj {1}\n9:", "r #", is_last=True),
         "unless equal": Opcode("bne {0}, {1}, {2}", "r r #", is_last=True),
-        "ldr": Opcode("lw {0}, {1}", "=r @r", LOAD_WORD),
-        "str": Opcode("sw {0}, {1}", "r @r", STORE_WORD),
+        "ldr": Opcode("lw {0}, {1}", "=r @r", LOAD_ALIGNED),
+        "str": Opcode("sw {0}, {1}", "r @r", STORE_ALIGNED),
         "mov": Opcode("mv {0}, {1}", "=r r", "{0} = {1}"),
         "li": Opcode("li {0}, {1}", "=r #", "{0} = {1}u"),
         "add": _plain("add", "{1} + {2}"),

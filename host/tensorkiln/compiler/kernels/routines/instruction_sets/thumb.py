@@ -9,6 +9,8 @@ from tensorkiln.compiler.kernels.program import Helper
 from tensorkiln.compiler.kernels.routines.code import Opcode, Register
 from tensorkiln.compiler.kernels.routines.instruction_sets import (
     ACCESSES,
+    LOAD_ALIGNED,
+    STORE_ALIGNED,
     LOAD_WORD,
     SHIFT_RIGHT,
     STORE_WORD,
@@ -221,9 +223,9 @@ class Thumb1(InstructionSet):
         # A conditional branch does not reach far.
         "unless zero": Opcode("beq 9f\nb {1}\n9:", "r #", is_last=True),
         "unless equal": Opcode("cmp {0}, {1}\nbeq 9f\nb {2}\n9:", "r r #", is_last=True),
-        "ldr": Opcode("ldr {0}, {1}", "=l @l", LOAD_WORD),
-        "ldm": Opcode("ldm {1}, {0}", "=l* @l", LOAD_WORD),
-        "str": Opcode("str {0}, {1}", "l @l", STORE_WORD),
+        "ldr": Opcode("ldr {0}, {1}", "=l @l", LOAD_ALIGNED),
+        "ldm": Opcode("ldm {1}, {0}", "=l* @l", LOAD_ALIGNED),
+        "str": Opcode("str {0}, {1}", "l @l", STORE_ALIGNED),
         "mov": _plain("mov", "{1}", "r"),
         "movs": Opcode("movs {0}, #{1}", "=l #", "{0} = {1}"),
         "add": Opcode("add {0}, {1}", "+r r", "{0} += {1}"),
