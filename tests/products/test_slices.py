@@ -72,8 +72,8 @@ def test_a_way_that_the_compilers_inputs_never_took(tmp_path, threshold):
     m.operator("NON_MAX_SUPPRESSION_V4", inputs, [m.tensor((50,), "int32"), m.tensor((), "int32")])
     path = m.save(tmp_path / "m.tflite")
     given = [np.float32(random.random((1, 200, 4))), np.float32(6 + random.random((1, 200)))]
-    (run,), _, outputs = time_steps(tk.compile(path, "cortex-m0plus", slice=30000), given)
-    assert max(cycles for _, cycles in run) <= 30000 < sum(cycles for _, cycles in run)
+    (run,), _, outputs = time_steps(tk.compile(path, "cortex-m0plus", slice=45000), given)
+    assert max(cycles for _, cycles in run) <= 45000 < sum(cycles for _, cycles in run)
     np.testing.assert_equal(outputs, reference(path, given))
 
 

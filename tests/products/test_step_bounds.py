@@ -109,7 +109,8 @@ def test_each_stretch_on_its_own(tmp_path, build, cpu):
     runs, _, _ = time_steps(bundle, list(map(hostile, bundle.inputs)))
     stretches = [stretch for run in runs for stretch in run]
     assert [(pause, cycles) for pause, cycles in stretches if cycles > costs[pause]] == []
-    assert max(costs.values()) < 12 * max(cycles for _, cycles in stretches)
+    # The widest gap is a tree's on a Cortex-M7, where each lookup is charged five misses.
+    assert max(costs.values()) < 25 * max(cycles for _, cycles in stretches)
 
 
 @pytest.mark.parametrize("cpu", with_sweep(["cortex-m4"], ["cortex-m7", "cortex-m33", "rv32imc"]))

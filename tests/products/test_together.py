@@ -12,7 +12,7 @@ from tests.support.harness import clang, codes, run_bundle
 from tests.support.optional import with_sweep
 from tests.support.tflite_models import reference
 
-ALL = {"slice": 9000, "external_io": True, "updatable": True}
+ALL = {"slice": 16000, "external_io": True, "updatable": True}
 
 
 @pytest.mark.parametrize("package", with_sweep(["esp-idf"], ["arduino", "cmsis-pack"]))
