@@ -65,7 +65,7 @@ class Batch:
         return LazyBatch(specs, (len(self),), read)
 
     def _sample(self, index: int) -> list[Array]:
-        place = np.unravel_index(index, self.shape)
+        place: Any = np.unravel_index(index, self.shape)
         return [array[(*place, ...)] for array in self._arrays]
 
     def collect(self, specs: Sequence[TensorSpec], results: Iterable[list[Array]]) -> list[Array]:

@@ -89,6 +89,7 @@ def test_pandas_default_header_is_never_a_sample(tmp_path, width, cell):
         ",a,b,c\n17,,2.5,\n3,4,,6\n",
         "Unnamed: 0,a,b,c,Label\n0,,2.5,,cat\n1,4,,6,dog\n",
         "target,id,a,b,c\n1,7,,2.5,\n0,9,4,,6\n",
+        "a,b,c,note\nm,kg,s,\n,2.5,,first\n4,,6,\n",
         "400,410,420,label\n,2.5,,1\n4,,6,0\n",
     ],
 )

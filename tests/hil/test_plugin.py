@@ -54,6 +54,20 @@ def test_a_board_is_flashed_when_the_build_changes_and_reset_between_tests(
     assert recorded() == [["True"], ["False"], ["True"]]
 
 
+def test_checks_read_files_and_no_budget_goes_unchecked(pytester, project):
+    shutil.copy(DIGITS.with_name("seven.png"), pytester.path)
+    project("""
+        def test_it(kiln):
+            device = kiln.deploy("digits.tflite")
+            device.assert_agrees("seven.png", scale=1 / 255)
+            device.assert_accuracy("seven.png", [7], at_least=1, mean=0, std=1)
+            with pytest.raises(Exception, match="holds pixels"):
+                device.assert_accuracy("seven.png", [7], at_least=1)
+            with pytest.raises(Exception, match="also give instructions="):
+                device.assert_within(milliseconds=1)""")
+    pytester.runpytest_subprocess(M4).assert_outcomes(passed=1)
+
+
 def test_failures_show_the_numbers_the_console_and_the_build(pytester, project):
     project("""
         def test_wrong_model(kiln):

@@ -1,5 +1,6 @@
 """The `kiln` command."""
 
+import io
 import logging
 import os
 import signal
@@ -14,6 +15,8 @@ from tensorkiln.errors import KilnError
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     report = Report(as_json="--json" in arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a letter of a class's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     for ending in (signal.SIGINT, signal.SIGTERM):  # a shell's background jobs ignore the first
         signal.signal(ending, signal.default_int_handler)
     warnings.showwarning = lambda message, *_: note(f"kiln: warning: {message}")

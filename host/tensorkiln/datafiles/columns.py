@@ -91,6 +91,8 @@ class TableFile:
             places = [place for place in places if place not in labels]
         if header and len(places) > spec.count:
             places = [p for p in places if tables.plain(header[p]) not in tables.ID_TITLES]
+        if header and len(places) > spec.count and not spec.classes:  # such as notes and dates
+            places = [p for p in places if any(map(tables.is_value, self.column(p)))]
         return places
 
     def _data_places(self) -> list[int]:
@@ -118,7 +120,7 @@ def _is_index(cell: str, spec: TensorSpec) -> bool:
 
 
 def _split_header(path: Path, rows: tables.Rows) -> tuple[list[str], tables.Rows]:
-    """Titles may stand above the header."""
+    """Titles may stand above the header, and units below it."""
     start = 0
     while start < len(rows) and not any(map(tables.is_value, rows[start][1])):
         start += 1
@@ -129,7 +131,8 @@ def _split_header(path: Path, rows: tables.Rows) -> tuple[list[str], tables.Rows
     if start < len(rows) - 1 and _is_numbered_header(rows[start][1], rows[start + 1 :]):
         start += 1
     body = tables.rectangular(path, rows[start:])
-    width, header = len(body[0][1]), tables.trimmed(rows[start - 1][1]) if start else []
+    width, above = len(body[0][1]), [tables.trimmed(cells) for _, cells in rows[:start]]
+    header = next((c for c in above if len(c) == width > 1), above[-1] if above else [])
     if len(header) == width - 1 and tables.counts_up([cells[0] for _, cells in body], 1):
         return ["", *header], body  # R's write.table has no cell above its row numbers
     if width <= len(header) <= min(len(cells) for _, cells in rows[start:]):

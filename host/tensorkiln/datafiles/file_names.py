@@ -127,7 +127,8 @@ def _for_each_sample(
         own = [rows[index] for index in indices]
         if len(own) != origin.samples and any(cells != own[0][1] for _, cells in own):
             raise InputError(
-                f"{path}: lines {own[0][0]} and {own[1][0]} both name {own[0][1][place]}, and differ"
+                f"{path}: lines {own[0][0]} and {own[1][0]} differ, but both name "
+                f"{own[0][1][place]}"
             )
         result += own if len(own) == origin.samples else own[:1] * origin.samples
     return result

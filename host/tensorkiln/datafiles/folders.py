@@ -20,7 +20,7 @@ def kind_of(path: Path) -> str:
 
 
 def listed(folder: Path, prefer_subfolders: bool, ignored: tuple[Path, ...] = ()) -> list[Path]:
-    """The files of its commonest kind, in the order of their numbers or names. Labels may lie beside them.
+    """The files of its commonest kind, by their numbers or names. Labels may lie beside them.
 
     They are those of its subfolders if it has none itself, or if those are preferred and more.
     """

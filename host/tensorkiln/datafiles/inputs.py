@@ -160,10 +160,7 @@ class Inputs:
                 wanted = replace(spec, preparation=replace(spec.preparation, columns=part.columns))
             if not source.is_one_file:
                 _check_joins(spec, file.path, part, first.path, parts[0])
-        rate = self._conversion.sample_rate
-        if parts[0].source == SOUND:
-            rate = first.rate_for(spec)  # type: ignore[attr-defined]
-        feed = Feed(spec, str(source.path), parts, rate)
+        feed = Feed(spec, str(source.path), parts, parts[0].rate or self._conversion.sample_rate)
         if not self._has_names:
             self._has_names = not source.is_one_file
             self.tables = [file for file in source.files if isinstance(file, TableFile)]

@@ -21,7 +21,8 @@ class Part:
     source: str  # PIXELS, SOUND, or the type of an array
     read: Callable[[int, int], Array]  # from one sample up to another, as [sample, *input's shape]
     limits: Span | None = None  # of its values, if the format sets them
-    columns: tuple[str, ...] = ()
+    rate: int | None = None  # of a sound, after resampling
+    columns: tuple[str, ...] = ()  # of a table
 
     @classmethod
     def of_array(cls, load: Callable[[], Array], spec: TensorSpec) -> "Part":

@@ -30,7 +30,7 @@ class SoundFile:
             self._rate, self._frames = int(sound.samplerate), int(sound.frames)
             self._channels = int(sound.channels)
 
-    def rate_for(self, spec: TensorSpec) -> int:
+    def _rate_for(self, spec: TensorSpec) -> int:
         wanted = self._conversion.sample_rate or spec.preparation.sample_rate
         if not wanted and self._rate != _USUAL_RATE:
             raise InputError(
@@ -43,7 +43,7 @@ class SoundFile:
     def part(self, spec: TensorSpec, is_only: bool) -> Part:
         """Values within ±1."""
         _check_takes_waveform(self.path, spec)
-        is_planar, rate = self._is_planar(spec), self.rate_for(spec)
+        is_planar, rate = self._is_planar(spec), self._rate_for(spec)
         length, frames = spec.count // self._channels, round(self._frames * rate / self._rate)
         if frames < length and not (self._conversion.pad and frames):
             raise InputError(
@@ -57,7 +57,9 @@ class SoundFile:
             windows = sliding_window_view(samples, length, axis=0)[::hop]
             return (windows if is_planar else windows.swapaxes(1, 2)).reshape(-1, *spec.shape)
 
-        return Part(batch_shape(max(frames - length, 0) // hop + 1, spec), SOUND, read, (-1, 1))
+        return Part(
+            batch_shape(max(frames - length, 0) // hop + 1, spec), SOUND, read, (-1, 1), rate
+        )
 
     def _samples(self, start: int, stop: int, rate: int) -> Array:
         """[time, channel], counted at that rate, and with silence after the end."""

@@ -27,8 +27,10 @@ class DataSet:
 
     def __init__(self, inputs: Any, truth: Any, keywords: Mapping[str, Any]) -> None:
         self._scoring = scoring = Scoring(**checked(keywords, Scoring))
-        labels = scoring.labels
-        self.class_names = read_labels(Path(labels)) if is_path(labels) else labels
+        labels: Any = scoring.labels
+        self.class_names: Sequence[str] | None = (
+            read_labels(Path(labels)) if is_path(labels) else labels
+        )
         label = LabelColumn(scoring.truth_column or (), Path(truth) if is_path(truth) else None)
         ignored = tuple(Path(each) for each in (truth, labels) if is_path(each))
         self._truth = TruthFile(Path(truth), label.names) if is_path(truth) else truth

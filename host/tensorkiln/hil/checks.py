@@ -1,6 +1,5 @@
 """A deployed model as a test sees it: a Device, with ready-made checks."""
 
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -136,10 +135,10 @@ class DeviceUnderTest:
         if self.connections and budgets.keys() - {"ram", "flash"}:
             latency = self._time()
             if latency.name not in budgets:
-                message = (
-                    f"latency is not checked on {self.project.board.name}: give {latency.name}="
+                raise InputError(
+                    f"latency on {self.project.board.name} is not covered by that budget: also "
+                    f"give {latency.name}="
                 )
-                warnings.warn(message, stacklevel=2)
         elif not budgets.keys() & {"ram", "flash"}:
             self._skip_unless_connected()
         figures = self.figures()
