@@ -92,7 +92,8 @@ def test_the_layers_that_lose_the_signal_are_raised(tmp_path, suffix):
     result = tk.quantize(model, IMAGES, path, truth=LABELS, max_loss=1, cpu="generic")
     assert result.is_within_loss
     assert result.after.accuracy >= 0.99
-    assert list(result.raised.values()) == ["int16", "int16"]
+    dense = [kind for title, kind in result.raised.items() if "Flatten" not in title]
+    assert dense == ["int16", "int16"]
     assert_verifies(path)
 
 

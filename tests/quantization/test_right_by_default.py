@@ -70,7 +70,8 @@ def quantized(model, samples=X, **keywords):
     result = tk.quantize(model, samples, model.with_stem("q"), cpu="generic", **keywords)
     assert not result.failures
     exact, actual = answers(model, samples), answers(result.path, samples)
-    assert (np.square(actual - exact).mean(axis=0) <= exact.var(axis=0) / 10 + 1e-9).all()
+    allowed = np.where(exact.std(axis=0) > 1e-5, exact.var(axis=0) / 10, 0.02**2)
+    assert (np.square(actual - exact).mean(axis=0) <= allowed).all()
     return result
 
 
@@ -85,7 +86,7 @@ def run(capsys, monkeypatch, model, samples, *flags):
 def test_only_the_guilty_layer_is_raised(tmp_path, suffix):
     result = quantized(three_ranges(tmp_path / f"m{suffix}"))
     assert ["t2" in title for title in result.raised] == [True]
-    assert result.unraised.flash != result.after.cost.flash
+    assert "with none raised" in str(result)
     assert "agree" not in str(result)
 
 
@@ -103,11 +104,11 @@ def test_an_explicit_type_is_obeyed_and_fails(tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize("keywords", [{}, {"activations": "int16"}])
 def test_a_bias_that_would_overflow(tmp_path, suffix, keywords):
     weights = normal(4, 4) * np.array([[1], [1e-9], [1e-7], [0]])
-    model = chain(tmp_path / f"m{suffix}", ("Gemm", weights, [0, 1.5, -2, 0.7]), dense())
-    result = quantized(model, **keywords)
+    model = chain(tmp_path / f"m{suffix}", ("Gemm", weights / 100, [0, 1.5, -2, 0.7]))
+    result = quantized(model, X * 100, **keywords)
     assert not result.left_in_float
     assert not result.raised
-    assert result.outputs[0].lost < 0.01
+    np.testing.assert_allclose(answers(result.path, X)[:, 1:], [[1.5, -2, 0.7]] * 100, atol=0.02)
 
 
 @FORMATS

@@ -25,6 +25,7 @@ def prepared(model: onnx.ModelProto, sample: Sample) -> onnx.ModelProto:
     model = _typed(_simplified(_typed(with_opset(model, _PER_CHANNEL_OPSET), sample)), sample)
     _replace_batch_norms(model.graph)
     _flatten_biases(model.graph)
+    _fold_pads_into_pools(model.graph)
     _drop_unused_constants(model.graph)
     taken = set()  # the quantizer knows nodes by name
     for node in model.graph.node:
@@ -166,6 +167,31 @@ def _flatten_biases(graph: onnx.GraphProto) -> None:
                 node.input[2] = f"{node.output[0]}_row"
                 row = np.broadcast_to(to_array(bias).ravel(), filters)
                 graph.initializer.append(from_array(row, node.input[2]))
+
+
+def _fold_pads_into_pools(graph: onnx.GraphProto) -> None:
+    """No scale can hold a padding of -inf, but a max pool's own padding means the same."""
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    reads = [*(v.name for v in graph.output), *(i for n in all_nodes(graph) for i in n.input)]
+    pads = {node.output[0]: node for node in graph.node if node.op_type == "Pad"}
+    for pool in [n for n in graph.node if n.op_type == "MaxPool" and n.input[0] in pads]:
+        pad = pads[pool.input[0]]
+        operands = [to_array(constants[name]) for name in pad.input[1:] if name in constants]
+        settings = {a.name: get_attribute_value(a) for a in (*pool.attribute, *pad.attribute)}
+        is_plain = (
+            settings.get("mode", b"constant") == b"constant"
+            and settings.get("auto_pad", b"NOTSET") == b"NOTSET"
+            and not (settings.get("ceil_mode") or any(settings.get("pads", ())))
+            and len(pool.output) == reads.count(pad.output[0]) == 1
+        )
+        if not (is_plain and len(operands) == len(pad.input) - 1 == 2 and operands[1] < -1e30):
+            continue
+        outer, widths = np.split(operands[0].reshape(2, -1), [2], axis=1)
+        if not outer.any() and ((widths >= 0) & (widths < settings["kernel_shape"])).all():
+            settings = {a.name: get_attribute_value(a) for a in pool.attribute}
+            settings["pads"] = widths.ravel().tolist()
+            pool.CopyFrom(make_node("MaxPool", pad.input[:1], pool.output, pool.name, **settings))
+            graph.node.remove(pad)
 
 
 def _drop_unused_constants(graph: onnx.GraphProto) -> None:

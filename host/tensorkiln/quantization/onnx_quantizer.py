@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
+from onnx.numpy_helper import to_array
 from onnxruntime import quantization as ort
 from onnxruntime.quantization.registry import QDQRegistry, QLinearOpsRegistry
 
@@ -16,7 +18,7 @@ from tensorkiln.edits.onnx_editor import OnnxEditor, all_nodes, real_inputs, sav
 from tensorkiln.model_file import ModelFile
 from tensorkiln.quantization.flow import Flow, Layer
 from tensorkiln.quantization.onnx_preparation import drop_unused_opsets, prepared, with_opset
-from tensorkiln.quantization.recipe import FLOAT, Precision, Recipe, Sample
+from tensorkiln.quantization.recipe import FLOAT, Precision, Recipe, Sample, least_weight_range
 from tensorkiln.support import seals
 from tensorkiln.tensors import Array
 from tensorkiln.verify.runtimes import onnx_runtime
@@ -56,6 +58,7 @@ class OnnxQuantizer:
         graph = self._model.graph
         inputs, outputs = ([v.name for v in ends] for ends in (real_inputs(graph), graph.output))
         self.flow = Flow(list(self._nodes), inputs, outputs, _float_tensors(graph))
+        self._limits = self._limits_before_biases()
         self._ranges: dict[bool, bytes] = {}  # by whether the opset was raised, which can add nodes
 
     def quantize(self, recipe: Recipe) -> ModelFile:
@@ -121,10 +124,46 @@ class OnnxQuantizer:
 
     def probe(self, samples: Iterable[Sample]) -> Iterator[dict[str, Array]]:
         names = [n for layer in self.flow.layers for n in layer.writes if n in self.flow.floats]
+        return self._values(names, samples)
+
+    def _values(self, names: list[str], samples: Iterable[Sample]) -> Iterator[dict[str, Array]]:
         infer = onnx_runtime(OnnxEditor(self.prepared).with_outputs(names))
         for sample in samples:
             tensors = zip([*self.flow.inputs, *names], [*sample, *infer(list(sample))], strict=True)
             yield {name: array for name, array in tensors if name in self.flow.floats}
+
+    def _limits_before_biases(self) -> dict[str, tuple[float, float]]:
+        """The range of what each layer with a bias reads."""
+        nodes = (node for node in self._model.graph.node if node.op_type in _WEIGHTED)
+        names = {node.input[0] for node in nodes if node.input[2:]} & self.flow.makers.keys()
+        limits: dict[str, tuple[float, float]] = {}
+        for tensors in self._values(sorted(names) or self.flow.outputs, self._samples):
+            for name, array in tensors.items():
+                low, high = limits.get(name, (0, 0))
+                limits[name] = float(array.min(initial=low)), float(array.max(initial=high))
+        return limits
+
+    def _weight_override(
+        self, node: onnx.NodeProto, precision: Precision, constants: dict[str, onnx.TensorProto]
+    ) -> list[dict[str, Any]]:
+        """On its own, the quantizer lets a faint filter's bias fill all 32 bits, which leaves no
+        room for the sum, and rounds the bias of a filter of zeros to the input's step."""
+        is_transposed = any(a.name == "transB" and a.i for a in node.attribute)
+        axis = 0 if node.op_type == "Conv" or is_transposed else 1
+        is_narrow = precision.weight_bits == 4 and _takes_4_bits(node, constants)
+        kind = ort.QuantType.QInt4 if is_narrow else ort.QuantType.QInt8
+        common = {"quant_type": kind, "axis": axis, "symmetric": True}
+        limits, sizes = self._limits.get(node.input[0]), constants[node.input[1]].dims
+        bias = constants.get("".join(node.input[2:]))
+        if limits and bias and list(bias.dims) == [sizes[axis]] and np.isfinite(limits).all():
+            weights = np.moveaxis(to_array(constants[node.input[1]]), axis, 0)
+            own = abs(weights).reshape(len(weights), -1).max(axis=1)
+            bits = Precision(precision.activation_bits, 4 if is_narrow else 8)
+            least = least_weight_range(to_array(bias), *limits, bits)
+            if (least > own).any():
+                reaches = np.maximum(own, least).astype(np.float32)
+                return [common | {"rmin": -reach, "rmax": reach} for reach in reaches]
+        return [common] if is_narrow else []
 
     def _overrides(
         self, chosen: dict[str, Precision], default: int
@@ -143,12 +182,9 @@ class OnnxQuantizer:
                 : 1 if node.op_type in _WEIGHTED and node.input[1] in constants else None
             ]:
                 readers[name][precision.activation_bits].add(node.name)
-            if precision.weight_bits == 4 and _takes_4_bits(node, constants):
-                is_transposed = any(a.name == "transB" and a.i for a in node.attribute)
-                axis = 0 if node.op_type == "Conv" or is_transposed else 1
-                overrides[node.input[1]] = [
-                    {"quant_type": ort.QuantType.QInt4, "axis": axis, "symmetric": True}
-                ]
+            has_weights = node.op_type in _WEIGHTED and node.input[1] in constants
+            if has_weights and (by_filter := self._weight_override(node, precision, constants)):
+                overrides[node.input[1]] = by_filter
         for name in _float_tensors(graph) & {*made, *readers}:
             own = made.get(name) or max(readers[name])
             override = _typed(own) if own != default else {}
