@@ -54,6 +54,8 @@ def test_tables_as_they_are_saved(tmp_path, data):
         ("1,2,3\n4,5\n", "line 2 has 2 values, but line 1 3"),
         ("1,2,cat\n", "line 1 has 'cat'"),
         ("a,b,c,d\n1,2,3,4\n", "pick them with --columns from a, b, c, d"),
+        ("t,u,x,y\n1,2,3,4\n", "pick them with --columns"),
+        ("id,a,b\n1,2,3\n", "has 2 value"),
         ("a,b,label\n1,2,3\n", "has 2 value"),
         ("a,b\n1,2,3\n4,5,6\n", "line 1 names 2 columns, but the rows below have 3"),
         ("0,1,2,3\n5,5,5,5\n", "column numbers"),

@@ -35,7 +35,7 @@ class TableFile:
         places = self._places(spec, is_only)
         if len(places) != spec.count:
             hint = ""
-            if self.header and len(places) > spec.count:
+            if len(self.header) >= spec.count:
                 hint = f"; pick them with --columns from {', '.join(filter(None, self.header))}"
                 hint += ", or name that of the labels with --truth-column" * self.is_truth
             raise InputError(
@@ -56,6 +56,8 @@ class TableFile:
                 return [p for p, title in enumerate(self.header) if tables.plain(title) in wanted]
             return [tables.place_of(self.path, self.header, name) for name in self._label.names]
         places = tables.label_places(self.header)
+        if not self.is_truth and "x" in map(tables.plain, self.header):  # then `y` is an axis
+            places = [place for place in places if tables.plain(self.header[place]) != "y"]
         if self.is_truth and not places:
             places = [p for p in self._data_places() if not all(map(_is_cell, self.column(p)))]
             places = places if len(places) == 1 else []
@@ -89,15 +91,15 @@ class TableFile:
         elif header:  # a `y` may well be a coordinate, but no model takes its own label
             labels = [p for p in self.label_places() if tables.plain(header[p]) != "y"]
             places = [place for place in places if place not in labels]
-        if header and len(places) > spec.count:
-            places = [p for p in places if tables.plain(header[p]) not in tables.ID_TITLES]
         if header and len(places) > spec.count and not spec.classes:  # such as notes and dates
             places = [p for p in places if any(map(tables.is_value, self.column(p)))]
         return places
 
     def _data_places(self) -> list[int]:
+        titles = enumerate(self.header)
+        numbers = {place for place, title in titles if tables.plain(title) in tables.ID_TITLES}
         has_index = bool(self.header) and tables.is_index(self.header[0])
-        return list(range(has_index, len(self.rows[0][1])))
+        return [place for place in range(has_index, len(self.rows[0][1])) if place not in numbers]
 
     def _values(self, spec: TensorSpec, places: list[int]) -> Array:
         """As integers if all are whole."""

@@ -25,7 +25,11 @@ from tensorkiln.tensors import Array, TensorSpec, as_array, unique_names
 class DataSet:
     """Opens its files at once, so that a bad one is found before anything is built."""
 
-    def __init__(self, inputs: Any, truth: Any, keywords: Mapping[str, Any]) -> None:
+    def __init__(
+        self, inputs: Any, truth: Any, keywords: Mapping[str, Any], needs_labels: bool = False
+    ) -> None:
+        """With `needs_labels`, a table's column of labels counts without being asked for."""
+        self._needs_labels = needs_labels
         self._scoring = scoring = Scoring(**checked(keywords, Scoring))
         labels: Any = scoring.labels
         self.class_names: Sequence[str] | None = (
@@ -116,7 +120,8 @@ class DataSet:
     def _answers(self, samples: int) -> Answers | None:
         truth, inputs = self._truth, self._inputs
         if truth is None or any(table.is_truth for table in inputs.tables):
-            if answers := answers_in(inputs.tables):
+            is_wanted = self._needs_labels or truth is not None or self._scoring.truth_column
+            if is_wanted and (answers := answers_in(inputs.tables)):
                 return answers
             if self._scoring.truth_column:
                 raise InputError("--truth-column needs a table, as the input or as --truth")

@@ -26,7 +26,8 @@ class Exam:
     def __init__(
         self, inputs: Any, truth: Any, against: PathLike | None, keywords: Mapping[str, Any]
     ) -> None:
-        self._data, self._other_name = DataSet(inputs, truth, keywords), Path(against or "").name
+        self._data = DataSet(inputs, truth, keywords, needs_labels=True)
+        self._other_name = Path(against or "").name
         self._other = api.load(against, **meaning_of(keywords)) if against else None
 
     def sit(self, model: Runner, needs_accuracy: str | None = None) -> Evaluation:
