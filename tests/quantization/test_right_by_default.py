@@ -240,3 +240,24 @@ def test_exported_models(tmp_path, name, reason):
     result = tk.quantize(model, model.with_suffix(".npy"), tmp_path / "q.onnx", cpu="generic")
     assert (set(result.reasons.values()), result.failures) == (reason, [])
     assert not any(title.startswith(("Conv", "Gemm")) for title in result.left_in_float)
+
+
+@FORMATS
+def test_a_kept_output_is_exact_though_it_shares_its_input_and_weights(tmp_path, suffix):
+    path, weights = tmp_path / f"m{suffix}", normal(4, 4)
+    if suffix == ".onnx":
+        graph = """(float[1,4] x) => (float[1,4] kept, float[1,4] other) {
+            kept = Gemm(x, w) t = Add(x, x) other = Gemm(t, w) }"""
+        onnx_model(path, graph, w=weights)
+    else:
+        m = TfliteModel()
+        x, w = m.input((1, 4), "float32"), m.constant(weights)
+        kept, t, other = (m.tensor((1, 4), "float32", name=n) for n in ("kept", "t", "other"))
+        m.operator("FULLY_CONNECTED", [x, w, -1], kept, "FullyConnectedOptions")
+        m.operator("ADD", [x, x], t, "AddOptions")
+        m.operator("FULLY_CONNECTED", [t, w, -1], other, "FullyConnectedOptions")
+        m.save(path, kept, other)
+    result = quantized(path, keep_float=["kept"])
+    assert len(result.left_in_float) == 1
+    np.testing.assert_allclose(answers(result.path, X), answers(path, X), atol=1e-5)
+    np.testing.assert_allclose(answers(result.path, X, 1), answers(path, X, 1), atol=0.2)

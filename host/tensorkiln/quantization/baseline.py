@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorkiln.batches import Batch
+from tensorkiln.batches import Batch, LazyBatch
 from tensorkiln.evaluation.data_set import DataSet
 from tensorkiln.evaluation.scores import Classification, Regression, Score, score
 from tensorkiln.evaluation.targets import chosen_classes, gives_class_number
@@ -78,10 +78,13 @@ class Baseline:
 
     def _survey(self, model: LoadedModel) -> list[tuple[int, int]]:
         """Each sample's label and the float model's answer. Without classes, its largest output."""
-        for index, sample in enumerate(self.batch):
-            checks.check_finite(model.inputs, sample, index)
-        answers = []
-        for results in self._run(model, self.batch, "Surveying the data"):
+
+        def checked(index: int) -> list[Array]:
+            checks.check_finite(model.inputs, sample := self.batch[index], index)
+            return sample
+
+        answers, batch = [], LazyBatch(model.inputs, (len(self.batch),), checked)
+        for results in self._run(model, batch, "Surveying the data"):
             row = results[self.place].ravel()
             is_number = gives_class_number(self.output)
             answers.append(

@@ -17,6 +17,7 @@ from tensorkiln.batches import Batch
 from tensorkiln.edits.onnx_editor import OnnxEditor, all_nodes, real_inputs, saved, subgraphs
 from tensorkiln.model_file import ModelFile
 from tensorkiln.quantization.flow import Flow, Layer
+from tensorkiln.quantization.onnx_floats import keep_floats_exact, unshare_constants
 from tensorkiln.quantization.onnx_preparation import drop_unused_opsets, prepared, with_opset
 from tensorkiln.quantization.recipe import FLOAT, Precision, Recipe, Sample, least_weight_range
 from tensorkiln.support import seals
@@ -76,6 +77,12 @@ class OnnxQuantizer:
             return self.prepared
         is_wide = not set(recipe.values()) <= {Precision(8, 8), FLOAT}
         model = with_opset(copy.deepcopy(self._model), _WIDE_TYPES_OPSET if is_wide else 13)
+        in_float = {
+            node.name
+            for node in model.graph.node
+            if chosen.get(node.name, FLOAT) == FLOAT or node.op_type not in _QUANTIZED
+        }
+        unshare_constants(model.graph, in_float)
         bits = min(each.activation_bits for each in recipe.values())
         with tempfile.TemporaryDirectory() as folder:
             source, result, ranges = (Path(folder, name) for name in ("f.onnx", "q.onnx", "ranges"))
@@ -89,9 +96,7 @@ class OnnxQuantizer:
                 op_types_to_quantize=_QUANTIZED,
                 per_channel=True,
                 activation_type=_ACTIVATIONS[bits],
-                nodes_to_exclude=[
-                    n.name for n in model.graph.node if chosen.get(n.name, FLOAT) == FLOAT
-                ],
+                nodes_to_exclude=sorted(in_float),
                 calibration_cache_path=ranges,
                 extra_options={
                     "ActivationSymmetric": bits == 16,  # as int16 kernels have no zero point
@@ -101,11 +106,7 @@ class OnnxQuantizer:
             )
             self._ranges[is_wide], quantized = ranges.read_bytes(), onnx.load(result)
         drop_unused_opsets(quantized)
-        _keep_floats_exact(
-            quantized.graph,
-            {name for name in chosen if chosen[name] == FLOAT}
-            | {node.name for node in model.graph.node if node.op_type not in _QUANTIZED},
-        )
+        keep_floats_exact(quantized.graph, in_float)
         return saved(self.prepared, quantized)
 
     def left_in_float(self, quantized: ModelFile) -> list[Layer]:
@@ -240,22 +241,3 @@ def _nodes_by_layer(graph: onnx.GraphProto) -> dict[Layer, list[onnx.NodeProto]]
         results = tuple(filter(None, nodes[-1].output))
         layers[Layer(first.name, first.op_type, first.name, sources, results)] = nodes
     return layers
-
-
-def _keep_floats_exact(graph: onnx.GraphProto, in_float: set[str]) -> None:
-    """If one reader of a float tensor is quantized, the quantizer rounds it for all of them."""
-    makers = {name: node for node in graph.node for name in node.output}
-    inputs, exact = {value.name for value in graph.input}, {}
-    for node in (node for node in graph.node if node.op_type == "DequantizeLinear"):
-        source = node.output[0]
-        while source in makers and makers[source].op_type in ("DequantizeLinear", "QuantizeLinear"):
-            source = makers[source].input[0]
-        if source in inputs or (source in makers and makers[source].name in in_float):
-            exact[node.output[0]] = source
-    for node in (node for node in graph.node if node.name in in_float):
-        node.input[:] = [exact.get(name, name) for name in node.input]
-    swaps = {v.name: exact[v.name] for v in graph.output if exact.get(v.name) in makers}
-    swaps |= {new: old for old, new in swaps.items()}
-    for node in graph.node:
-        for names in (node.input, node.output):
-            names[:] = [swaps.get(name, name) for name in names]
