@@ -146,19 +146,21 @@ def quantize_command(options: Namespace, report: Report) -> int:
 
 def eval_command(options: Namespace, report: Report) -> int:
     """Score a model on labelled data, on this machine or on a board."""
-    from tensorkiln.evaluation import Exam, default_board, page
+    from tensorkiln.evaluation import Exam, default_board, needs_no_board, page
 
     exam = Exam(
         options.input, options.truth, options.against, keywords(options, *EXAMINING, Options)
     )
     if options.html:
         pages.check_destination(options.html)
-    if options.model and not options.port:
-        options.board = options.board or default_board(options.model)
-    with open_device(options) as device:
-        result = exam.sit(
-            device, needs_accuracy="--at-least" if options.at_least is not None else None
-        )
+    needs_accuracy = "--at-least" if options.at_least is not None else None
+    if options.model and not options.board and needs_no_board(options.model, vars(options)):
+        result = exam.sit(api.load(options.model, **keywords(options, Options)), needs_accuracy)
+    else:
+        if options.model and not options.port:
+            options.board = options.board or default_board(options.model)
+        with open_device(options) as device:
+            result = exam.sit(device, needs_accuracy)
     if options.html:
         page.save(result, options.html)
     report.result(str(result), **result.to_json())

@@ -114,7 +114,7 @@ def make_parser() -> Parser:
     add("--board", help="or for this board, with its flash and its clock")
 
     parser = command(commands.eval_command, "kws.tflite --input clips.npy --truth labels.npy")
-    _model(parser, "as for run; it runs on the board `host` unless told otherwise", nargs="?")
+    _model(parser, "as for run; it runs on this machine unless told otherwise", nargs="?")
     _board(parser, required=False)
     _connection(parser)
     _inputs(parser, is_data_set=True)

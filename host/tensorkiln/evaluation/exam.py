@@ -126,5 +126,5 @@ def _with_records(model: Runner, other: Runner | None) -> tuple[list[TensorSpec]
 
 def _describe(model: Any) -> tuple[str, str]:
     if isinstance(model, LoadedModel):
-        return model.bundle.name, "this machine"
+        return model.bundle.name, "host"
     return model.info.model, model.info.board
