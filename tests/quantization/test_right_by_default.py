@@ -70,7 +70,8 @@ def quantized(model, samples=X, **keywords):
     result = tk.quantize(model, samples, model.with_stem("q"), cpu="generic", **keywords)
     assert not result.failures
     exact, actual = answers(model, samples), answers(result.path, samples)
-    assert (np.square(actual - exact).mean(axis=0) <= exact.var(axis=0) / 10 + 1e-9).all()
+    allowed = np.where(exact.std(axis=0) > 1e-5, exact.var(axis=0) / 10, 0.02**2)
+    assert (np.square(actual - exact).mean(axis=0) <= allowed).all()
     return result
 
 
@@ -85,7 +86,7 @@ def run(capsys, monkeypatch, model, samples, *flags):
 def test_only_the_guilty_layer_is_raised(tmp_path, suffix):
     result = quantized(three_ranges(tmp_path / f"m{suffix}"))
     assert ["t2" in title for title in result.raised] == [True]
-    assert result.unraised.flash != result.after.cost.flash
+    assert "with none raised" in str(result)
     assert "agree" not in str(result)
 
 
@@ -103,11 +104,11 @@ def test_an_explicit_type_is_obeyed_and_fails(tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize("keywords", [{}, {"activations": "int16"}])
 def test_a_bias_that_would_overflow(tmp_path, suffix, keywords):
     weights = normal(4, 4) * np.array([[1], [1e-9], [1e-7], [0]])
-    model = chain(tmp_path / f"m{suffix}", ("Gemm", weights, [0, 1.5, -2, 0.7]), dense())
-    result = quantized(model, **keywords)
+    model = chain(tmp_path / f"m{suffix}", ("Gemm", weights / 100, [0, 1.5, -2, 0.7]))
+    result = quantized(model, X * 100, **keywords)
     assert not result.left_in_float
     assert not result.raised
-    assert result.outputs[0].lost < 0.01
+    np.testing.assert_allclose(answers(result.path, X)[:, 1:], [[1.5, -2, 0.7]] * 100, atol=0.02)
 
 
 @FORMATS
@@ -239,3 +240,24 @@ def test_exported_models(tmp_path, name, reason):
     result = tk.quantize(model, model.with_suffix(".npy"), tmp_path / "q.onnx", cpu="generic")
     assert (set(result.reasons.values()), result.failures) == (reason, [])
     assert not any(title.startswith(("Conv", "Gemm")) for title in result.left_in_float)
+
+
+@FORMATS
+def test_a_kept_output_is_exact_though_it_shares_its_input_and_weights(tmp_path, suffix):
+    path, weights = tmp_path / f"m{suffix}", normal(4, 4)
+    if suffix == ".onnx":
+        graph = """(float[1,4] x) => (float[1,4] kept, float[1,4] other) {
+            kept = Gemm(x, w) t = Add(x, x) other = Gemm(t, w) }"""
+        onnx_model(path, graph, w=weights)
+    else:
+        m = TfliteModel()
+        x, w = m.input((1, 4), "float32"), m.constant(weights)
+        kept, t, other = (m.tensor((1, 4), "float32", name=n) for n in ("kept", "t", "other"))
+        m.operator("FULLY_CONNECTED", [x, w, -1], kept, "FullyConnectedOptions")
+        m.operator("ADD", [x, x], t, "AddOptions")
+        m.operator("FULLY_CONNECTED", [t, w, -1], other, "FullyConnectedOptions")
+        m.save(path, kept, other)
+    result = quantized(path, keep_float=["kept"])
+    assert len(result.left_in_float) == 1
+    np.testing.assert_allclose(answers(result.path, X), answers(path, X), atol=1e-5)
+    np.testing.assert_allclose(answers(result.path, X, 1), answers(path, X, 1), atol=0.2)

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
+from onnx.numpy_helper import to_array
 from onnxruntime import quantization as ort
 from onnxruntime.quantization.registry import QDQRegistry, QLinearOpsRegistry
 
@@ -15,8 +17,9 @@ from tensorkiln.batches import Batch
 from tensorkiln.edits.onnx_editor import OnnxEditor, all_nodes, real_inputs, saved, subgraphs
 from tensorkiln.model_file import ModelFile
 from tensorkiln.quantization.flow import Flow, Layer
+from tensorkiln.quantization.onnx_floats import keep_floats_exact, unshare_constants
 from tensorkiln.quantization.onnx_preparation import drop_unused_opsets, prepared, with_opset
-from tensorkiln.quantization.recipe import FLOAT, Precision, Recipe, Sample
+from tensorkiln.quantization.recipe import FLOAT, Precision, Recipe, Sample, least_weight_range
 from tensorkiln.support import seals
 from tensorkiln.tensors import Array
 from tensorkiln.verify.runtimes import onnx_runtime
@@ -56,6 +59,7 @@ class OnnxQuantizer:
         graph = self._model.graph
         inputs, outputs = ([v.name for v in ends] for ends in (real_inputs(graph), graph.output))
         self.flow = Flow(list(self._nodes), inputs, outputs, _float_tensors(graph))
+        self._limits = self._limits_before_biases()
         self._ranges: dict[bool, bytes] = {}  # by whether the opset was raised, which can add nodes
 
     def quantize(self, recipe: Recipe) -> ModelFile:
@@ -73,6 +77,12 @@ class OnnxQuantizer:
             return self.prepared
         is_wide = not set(recipe.values()) <= {Precision(8, 8), FLOAT}
         model = with_opset(copy.deepcopy(self._model), _WIDE_TYPES_OPSET if is_wide else 13)
+        in_float = {
+            node.name
+            for node in model.graph.node
+            if chosen.get(node.name, FLOAT) == FLOAT or node.op_type not in _QUANTIZED
+        }
+        unshare_constants(model.graph, in_float)
         bits = min(each.activation_bits for each in recipe.values())
         with tempfile.TemporaryDirectory() as folder:
             source, result, ranges = (Path(folder, name) for name in ("f.onnx", "q.onnx", "ranges"))
@@ -86,9 +96,7 @@ class OnnxQuantizer:
                 op_types_to_quantize=_QUANTIZED,
                 per_channel=True,
                 activation_type=_ACTIVATIONS[bits],
-                nodes_to_exclude=[
-                    n.name for n in model.graph.node if chosen.get(n.name, FLOAT) == FLOAT
-                ],
+                nodes_to_exclude=sorted(in_float),
                 calibration_cache_path=ranges,
                 extra_options={
                     "ActivationSymmetric": bits == 16,  # as int16 kernels have no zero point
@@ -98,11 +106,7 @@ class OnnxQuantizer:
             )
             self._ranges[is_wide], quantized = ranges.read_bytes(), onnx.load(result)
         drop_unused_opsets(quantized)
-        _keep_floats_exact(
-            quantized.graph,
-            {name for name in chosen if chosen[name] == FLOAT}
-            | {node.name for node in model.graph.node if node.op_type not in _QUANTIZED},
-        )
+        keep_floats_exact(quantized.graph, in_float)
         return saved(self.prepared, quantized)
 
     def left_in_float(self, quantized: ModelFile) -> list[Layer]:
@@ -121,10 +125,46 @@ class OnnxQuantizer:
 
     def probe(self, samples: Iterable[Sample]) -> Iterator[dict[str, Array]]:
         names = [n for layer in self.flow.layers for n in layer.writes if n in self.flow.floats]
+        return self._values(names, samples)
+
+    def _values(self, names: list[str], samples: Iterable[Sample]) -> Iterator[dict[str, Array]]:
         infer = onnx_runtime(OnnxEditor(self.prepared).with_outputs(names))
         for sample in samples:
             tensors = zip([*self.flow.inputs, *names], [*sample, *infer(list(sample))], strict=True)
             yield {name: array for name, array in tensors if name in self.flow.floats}
+
+    def _limits_before_biases(self) -> dict[str, tuple[float, float]]:
+        """The range of what each layer with a bias reads."""
+        nodes = (node for node in self._model.graph.node if node.op_type in _WEIGHTED)
+        names = {node.input[0] for node in nodes if node.input[2:]} & self.flow.makers.keys()
+        limits: dict[str, tuple[float, float]] = {}
+        for tensors in self._values(sorted(names) or self.flow.outputs, self._samples):
+            for name, array in tensors.items():
+                low, high = limits.get(name, (0, 0))
+                limits[name] = float(array.min(initial=low)), float(array.max(initial=high))
+        return limits
+
+    def _weight_override(
+        self, node: onnx.NodeProto, precision: Precision, constants: dict[str, onnx.TensorProto]
+    ) -> list[dict[str, Any]]:
+        """On its own, the quantizer lets a faint filter's bias fill all 32 bits, which leaves no
+        room for the sum, and rounds the bias of a filter of zeros to the input's step."""
+        is_transposed = any(a.name == "transB" and a.i for a in node.attribute)
+        axis = 0 if node.op_type == "Conv" or is_transposed else 1
+        is_narrow = precision.weight_bits == 4 and _takes_4_bits(node, constants)
+        kind = ort.QuantType.QInt4 if is_narrow else ort.QuantType.QInt8
+        common = {"quant_type": kind, "axis": axis, "symmetric": True}
+        limits, sizes = self._limits.get(node.input[0]), constants[node.input[1]].dims
+        bias = constants.get("".join(node.input[2:]))
+        if limits and bias and list(bias.dims) == [sizes[axis]] and np.isfinite(limits).all():
+            weights = np.moveaxis(to_array(constants[node.input[1]]), axis, 0)
+            own = abs(weights).reshape(len(weights), -1).max(axis=1)
+            bits = Precision(precision.activation_bits, 4 if is_narrow else 8)
+            least = least_weight_range(to_array(bias), *limits, bits)
+            if (least > own).any():
+                reaches = np.maximum(own, least).astype(np.float32)
+                return [common | {"rmin": -reach, "rmax": reach} for reach in reaches]
+        return [common] if is_narrow else []
 
     def _overrides(
         self, chosen: dict[str, Precision], default: int
@@ -143,12 +183,9 @@ class OnnxQuantizer:
                 : 1 if node.op_type in _WEIGHTED and node.input[1] in constants else None
             ]:
                 readers[name][precision.activation_bits].add(node.name)
-            if precision.weight_bits == 4 and _takes_4_bits(node, constants):
-                is_transposed = any(a.name == "transB" and a.i for a in node.attribute)
-                axis = 0 if node.op_type == "Conv" or is_transposed else 1
-                overrides[node.input[1]] = [
-                    {"quant_type": ort.QuantType.QInt4, "axis": axis, "symmetric": True}
-                ]
+            has_weights = node.op_type in _WEIGHTED and node.input[1] in constants
+            if has_weights and (by_filter := self._weight_override(node, precision, constants)):
+                overrides[node.input[1]] = by_filter
         for name in _float_tensors(graph) & {*made, *readers}:
             own = made.get(name) or max(readers[name])
             override = _typed(own) if own != default else {}
@@ -204,22 +241,3 @@ def _nodes_by_layer(graph: onnx.GraphProto) -> dict[Layer, list[onnx.NodeProto]]
         results = tuple(filter(None, nodes[-1].output))
         layers[Layer(first.name, first.op_type, first.name, sources, results)] = nodes
     return layers
-
-
-def _keep_floats_exact(graph: onnx.GraphProto, in_float: set[str]) -> None:
-    """If one reader of a float tensor is quantized, the quantizer rounds it for all of them."""
-    makers = {name: node for node in graph.node for name in node.output}
-    inputs, exact = {value.name for value in graph.input}, {}
-    for node in (node for node in graph.node if node.op_type == "DequantizeLinear"):
-        source = node.output[0]
-        while source in makers and makers[source].op_type in ("DequantizeLinear", "QuantizeLinear"):
-            source = makers[source].input[0]
-        if source in inputs or (source in makers and makers[source].name in in_float):
-            exact[node.output[0]] = source
-    for node in (node for node in graph.node if node.name in in_float):
-        node.input[:] = [exact.get(name, name) for name in node.input]
-    swaps = {v.name: exact[v.name] for v in graph.output if exact.get(v.name) in makers}
-    swaps |= {new: old for old, new in swaps.items()}
-    for node in graph.node:
-        for names in (node.input, node.output):
-            names[:] = [swaps.get(name, name) for name in names]
