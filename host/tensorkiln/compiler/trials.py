@@ -51,7 +51,7 @@ class Task:
     def identity(self, schedule: str) -> str:
         """The same for schedules that come to the same code."""
         step = replace(self.step, candidate=self.candidates[schedule])
-        return digest(print_function(step, lambda helper: digest(helper.source), ()).body)
+        return digest(print_function(step, lambda helper: helper.written.key, ()).body)
 
     def growth(self, schedule: str) -> tuple[int, int]:
         """How much more RAM and flash for parameters it takes than the default."""

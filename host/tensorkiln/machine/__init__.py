@@ -20,7 +20,7 @@ from tensorkiln.machine.prices import prices
 __all__ = ["Cost", "Machine"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Machine:
     pipeline: Pipeline
     instruction_set: str  # see `prices`

@@ -51,29 +51,35 @@ class Walk:
 
     def cost(self, listing: Listing) -> Cost:
         """The last instruction jumps, to the top of a loop or back to the caller."""
-        loops, work, reads, inner = Cost(), 0, 0, 0
-        last = next(each for each in reversed(listing) if isinstance(each, Line) and each.size)
-        for line in listing:
-            if type(line) is Loop:
+        loops, work, reads, start = Cost(), 0, 0, self._address
+        last, step, has_flash = _last(listing), self._pipeline.step, self._has_flash
+        flash = self._flash if has_flash else ()
+        for index, line in enumerate(listing):
+            if isinstance(line, Loop):
                 loops += self._loop(line)
-            elif isinstance(line, Line) and line.size:
-                reads_flash = self._has_flash and line.argument in self._flash
-                this, facts, read = timing(
-                    line.text, reads_flash, self._has_flash, self._address % 4 == 2, line is last
-                )
-                cycles, self._state = self._pipeline.step(self._state, this, facts)
-                work, reads, inner = work + cycles, reads + read, inner + this.size
-                self._address += this.size
-        return loops + Cost(work, 0, inner, work, reads)
+                continue
+            this, facts, read = timing(
+                line.text, line.argument in flash, has_flash, self._address & 2, index == last
+            )
+            if this.size:
+                cycles, self._state = step(self._state, this, facts)
+                work, reads, self._address = work + cycles, reads + read, self._address + this.size
+        return loops + Cost(work, 0, self._address - start - loops.code_bytes, work, reads)
 
     def _loop(self, loop: Loop) -> Cost:
         turns = loop.turns(self._arguments) if callable(loop.turns) else loop.turns
         turn = self.cost(loop.body)
-        branch = next(each for each in reversed(loop.body) if isinstance(each, Line) and each.size)
-        this, staying, _ = timing(branch.text, False, False, False, True)
+        branch = loop.body[_last(loop.body)]
+        assert isinstance(branch, Line)
+        this, staying, _ = timing(branch.text, False, False, 0, True)
         leaving = Facts(is_mispredicted=True)
         ends = [self._pipeline.step(self._state, this, facts)[0] for facts in (leaving, staying)]
         return turn.repeated(turns, self._hardware) + Cost(ends[0] - ends[1])
+
+
+def _last(listing: Listing) -> int:
+    places = range(len(listing) - 1, -1, -1)
+    return next(at for at in places if isinstance(each := listing[at], Line) and each.size)
 
 
 @functools.lru_cache(2**17)
@@ -81,7 +87,7 @@ def timing(
     text: str,
     reads_flash: bool,
     has_flash: bool,
-    is_misaligned: bool = False,
+    misalignment: int = 0,
     is_taken: bool = False,
 ) -> tuple[Instruction, Facts, int]:
     """With the bytes that it reads from flash. Each pointer is taken to be aligned."""
@@ -90,7 +96,7 @@ def timing(
     offset = int(found[1]) if found else 0
     facts = Facts(
         is_taken=is_taken,
-        straddles=this.size == 4 and is_misaligned,
+        straddles=this.size == 4 and misalignment == 2,
         runs_from_flash=has_flash,
         reads_flash=reads_flash,
         misalignment=offset % 4 if this.name in ("ldr", "str") else 0,

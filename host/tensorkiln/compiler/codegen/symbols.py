@@ -22,6 +22,7 @@ class HelperTable:
         self.definitions: list[str] = []  # each after those it needs
 
     def link(self, helper: Helper) -> str:
+        helper = helper.written
         if helper not in self._symbols:
             printed = marked(helper) if self._is_sliced else helper
             needs = {needed.name: self.link(needed) for needed in printed.needs}

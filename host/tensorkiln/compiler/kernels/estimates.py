@@ -26,7 +26,14 @@ _USUAL_TURNS = 6  # of a loop whose length the data decides
 _POINTERS = 4  # registers that a loop takes for its addresses and its count
 _FLOAT_REGISTERS = 28
 _SPILLED = 0.8  # of the values that find no register, as some die early
-_OUR_OWN = ("exp", "tanh", "erf")  # functions that are shorter than the C library's
+_OUR_OWN = (
+    "exp",
+    "tanh",
+    "erf",
+    "sin",
+    "cos",
+    "tan",
+)  # functions that are shorter than the C library's
 _FREE_CALLS = ("address_of", "likely", "reinterpret")
 _ONE_INSTRUCTION = ("fabs", "copysign", "isnan")
 _COMPARISONS = {
@@ -63,7 +70,8 @@ def estimated(
 ) -> Candidate:
     """A candidate whose cost is that of its whole kernel, which is built when that is asked for."""
     built = functools.cache(build)
-    return Candidate(key, built, lambda: Estimate(built(), machine).whole, scratch_bytes)
+    estimate = functools.cache(lambda: Estimate(built(), machine).whole)
+    return Candidate(key, built, estimate, scratch_bytes)
 
 
 def along_each_axis(
@@ -74,9 +82,10 @@ def along_each_axis(
     every = {pair: candidate(*pair) for pair in itertools.product(sizes, shapes)}
     by_key = {each.key: each for each in every.values()}
     best = min(shapes, key=lambda shape: by_key[every[sizes[-1], shape].key].cycles)
-    likely = {every[size, best].key for size in sizes}
+    prospects = {every[size, best].key: Prospect.LIGHTER for size in sizes}
+    prospects |= {every[size, best].key: Prospect.FASTEST for size in sizes[-4:]}
     for key, each in by_key.items():
-        yield each if key in likely else replace(each, prospect=Prospect.TUNING)
+        yield replace(each, prospect=prospects.get(key, Prospect.TUNING))
 
 
 def sketch(write: Callable[[KernelBuilder], object]) -> Kernel:
@@ -298,7 +307,7 @@ class Estimate:
             return self._charge("double", depth, 30)
         if name in ("sqrt", "sqrtf"):
             return self._charge("float divide", depth)
-        return self._charge("function", depth, 1 if name.startswith(_OUR_OWN) else 2.6)
+        return self._charge("function", depth, 1 if name in _OUR_OWN else 2.6)
 
     def _argument(self, node: Any) -> Argument:
         if isinstance(node, tvm.ir.Call) and node.op.name.endswith("address_of"):

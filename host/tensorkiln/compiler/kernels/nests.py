@@ -29,6 +29,7 @@ from tensorkiln.machine.memories import cached_constants
 _SMALL_FLASH = 2**16
 _PROMISING_TILES = 2  # of one generator, which get every choice
 _PASSES = (2, 3, 4, 6, 8, 16)
+_MOST_BYTES = 10  # of code at most, for each instruction that the innermost loop may have
 _SKETCHED_WORDS = 256
 _CONSTANT_BYTES = 16  # for each filter, beside its weights
 
@@ -59,8 +60,13 @@ def tiled(tiles: Callable[[L, Machine], Iterator[Tile]]) -> Generator:
                 if passes > 1:  # the layer asks for short calls
                     ways = [(passes, True)]
                     ways += [] if layer.is_packed else [(passes, False), (passes, False, True)]
+                shares = parts.likely_shares(tile, is_promising)
                 for way, share in itertools.product(ways, tile.shares if tile.unroll else (1,)):
-                    candidate = _Nest(tile, share, *way).candidate(layer, parts, is_promising)
+                    prospect = Prospect.FASTEST if is_promising else Prospect.LIGHTER
+                    nest = _Nest(tile, share, *way)
+                    candidate = nest.candidate(
+                        layer, parts, prospect if share in shares else Prospect.TUNING
+                    )
                     is_least = tile.pixels == 1 and form is layer and way == ways[0]
                     if is_least or candidate.scratch_bytes <= (
                         machine.hardware.ram_bytes or math.inf
@@ -79,6 +85,23 @@ class _Parts:
         self.padding = functools.cache(self._padding)
         self._sketch = functools.cache(Tile.sketch)
         self._gatherings: dict[Any, Cost] = {}
+
+    def likely_shares(self, tile: Tile, is_promising: bool) -> list[float]:
+        """Of the usual unrolling: those near the longest loop that the cache is sure to hold.
+
+        More than the usual seldom pays for its flash.
+        """
+        hardware = self.machine.hardware
+        most = 0.5 if (hardware.flash_bytes or math.inf) <= _SMALL_FLASH else 1
+        shares = sorted(each for each in tile.shares if each <= most) or [1]
+        if not (tile.unroll and hardware.flash_wait_states):
+            return shares[-1:] if tile.unroll else [1]
+        fitting = [
+            each for each in shares if _MOST_BYTES * tile.unroll * each <= hardware.cache_bytes
+        ]
+        if fitting == shares or not is_promising:
+            return (fitting or shares[:1])[-1:]
+        return shares[max(len(fitting) - 2, 0) : len(fitting) + 2]
 
     def gathering(self, patches: Patches) -> Cost:
         key = type(patches), patches.layer.window, patches.layer.groups
@@ -142,7 +165,7 @@ class _Nest:
     is_staged: bool = False  # each pass first copies its weights to RAM
     is_inner: bool = False  # each tile is gathered once, and then gets all the passes
 
-    def candidate(self, given: Weighted, parts: _Parts, is_promising: bool) -> Candidate:
+    def candidate(self, given: Weighted, parts: _Parts, prospect: Prospect) -> Candidate:
         """The tile's layer is some form of the `given` one."""
         tile, layer = self.tile, self.tile.layer
         is_ungrouped, pad = given.groups > layer.groups, _padding(given, layer)
@@ -168,10 +191,6 @@ class _Nest:
         stage = self._weight_bytes // self.passes if self.is_staged else 0
         if pad:
             forgone, stage = 0, stage + pad.results[0].nbytes
-        is_tight = (parts.machine.hardware.flash_bytes or math.inf) <= _SMALL_FLASH
-        prospect = Prospect.FASTEST if is_promising else Prospect.LIGHTER
-        if tile.unroll and self.share > max(0.5 if is_tight else 1, min(tile.shares)):
-            prospect = Prospect.TUNING  # more unrolling seldom pays for its flash
         return Candidate(
             key,
             lambda: self._kernel(", ".join(filter(words.get, words)), given, pad),

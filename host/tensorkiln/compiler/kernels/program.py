@@ -1,11 +1,10 @@
 """A model as a list of kernel calls over buffers that have no addresses yet."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 from tensorkiln.compiler.ir.graph import Origins
@@ -86,28 +85,17 @@ class Helper:
     cost: HelperCost = field(default=operations(arithmetic=1), compare=False)
     looks_up: bool = False  # whether the data decides which constants it reads
     most_turns: int = 0  # of each of its loops, if the data decides how often they turn
+    # What writes the real one, where that takes long and an estimate does not need it.
+    write: Callable[[], "Helper"] | None = field(default=None, compare=False)
+
+    @cached_property
+    def written(self) -> "Helper":
+        return self.write() if self.write else self
 
     @cached_property
     def key(self) -> str:
         """What TIR calls it. Generated helpers may share a name."""
         return f"{self.name}.{digest(self.source)}"
-
-
-class LazyHelper(Helper):
-    """One whose source takes long to write, and is not needed to estimate its cost."""
-
-    _numbers = itertools.count()
-
-    def __init__(
-        self, name: str, define: Callable[[], tuple[str, tuple[Helper, ...]]], cost: HelperCost
-    ) -> None:
-        key = f"{name}.{next(self._numbers)}"
-        vars(self).update(name=name, cost=cost, key=key, _define=cache(define))
-
-    def __getattribute__(self, field: str) -> Any:
-        if field in ("source", "needs"):
-            return self._define()[field == "needs"]
-        return super().__getattribute__(field)
 
 
 @dataclass(frozen=True)

@@ -128,7 +128,7 @@ class _Routine:
             r.advance(windows, 1 - self._rows * row.band_step)
             r.advance(output, 1 - self._rows * row_size)
         purpose = f"{row.band} row(s) of {row.pixels} window(s), on {layer.filters} channels."
-        return r.finish("band", purpose)
+        return r.finish("band", purpose, (self._pixels, len(row.taps)))
 
     def _emit_tile(self, r: Routine, words: Address, pixels: int, advance: int) -> None:
         """Afterwards the input has moved on by `advance`, and the output past the tile."""

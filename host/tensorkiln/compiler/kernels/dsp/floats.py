@@ -88,7 +88,11 @@ class FloatTile(SummingTile):
             self.emit_stores(r, totals)
         purpose = f"Blocks of {self.block} filters over {self.pixels} patch(es) of {length} floats."
         k.call(
-            r.finish("sums", purpose), patches.pointer(), weights.pointer(), sums.pointer(), blocks
+            r.finish("sums", purpose, (self.key, self.pixels, self.block)),
+            patches.pointer(),
+            weights.pointer(),
+            sums.pointer(),
+            blocks,
         )
 
 

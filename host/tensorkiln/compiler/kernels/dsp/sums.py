@@ -103,4 +103,4 @@ class _SumTile(SummingTile):
         purpose = (
             f"Blocks of {self.block} filters on {self.pixels} patch(es) of {self.patches.length}."
         )
-        return r.finish("sums", purpose)
+        return r.finish("sums", purpose, (self.key, self.pixels, self.block))

@@ -141,7 +141,9 @@ class _SmladTile(Tile):
         purpose = (
             f"{filters} filters over {self.pixels} patch(es) of {self.patches.length} elements."
         )
-        return r.finish("tile", purpose)
+        return r.finish(
+            "tile", purpose, (self.key, self.pixels, self.block, self._stacked, self._steps < 12)
+        )
 
     def _emit_block(
         self, r: Routine, filters: int, start: Register, stream: Cursor, output: Register

@@ -89,7 +89,7 @@ class _VectorTile(Tile):
         purpose = (
             f"{filters} filters over {self.pixels} patch(es) of {self.patches.length} elements."
         )
-        return r.finish("tile", purpose)
+        return r.finish("tile", purpose, (self.key, self.pixels, self.block))
 
     def _split(self) -> tuple[int, int, int]:
         return split_loop(self._vectors, min(self.unroll, _MOST_UNROLL) // self._step_length)

@@ -1,19 +1,22 @@
 """Turns a routine's code into lines of assembly, with real registers and in their final order."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from tensorkiln.compiler.kernels.routines.allocation import Allocation, live_ranges
+from tensorkiln.compiler.kernels.routines.allocation import Allocation
 from tensorkiln.compiler.kernels.routines.code import (
     Address,
     Block,
     Code,
     Instruction,
     Loop,
+    Opcode,
     Register,
 )
 from tensorkiln.compiler.kernels.routines.instruction_sets import InstructionSet
 from tensorkiln.compiler.kernels.routines.scheduling import Timed, scheduled
+from tensorkiln.compiler.kernels.routines.spilling import Spilled
 from tensorkiln.machine import Machine, listings
 from tensorkiln.machine.encodings import thumb_size, widened
 from tensorkiln.machine.listings import Line, Listing
@@ -36,9 +39,9 @@ class Assembler:
         self._order, self._flash, self._state = order, flash, 0
         self.allocation = Allocation(instruction_set, incoming)
 
-    def listing(self, code: Code) -> Listing:
-        self._ranges = live_ranges(code)
-        return self._listing(code)
+    def listing(self, code: Spilled) -> Listing:
+        self._ranges, self._uses = code.live_ranges(), code.uses
+        return self._listing(code.code)
 
     def _listing(self, code: Code) -> Listing:
         listing: Listing = []
@@ -47,7 +50,7 @@ class Assembler:
                 listing.append(listings.Loop(part.turns, self._listing(part.body)))
                 self.allocation.release(self._ranges.get(id(part), ()))
                 continue
-            self.allocation.enter(part, self._ranges.get(id(part), ()))
+            self.allocation.enter(self._uses[id(part)], self._ranges.get(id(part), ()))
             for instruction in self._ordered(part):
                 self.allocation.place(instruction)
                 listing += (lines := self._lines(instruction))
@@ -71,34 +74,51 @@ class Assembler:
     def _timing(self, line: Line) -> Timed:
         return self._machine.timing(line, self._flash)
 
-    def _lines(self, instruction: Instruction) -> list[Line]:
-        opcode, operands = instruction.opcode, list(map(self._operand, instruction.operands))
-        address = instruction.address
-        if address and (type(instruction.operands[0]) is list or "[{" in opcode.assembly):
-            operands[1] = self._operand(address.base) + "!" * bool(address.moves)
-        if opcode is self._instruction_set.opcodes["mov"] and operands[0] == operands[1]:
-            return []
-        text = opcode.assembly.format(*operands)
-        if opcode.narrow and thumb_size(short := opcode.narrow.format(*operands)) < thumb_size(
-            text
-        ):
-            text = short
-        return [Line(each, address and address.base.argument) for each in text.splitlines()]
+    def _lines(self, instruction: Instruction) -> tuple[Line, ...]:
+        homes, address = self.allocation.homes, instruction.address
+        operands = [
+            homes.get(each) or min(each.allowed) if type(each) is Register else self._operand(each)
+            for each in instruction.operands
+        ]
+        return _lines(
+            self._instruction_set, instruction.opcode, address and address.base.argument, *operands
+        )
 
     def _operand(self, operand: Any) -> Any:
-        kind = type(operand)
-        if kind is Register:
-            return self.allocation.homes.get(operand) or min(operand.allowed)
-        if kind is Address:
-            return self._instruction_set.address(self._operand(operand.base), operand)
-        if kind is not list:
-            return operand
-        names = list(map(self._operand, operand))
-        return (
-            f"{{{names[0]}-{names[-1]}}}"
-            if names[0][0] == "s" and names[1:]
-            else f"{{{', '.join(names)}}}"
-        )
+        homes = self.allocation.homes
+        if type(operand) is list:
+            return tuple(homes.get(each) or min(each.allowed) for each in operand)
+        return (homes[operand.base], *operand[1:]) if type(operand) is Address else operand
+
+
+@functools.lru_cache(2**16)
+def _lines(
+    instruction_set: InstructionSet, opcode: Opcode, argument: int | None, *operands: Any
+) -> tuple[Line, ...]:
+    """An instruction with real registers. An address is a tuple of its fields."""
+    if opcode is instruction_set.opcodes["mov"] and operands[0] == operands[1]:
+        return ()
+    texts, has_no_offset = list(operands), "*" in opcode.signature or "[{" in opcode.assembly
+    for index, (role, kind) in enumerate(opcode.roles):
+        if role == "@":
+            base, offset, moves = operands[index]
+            texts[index] = (
+                base + "!" * bool(moves)
+                if has_no_offset
+                else instruction_set.address(base, offset, moves)
+            )
+        elif kind.endswith("*"):
+            first, *others = operands[index]
+            listed = (
+                f"{first}-{others[-1]}" if kind == "s*" and others else ", ".join([first, *others])
+            )
+            texts[index] = (
+                f"{{{listed}}}" if "@" in opcode.signature else ", ".join(operands[index])
+            )
+    text = opcode.assembly.format(*texts)
+    if opcode.narrow and thumb_size(short := opcode.narrow.format(*texts)) < thumb_size(text):
+        text = short
+    return tuple(Line(each, argument) for each in text.splitlines())
 
 
 def aligned(listing: Listing, everywhere: bool) -> Listing:

@@ -1,7 +1,7 @@
 """Writes a routine top to bottom."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from tensorkiln.compiler.kernels.program import Helper
@@ -68,12 +68,18 @@ class Routine(Writer):
         self._code = outer
         outer += [loop, self.block]
 
-    def finish(self, name: str, purpose: str) -> Helper:
+    def finish(self, name: str, purpose: str, kind: Hashable = None) -> Helper:
+        """`kind` tells routines of one name apart that schedule differently."""
         # Pointers need not move on at the end.
         while self.block and self.block[-1].writes and not self.block[-1].address:
             self.block.pop()
         draft = Draft(
-            self.instruction_set, self._parameters, self._incoming, self._code, self._array_bytes
+            self.instruction_set,
+            self._parameters,
+            self._incoming,
+            self._code,
+            self._array_bytes,
+            (name, self.instruction_set, kind),
         )
         return Compilation(draft, self._machine).helper(name, purpose)
 

@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
-from tensorkiln.compiler.kernels.program import Argument, Helper, LazyHelper
-from tensorkiln.compiler.kernels.routines.allocation import OutOfRegistersError, spill
+from tensorkiln.compiler.kernels.program import Argument, Helper
+from tensorkiln.compiler.kernels.routines.allocation import OutOfRegistersError
 from tensorkiln.compiler.kernels.routines.assembly import (
     AS_WRITTEN,
     BUSIEST_FIRST,
@@ -18,12 +19,15 @@ from tensorkiln.compiler.kernels.routines.assembly import (
     texts,
 )
 from tensorkiln.compiler.kernels.routines.c_form import c_body
-from tensorkiln.compiler.kernels.routines.code import Address, Code, Register
-from tensorkiln.compiler.kernels.routines.instruction_sets import STACK, InstructionSet
+from tensorkiln.compiler.kernels.routines.code import Code, Register
+from tensorkiln.compiler.kernels.routines.instruction_sets import InstructionSet
 from tensorkiln.compiler.kernels.routines.loops import closed, pipelined
+from tensorkiln.compiler.kernels.routines.spilling import Spilled
 from tensorkiln.machine import Cost, Machine
 from tensorkiln.machine.listings import Line, Listing
 
+_NUMBERS = itertools.count()
+_GAINS = weakref.WeakKeyDictionary[Machine, dict[Hashable, float]]()
 _USUAL_COUNT = 16  # of an argument that counts turns
 _CYCLES_PER_CODE_BYTE = 2e-5  # as a share: 500 bytes of flash have to gain 1%
 
@@ -35,6 +39,7 @@ class Draft:
     incoming: Sequence[Register]  # in which its arguments arrive
     code: Code
     array_bytes: int
+    kind: Hashable  # routines of one kind gain about the same share from being scheduled
 
 
 class Compilation:
@@ -46,58 +51,69 @@ class Compilation:
         self._usual = [Argument(_USUAL_COUNT, each) for each in is_constant]
 
     def helper(self, name: str, purpose: str) -> Helper:
-        return LazyHelper(name, lambda: self._definition(purpose), self.cost)
+        write = partial(self._definition, name, purpose)
+        return Helper(name, f"number {next(_NUMBERS)}", cost=self.cost, write=write)
 
     def cost(self, machine: Machine, arguments: Sequence[Argument]) -> Cost:
-        return machine.prices["call"] + machine.cost(self._first_try, arguments)
+        """Scheduling takes long, so only one routine of each kind is scheduled for an estimate."""
+        cost, gains, key = (
+            machine.cost(self._as_written, arguments),
+            _GAINS.setdefault(self._machine, {}),
+            self._draft.kind,
+        )
+        if self._machine.pipeline.gains_from_order and key not in gains:
+            scheduled = min(self._tries([BUSIEST_FIRST]), key=self._price)
+            gains[key] = machine.cost(scheduled, arguments).work / cost.work
+        return machine.prices["call"] + replace(cost, work=cost.work * gains.get(key, 1))
 
     @cached_property
-    def _first_try(self) -> Listing:
-        """In the one order that is likeliest to be the best."""
-        if self._machine.pipeline.gains_from_order:
-            with contextlib.suppress(OutOfRegistersError):
-                return self._assembled(self._draft.code, BUSIEST_FIRST)
-        return self._assembled(self._draft.code, AS_WRITTEN)
+    def _spilled(self) -> Spilled:
+        return Spilled(
+            closed(self._draft.code, self._draft.instruction_set), self._draft.array_bytes
+        )
+
+    @cached_property
+    def _as_written(self) -> Listing:
+        return self._assembled(self._spilled, AS_WRITTEN)
+
+    def _price(self, listing: Listing) -> float:
+        cost = self._machine.cost(listing, self._usual)
+        return cost.cycles * (1 + cost.code_bytes * _CYCLES_PER_CODE_BYTE)
 
     def _best(self) -> Listing:
-        def price(listing: Listing) -> float:
-            cost = self._machine.cost(listing, self._usual)
-            return cost.cycles * (1 + cost.code_bytes * _CYCLES_PER_CODE_BYTE)
-
-        best = min(self._tries(), key=price)
-        if not self._machine.pipeline.minds_straddling:
+        pipeline = self._machine.pipeline
+        orders = [BUSIEST_FIRST, OLDEST_FIRST] if pipeline.gains_from_order else []
+        tries = list(self._tries(orders))
+        if orders and (rotated := pipelined(self._draft.code)):
+            code = Spilled(closed(rotated, self._draft.instruction_set), self._draft.array_bytes)
+            with contextlib.suppress(OutOfRegistersError):
+                tries.append(self._assembled(code, BUSIEST_FIRST))
+        best = min(tries, key=self._price)
+        if not pipeline.minds_straddling:
             return best
-        return min(best, aligned(best, everywhere=False), aligned(best, everywhere=True), key=price)
+        return min(best, aligned(best, False), aligned(best, everywhere=True), key=self._price)
 
-    def _tries(self) -> Iterator[Listing]:
-        yield self._first_try
-        pipeline, code = self._machine.pipeline, self._draft.code
-        forms = [code, pipelined(code) if pipeline.gains_from_order else None]
-        orders = (AS_WRITTEN, OLDEST_FIRST, BUSIEST_FIRST) if pipeline.gains_from_order else ()
-        for form, order in itertools.product(forms, orders):
-            if form and (form is not code or order != BUSIEST_FIRST):
-                with contextlib.suppress(OutOfRegistersError):
-                    yield self._assembled(form, order)
+    def _tries(self, orders: Sequence[int]) -> Iterator[Listing]:
+        yield self._as_written
+        for order in orders:
+            with contextlib.suppress(OutOfRegistersError):
+                yield self._assembled(self._spilled, order, may_spill=False)
 
-    def _assembled(self, code: Code, order: int) -> Listing:
-        draft, instruction_set = self._draft, self._draft.instruction_set
-        code, nbytes = closed(code, instruction_set), draft.array_bytes
+    def _assembled(self, code: Spilled, order: int, may_spill: bool = True) -> Listing:
+        instruction_set, incoming = self._draft.instruction_set, self._draft.incoming
         flash = frozenset(i for i, each in enumerate(self._usual) if each.points_to_flash)
         while True:
-            assembler = Assembler(instruction_set, draft.incoming, self._machine, order, flash)
+            assembler = Assembler(instruction_set, incoming, self._machine, order, flash)
             try:
                 listing = assembler.listing(code)
             except OutOfRegistersError as failure:
-                if not spill(code, failure, Address(STACK, nbytes), instruction_set):
+                if not (may_spill and code.spill(failure, instruction_set)):
                     raise
-                nbytes += 4
             else:
-                frame = instruction_set.frame(
-                    assembler.allocation.used, nbytes, len(draft.incoming)
-                )
+                frame = instruction_set.frame(assembler.allocation.used, code.nbytes, len(incoming))
                 return [*map(Line, frame.entry), *listing, *map(Line, frame.exit)]
 
-    def _definition(self, purpose: str) -> tuple[str, tuple[Helper, ...]]:
+    def _definition(self, name: str, purpose: str) -> Helper:
         """As a naked function, so that its speed depends on no flag of the C compiler's."""
         draft, condition = self._draft, self._draft.instruction_set.condition
         assembly = [
@@ -118,7 +134,8 @@ class Compilation:
             "}\n#endif",
         ]
         called = set(re.findall(r"\$(\w+)", "".join(body)))
-        return "\n".join(lines), tuple(h for h in draft.instruction_set.helpers if h.name in called)
+        needs = tuple(each for each in draft.instruction_set.helpers if each.name in called)
+        return Helper(name, "\n".join(lines), needs)
 
 
 def _listed(parameters: Sequence[str]) -> str:

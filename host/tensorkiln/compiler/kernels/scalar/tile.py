@@ -154,7 +154,7 @@ class _PairTile(SummingTile):
         purpose = (
             f"Blocks of {self.block} filters over {self.pixels} patch(es) of {self._steps} pairs."
         )
-        return r.finish("sums", purpose)
+        return r.finish("sums", purpose, (self.key, self.pixels, self.block))
 
     def _step_length(self) -> int:
         """In instructions."""

@@ -65,9 +65,9 @@ class InstructionSet(ABC):
     def frame(self, used: Collection[str], nbytes: int, arguments: int) -> Frame:
         """Saves those of the `used` registers that the caller keeps, and reserves stack."""
 
-    def address(self, base: str, address: Address) -> str:
+    def address(self, base: str, offset: int, moves: str) -> str:
         forms = {"": "[{}, #{}]", "before": "[{}, #{}]!", "after": "[{}], #{}"}
-        return forms[address.moves].format(base, address.offset)
+        return forms[moves].format(base, offset)
 
 
 class Writer:

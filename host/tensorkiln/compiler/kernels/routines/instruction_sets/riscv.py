@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import ClassVar
 
-from tensorkiln.compiler.kernels.routines.code import Address, Opcode, Register
+from tensorkiln.compiler.kernels.routines.code import Opcode, Register
 from tensorkiln.compiler.kernels.routines.instruction_sets import (
     LOAD_ALIGNED,
     SHIFT_RIGHT,
@@ -54,8 +54,8 @@ class Rv32(InstructionSet):
         else:
             r("add" if value > 0 else "sub", source, self.constant(r, abs(value)), to=to)
 
-    def address(self, base: str, address: Address) -> str:
-        return f"{address.offset}({base})"
+    def address(self, base: str, offset: int, moves: str) -> str:
+        return f"{offset}({base})"
 
     def frame(self, used: Collection[str], nbytes: int, arguments: int) -> Frame:
         saved = {each: nbytes + 4 * i for i, each in enumerate(n for n in _KEPT if n in used)}

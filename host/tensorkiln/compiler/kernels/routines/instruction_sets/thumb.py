@@ -10,9 +10,9 @@ from tensorkiln.compiler.kernels.routines.code import Opcode, Register
 from tensorkiln.compiler.kernels.routines.instruction_sets import (
     ACCESSES,
     LOAD_ALIGNED,
-    STORE_ALIGNED,
     LOAD_WORD,
     SHIFT_RIGHT,
+    STORE_ALIGNED,
     STORE_WORD,
     Frame,
     InstructionSet,
