@@ -12,10 +12,11 @@ enum { QUESTION, BILL };
 enum { ENDS_BLOCK = 1, JUMPS = 2, IS_MISPREDICTED = 4 };
 /* An event is an instruction's offset in its passage, above a byte of these. */
 enum { MISALIGNMENT = 3, BANK = 4, IS_CACHED = 8, CODE_MISS = 16, FOLLOWS_MISS = 32 };
+enum { DATA_MISS = 64 };
 
 static struct {
     uint32_t line_bytes, code_lines, code_ways, data_lines, data_ways, shares_cache;
-    uint32_t address_bits; /* those of MISALIGNMENT and BANK that the core minds */
+    uint32_t minded; /* those of MISALIGNMENT, BANK and DATA_MISS that change other cycles */
     uint32_t predicts_branches, region_count, mark_count, account_count;
     uint32_t path_mark_count; /* with any, each bill is a bound, from a cold start */
     uint32_t path_count, path_read_count;
@@ -225,23 +226,25 @@ void tally_block(uint32_t first, uint32_t next) {
     last_pc = UINT32_MAX;
 }
 
-static bool read_line(uint32_t address) {
+static uint32_t read_line(uint32_t address) {
     uint32_t line;
     const struct region *region = locate(address, &line);
-    const enum outcome outcome = region ? use_placed_line(data_cache, region, line) : HIT;
-    if (outcome != HIT) charged->data_wait += outcome == MISS ? region->wait : region->next_line_wait;
-    return region;
+    if (!region) return 0;
+    const enum outcome outcome = use_placed_line(data_cache, region, line);
+    if (outcome == HIT) return IS_CACHED;
+    charged->data_wait += outcome == MISS ? region->wait : region->next_line_wait;
+    return IS_CACHED | DATA_MISS;
 }
 
 void tally_access(uint32_t pc, uint32_t address, uint32_t bytes) {
     if (charged == accounts) return;
     fetch_up_to(pc + 1);
     const uint32_t misalignment = address & (bytes - 1) ? address & MISALIGNMENT : 0;
-    uint32_t event = (misalignment | (address & BANK)) & settings.address_bits;
-    if (read_line(address)) event |= IS_CACHED;
+    uint32_t event = misalignment | (address & BANK) | read_line(address);
     if (misalignment && address % settings.line_bytes + bytes > settings.line_bytes) {
-        read_line(address + bytes - 1);
+        event |= read_line(address + bytes - 1);
     }
+    event &= settings.minded | IS_CACHED;
     if (event && pc != last_pc) { /* an instruction's first access stands for them all */
         make_room(pc);
         note(pc, event);
@@ -275,5 +278,5 @@ bool tally_start(void) {
     code_cache = data_cache = new_cache(settings.code_lines, settings.code_ways, lines);
     if (!settings.shares_cache) data_cache = new_cache(settings.data_lines, settings.data_ways, lines);
     code_cache->is_pessimistic = data_cache->is_pessimistic = settings.path_mark_count;
-    return settings.region_count || settings.address_bits;
+    return settings.region_count || settings.minded;
 }

@@ -27,7 +27,7 @@ Rows = list[tuple[int, ...]]
 _PASSAGE, _ANSWER = struct.Struct("=3I2H10I"), struct.Struct("=3I")
 _QUESTION = struct.pack("=I", 0)
 _ENDS_BLOCK, _JUMPS, _IS_MISPREDICTED = 1, 2, 4
-_MISALIGNMENT, _BANK, _IS_CACHED, _CODE_MISS, _FOLLOWS_MISS = 3, 4, 8, 16, 32
+_MISALIGNMENT, _BANK, _IS_CACHED, _CODE_MISS, _FOLLOWS_MISS, _DATA_MISS = 3, 4, 8, 16, 32, 64
 
 
 class Tally:
@@ -104,7 +104,8 @@ class Tally:
         words = [line, chip.cache_bytes // line, chip.cache_ways or 0]
         words += [(chip.data_cache_bytes or 0) // line, chip.data_cache_ways or 0]
         words += [chip.data_cache_bytes is None]
-        words += [_MISALIGNMENT * pipeline.minds_alignment | _BANK * pipeline.has_banks]
+        minded = _MISALIGNMENT * pipeline.minds_alignment | _BANK * pipeline.has_banks
+        words += [minded | _DATA_MISS * prefetches_code(chip)]
         words += [pipeline.predicts_branches, len(self._regions), len(self._marks)]
         tables = self._paths()
         words += [1 + self._accounts, *map(len, tables)]
@@ -152,7 +153,8 @@ class Tally:
             )
             cycles, state = self._pipeline.step(state, this, facts)
             work += self._work(address, facts, cycles)
-            on_line, address = (on_line or 0) + cycles, following
+            stall = self._hardware.flash_wait_states if access & _DATA_MISS else 0
+            on_line, address = (on_line or 0) + cycles + stall, following
         waits += sum(map(fetch, list(misses)))
         is_running_on = (
             on_line is not None and not ending & _JUMPS and prefetches_code(self._hardware)
