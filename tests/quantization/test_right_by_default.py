@@ -13,6 +13,7 @@ from tensorkiln.tensors import Counted, TensorSpec
 from tensorkiln.verify.runtimes import litert, onnx_runtime
 from tests.support import DIGITS, shared
 from tests.support.onnx_models import onnx_model
+from tests.support.optional import only_in_sweep
 from tests.support.tflite_models import TfliteModel
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -135,6 +136,18 @@ def test_boxes_scores_and_class_numbers_in_one_output(tmp_path):
     result = quantized(model)
     assert list(result.raised) == ["Concat 'Concat_y'"]
     np.testing.assert_array_equal(answers(result.path, X)[:, 8], X.argmax(axis=2)[:, 0])
+
+
+@only_in_sweep
+def test_a_spectrogram_made_of_convolutions(tmp_path):
+    graph = """(float[1,1,256] x) => (float[1,3,15] y) {
+        re = Conv<strides=[16]>(x, cos) im = Conv<strides=[16]>(x, sin) a = Mul(re, re)
+        b = Mul(im, im) power = Add(a, b) logs = Log(power) y = Conv(logs, w) }"""
+    angles = (np.arange(1, 9)[:, None, None] * np.arange(32) * np.pi / 16).astype("f4")
+    constants = {"cos": np.cos(angles), "sin": np.sin(angles), "w": normal(3, 8, 1)}
+    samples = normal(60, 1, 1, 256) * np.geomspace(1e-3, 1, 60, dtype="f4").reshape(-1, 1, 1, 1)
+    result = quantized(onnx_model(tmp_path / "m.onnx", graph, **constants), samples)
+    assert list(result.reasons.values()) == ["as they compute a spectrogram"] * 6
 
 
 def test_where_after_a_dense_layer(tmp_path):

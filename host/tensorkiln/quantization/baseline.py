@@ -9,7 +9,7 @@ import numpy as np
 from tensorkiln.batches import Batch, LazyBatch
 from tensorkiln.evaluation.data_set import DataSet
 from tensorkiln.evaluation.scores import Classification, Regression, Score, score
-from tensorkiln.evaluation.targets import chosen_classes, gives_class_number
+from tensorkiln.evaluation.targets import Targets, chosen_classes, gives_class_number
 from tensorkiln.native import LoadedModel
 from tensorkiln.quantization import checks
 from tensorkiln.quantization.fidelity import Answers
@@ -36,6 +36,8 @@ class Baseline:
         self.checked = self.batch.take(self._checked)
         self.exact = self.answers(model, "Running the float model")
         checks.check_answers(self.exact, self.place)
+        if self.targets:
+            self._checked_targets().check(self.output, rows(self.exact[self.place]))
         self.score = self.scored(model, self.exact)
 
     def first(self, count: int) -> Batch:
@@ -65,8 +67,7 @@ class Baseline:
 
     def estimated_loss(self, answers: Answers) -> float:
         """Against the labels, on the checked samples alone."""
-        assert self.targets
-        targets = replace(self.targets, values=self.targets.values[self._checked])
+        targets = self._checked_targets()
         scores = (score(self.output, rows(a[self.place]), targets) for a in (self.exact, answers))
         return points_lost(*scores)
 
@@ -75,6 +76,10 @@ class Baseline:
             chosen_classes(self.output, rows(a[self.place])) for a in (self.exact, answers)
         )
         return float(np.mean(ours == theirs))
+
+    def _checked_targets(self) -> Targets:
+        assert self.targets
+        return replace(self.targets, values=self.targets.values[self._checked])
 
     def _survey(self, model: LoadedModel) -> list[tuple[int, int]]:
         """Each sample's label and the float model's answer. Without classes, its largest output."""
