@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tensorkiln.cli.parser import make_parser, with_channels_joined
 from tensorkiln.datafiles import Conversion, Inputs
 from tensorkiln.errors import InputError
 from tensorkiln.tensors import Preparation, TensorSpec
@@ -92,3 +93,10 @@ def test_no_score_comes_from_data_far_outside_the_inputs_range():
     spec = replace(LAST, dtype="int8", scale=1 / 255, zero_point=-128)
     with pytest.raises(InputError, match="holds only 0 to 1"):
         read(np.float32(PIXELS), spec, is_data_set=True)
+
+
+@pytest.mark.parametrize("words", ["-1,1/2,.25", "-1 1/2 .25", "[-1, 1/2, .25]"])
+def test_channels_as_they_are_typed(words):
+    arguments = with_channels_joined(["run", "--offset", *words.split(), "1.onnx"])
+    options = make_parser().parse_args(arguments)
+    assert (options.offset, options.model) == ([-1, 0.5, 0.25], "1.onnx")

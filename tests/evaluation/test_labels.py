@@ -114,7 +114,7 @@ def test_folders_named_by_digits(echo, tmp_path):
 
 def test_train_and_test_are_no_classes(argmax, tmp_path):
     with pytest.raises(InputError, match="parts of a data set"):
-        tk.evaluate(argmax, saved(tmp_path, "{}/a.npy", ["test", "train"]))
+        tk.evaluate(argmax, saved(tmp_path, "{}/a.npy", ["test", "Train_set"]))
 
 
 def test_a_class_number_shows_what_the_data_lacks(argmax):

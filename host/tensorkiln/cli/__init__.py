@@ -26,9 +26,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         logger.handlers = [handler]
         logger.setLevel(logging.INFO)
     try:
-        from tensorkiln.cli.parser import make_parser  # here, as Ctrl-C may come while it loads
+        from tensorkiln.cli import parser  # here, as Ctrl-C may come while it loads
 
-        options = make_parser().parse_args(arguments)
+        options = parser.make_parser().parse_args(parser.with_channels_joined(arguments))
         return int(options.command(options, report) or 0)
     except KilnError as error:
         report.failure(error)

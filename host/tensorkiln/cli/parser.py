@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,6 +26,18 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see `{self.prog} --help`")
+
+
+def with_channels_joined(arguments: Sequence[str]) -> list[str]:
+    """`--mean 1 2 3` becomes `--mean 1,2,3`. With nargs, argparse would take MODEL for a value."""
+    joined: list[str] = []
+    for word in arguments:
+        follows_value = len(joined) > 1 and joined[-2] in ("--scale", "--offset", "--mean", "--std")
+        if follows_value and re.fullmatch(r"-?\.?\d[-\d./e]*[,)\]]?", word):
+            joined[-1] = f"{joined[-1].rstrip(',')},{word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 class _Version(argparse.Action):

@@ -145,11 +145,12 @@ def _shown(names: Iterable[str]) -> str:
 
 def _check_splits(folders: set[str], source: str) -> None:
     """One `train` among other names may be the vehicle."""
-    splits = sorted(name for name in folders if name.lower() in _SPLITS)
+    words = {name: re.findall("[a-z]+", name.lower()) for name in folders}
+    splits = sorted(name for name in folders if _SPLITS.intersection(words[name]))
     if len(splits) >= min(2, len(folders)):
         raise InputError(
             f"{source} has the subfolders {_shown(splits)}, which are parts of a data set and no "
-            "classes; give one of them as the input, or the labels with --truth"
+            "classes; give one of them as the input. If they are classes, list them with --labels."
         )
 
 
