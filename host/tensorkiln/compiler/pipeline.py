@@ -14,10 +14,10 @@ from tensorkiln.compiler.ir.layers import Layer
 from tensorkiln.compiler.ir.trained import updatable
 from tensorkiln.compiler.ir.window_layers import Windowed
 from tensorkiln.compiler.kernels import catalog_for, select_kernels
-from tensorkiln.compiler.kernels.catalog import Catalog
-from tensorkiln.compiler.kernels.estimates import Estimate
 from tensorkiln.compiler.kernels.program import Candidate, buffers_read, each_step
-from tensorkiln.compiler.kernels.short_calls import ShortCalls
+from tensorkiln.compiler.kernels.selection.catalog import Catalog
+from tensorkiln.compiler.kernels.selection.estimates import Estimate
+from tensorkiln.compiler.kernels.slicing.short_calls import ShortCalls
 from tensorkiln.compiler.memory import Plan, plan_memory
 from tensorkiln.compiler.passes import optimize
 from tensorkiln.errors import ArenaError, SliceError
@@ -104,4 +104,4 @@ def _sparing_inputs(plan: Plan, catalog: Catalog) -> Catalog | None:
         return isinstance(layer, Windowed) and layer.window in windows and "padded" in candidate.key
 
     is_needed = any(copies(step.layer, step.candidate) for step in readers)
-    return replace(catalog, objection=copies) if is_needed else None
+    return replace(catalog, penalty=copies) if is_needed else None

@@ -11,8 +11,7 @@ from tensorkiln.compiler.codegen.functions import print_function
 from tensorkiln.compiler.ir.graph import Origin
 from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.kernels import catalog_for
-from tensorkiln.compiler.kernels.builder import KernelBuilder, wide
-from tensorkiln.compiler.kernels.catalog import task_name
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.program import (
     Buffer,
     Candidate,
@@ -23,6 +22,7 @@ from tensorkiln.compiler.kernels.program import (
     Step,
     each_step,
 )
+from tensorkiln.compiler.kernels.selection.catalog import task_name
 from tensorkiln.compiler.memory import Plan
 from tensorkiln.compiler.pipeline import plan_model
 from tensorkiln.model_file import ModelFile

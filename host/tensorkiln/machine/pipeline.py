@@ -25,7 +25,7 @@ def split_accesses(this: Instruction, facts: Facts) -> int:
     return bool(facts.misalignment) + (this.name in ("ldr", "str") and facts.misalignment % 2)
 
 
-class Timing(NamedTuple):
+class InstructionTiming(NamedTuple):
     """Of one instruction. Latencies count from its last cycle: with 1, the next need not wait."""
 
     cycles: int = 1
@@ -43,11 +43,11 @@ class Scoreboard:
         self.busy = dict(busy)
         self.history = history  # whatever else a core's rules remember
 
-    def earliest(self, this: Instruction, timing: Timing, may_pair: bool = False) -> int:
+    def earliest(self, this: Instruction, timing: InstructionTiming, may_pair: bool = False) -> int:
         needed = (*this.reads, *timing.holds, *timing.needs)
         return max([_PAIRED * may_pair, *(self.busy.get(each, _PAIRED) for each in needed)])
 
-    def issue(self, this: Instruction, timing: Timing, start: int) -> int:
+    def issue(self, this: Instruction, timing: InstructionTiming, start: int) -> int:
         """Returns the cycles that pass."""
         last = start + timing.cycles - 1
         for register in this.writes:

@@ -129,12 +129,12 @@ class Search:
         for task, schedule in (
             Scheduler(usable, self._records.tasks).most_promising() if usable else ()
         ):
-            if objection := self._objection(task, schedule):
-                self._records.tasks[task.name].trials[schedule] = f"not run: {objection}"
+            if reason := self._reason_to_skip(task, schedule):
+                self._records.tasks[task.name].trials[schedule] = f"not run: {reason}"
             else:
                 yield task, schedule
 
-    def _objection(self, task: Task, schedule: str) -> str | None:
+    def _reason_to_skip(self, task: Task, schedule: str) -> str | None:
         usage, arena = self._project.usage, self._project.bundle.arena_bytes
         limits = [self._options.ram_limit, usage.ram_limit and arena + usage.ram_limit - usage.ram]
         ram_limit = (

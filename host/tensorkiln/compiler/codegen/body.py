@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tensorkiln.compiler.codegen.calls import Call
-from tensorkiln.compiler.kernels.effort import Effort
 from tensorkiln.compiler.kernels.program import Program, Step, Unit, each_step
+from tensorkiln.compiler.kernels.slicing.effort import Effort
 from tensorkiln.compiler.memory.commits import commits
 from tensorkiln.machine import Machine
 

@@ -10,8 +10,8 @@ from tensorkiln.compiler.codegen.functions import Function, print_function
 from tensorkiln.compiler.codegen.pauses import with_pauses
 from tensorkiln.compiler.codegen.symbols import HelperTable, ParameterTable
 from tensorkiln.compiler.codegen.timing import StepCosts
-from tensorkiln.compiler.kernels.effort import Effort
 from tensorkiln.compiler.kernels.program import Parameter, Part, Repeat, Step, each_step
+from tensorkiln.compiler.kernels.slicing.effort import Effort
 from tensorkiln.compiler.memory import Plan
 from tensorkiln.compiler.memory.commits import commits
 from tensorkiln.errors import UnsupportedError

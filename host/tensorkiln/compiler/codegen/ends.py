@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tensorkiln.compiler.codegen.literals import c_type
-from tensorkiln.compiler.kernels.moves import Relocate
+from tensorkiln.compiler.kernels.portable.data_movement import Relocate
 from tensorkiln.compiler.kernels.program import Buffer, Part, Step, in_arena
 from tensorkiln.compiler.memory import Plan
 

@@ -13,9 +13,9 @@ from tvm import tirx
 from tensorkiln.compiler.codegen.approximations import APPROXIMATIONS
 from tensorkiln.compiler.codegen.literals import c_type, float_literal
 from tensorkiln.compiler.ir.graph import DEVICE_TYPES, Expr
-from tensorkiln.compiler.kernels.builder import SPAN
-from tensorkiln.compiler.kernels.guards import STATUS
+from tensorkiln.compiler.kernels.loops.builder import SPAN
 from tensorkiln.compiler.kernels.program import Helper
+from tensorkiln.compiler.kernels.topi.guards import STATUS
 from tensorkiln.errors import UnsupportedError
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from tvm import tirx
 
-from tensorkiln.compiler.kernels.effort import Effort
 from tensorkiln.compiler.kernels.program import Helper
+from tensorkiln.compiler.kernels.slicing.effort import Effort
 
 _PAUSE, _MARK = "kiln.pause", "kiln.mark"
 FRAME_WORDS = 32  # for a kernel's variables while it pauses. With more alive, it goes on.

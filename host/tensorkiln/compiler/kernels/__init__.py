@@ -3,9 +3,9 @@
 import pkgutil
 
 from tensorkiln.compiler.ir.graph import Model
-from tensorkiln.compiler.kernels.catalog import Catalog
 from tensorkiln.compiler.kernels.program import Program
-from tensorkiln.compiler.kernels.selection import Selection
+from tensorkiln.compiler.kernels.selection.catalog import Catalog
+from tensorkiln.compiler.kernels.selection.steps import Selection
 from tensorkiln.options import Options
 
 

@@ -16,7 +16,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.kernels.builder import SPAN
+from tensorkiln.compiler.kernels.loops.builder import SPAN
 from tensorkiln.tensors import Array
 
 NO_READ = 2**40

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tensorkiln.compiler.kernels.moves import Relocate
+from tensorkiln.compiler.kernels.portable.data_movement import Relocate
 from tensorkiln.compiler.kernels.program import (
     Buffer,
     Parameter,

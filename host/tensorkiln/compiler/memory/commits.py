@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tensorkiln.compiler.kernels.moves import Copy
+from tensorkiln.compiler.kernels.portable.data_movement import Copy
 from tensorkiln.compiler.kernels.program import Program, Step, Unit, buffers_written
 
 

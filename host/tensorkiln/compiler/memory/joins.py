@@ -3,8 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from tensorkiln.compiler.kernels.catalog import Catalog
-from tensorkiln.compiler.kernels.moves import Copy
+from tensorkiln.compiler.kernels.portable.data_movement import Copy
 from tensorkiln.compiler.kernels.program import (
     Buffer,
     Operand,
@@ -15,6 +14,7 @@ from tensorkiln.compiler.kernels.program import (
     each_step,
     in_arena,
 )
+from tensorkiln.compiler.kernels.selection.catalog import Catalog
 
 
 def join_in_place(program: Program, catalog: Catalog) -> Program:

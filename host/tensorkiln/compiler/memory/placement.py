@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorkiln.compiler.kernels.moves import Relocate
+from tensorkiln.compiler.kernels.portable.data_movement import Relocate
 from tensorkiln.compiler.kernels.program import Buffer
 from tensorkiln.compiler.memory.timeline import Timeline
 from tensorkiln.support.arithmetic import round_up

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tensorkiln.compiler.kernels.catalog import Catalog
 from tensorkiln.compiler.kernels.program import Program
+from tensorkiln.compiler.kernels.selection.catalog import Catalog
 from tensorkiln.compiler.memory.checker import check_plan
 from tensorkiln.compiler.memory.commits import with_commits_last
 from tensorkiln.compiler.memory.joins import join_in_place

@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from tensorkiln.compiler.kernels.catalog import Catalog
-from tensorkiln.compiler.kernels.moves import Relocate
+from tensorkiln.compiler.kernels.portable.data_movement import Relocate
 from tensorkiln.compiler.kernels.program import (
     Buffer,
     Part,
@@ -14,6 +13,7 @@ from tensorkiln.compiler.kernels.program import (
     buffers_read,
     each_step,
 )
+from tensorkiln.compiler.kernels.selection.catalog import Catalog
 from tensorkiln.compiler.memory.placement import Offsets, Placement
 
 

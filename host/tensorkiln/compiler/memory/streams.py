@@ -15,8 +15,7 @@ import numpy as np
 from tensorkiln.compiler.ir.graph import Origins
 from tensorkiln.compiler.ir.layers import Layer
 from tensorkiln.compiler.ir.rows import Reading, RowForm
-from tensorkiln.compiler.kernels.catalog import Catalog
-from tensorkiln.compiler.kernels.moves import Copy, Fill, Slide
+from tensorkiln.compiler.kernels.portable.data_movement import Copy, Fill, Slide
 from tensorkiln.compiler.kernels.program import (
     Buffer,
     Candidate,
@@ -26,6 +25,7 @@ from tensorkiln.compiler.kernels.program import (
     Step,
     Unit,
 )
+from tensorkiln.compiler.kernels.selection.catalog import Catalog
 from tensorkiln.support.arithmetic import round_up
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tensorkiln.compiler.kernels.catalog import Catalog
 from tensorkiln.compiler.kernels.program import (
     Buffer,
     Program,
@@ -17,6 +16,7 @@ from tensorkiln.compiler.kernels.program import (
     buffers_written,
     each_step,
 )
+from tensorkiln.compiler.kernels.selection.catalog import Catalog
 from tensorkiln.compiler.memory.order import scratch_bytes
 from tensorkiln.compiler.memory.overlap import leads, saving
 from tensorkiln.compiler.memory.streams import Streamer

@@ -3,21 +3,27 @@
 from typing import NamedTuple
 
 from tensorkiln.machine.instructions import FLAGS, Instruction, Kind, Use
-from tensorkiln.machine.pipeline import Facts, Pipeline, Scoreboard, Timing, split_accesses
+from tensorkiln.machine.pipeline import (
+    Facts,
+    InstructionTiming,
+    Pipeline,
+    Scoreboard,
+    split_accesses,
+)
 
 _QUEUE_BYTES, _BUS_BYTES = 12, 4
-LATE = Timing(latency=2, latencies={Use.ACCUMULATOR: 1, Use.STORED: 1})
+LATE = InstructionTiming(latency=2, latencies={Use.ACCUMULATOR: 1, Use.STORED: 1})
 _FPU = ("fpu",)
 _TIMINGS = {
     Kind.MULTIPLY: LATE,
     Kind.SIMD: LATE,
-    Kind.DIVIDE: Timing(7),
-    Kind.FLOAT: Timing(latency=2, latencies={Use.STORED: 1}, needs=_FPU),
-    Kind.FLOAT_MOVE: Timing(needs=_FPU),
-    Kind.FLOAT_MULTIPLY_ADD: Timing(
+    Kind.DIVIDE: InstructionTiming(7),
+    Kind.FLOAT: InstructionTiming(latency=2, latencies={Use.STORED: 1}, needs=_FPU),
+    Kind.FLOAT_MOVE: InstructionTiming(needs=_FPU),
+    Kind.FLOAT_MULTIPLY_ADD: InstructionTiming(
         latency=4, latencies={Use.ACCUMULATOR: 3, Use.STORED: 3}, holds={"fpu": 3}
     ),
-    Kind.FLOAT_DIVIDE: Timing(14, needs=_FPU),
+    Kind.FLOAT_DIVIDE: InstructionTiming(14, needs=_FPU),
 }
 _FOLLOWERS = Kind.IT, Kind.NOP, Kind.BRANCH  # which can share the cycle before
 
@@ -55,13 +61,17 @@ class CortexM33(Pipeline):
         board.history = _History(may_share, FLAGS in this.writes, queued)
         return cycles
 
-    def timing(self, this: Instruction, facts: Facts) -> Timing:
+    def timing(self, this: Instruction, facts: Facts) -> InstructionTiming:
         if this.words or this.kind is Kind.LOAD:
             cycles = max(this.words, 1) + split_accesses(this, facts)
-            return Timing(cycles, needs=_FPU) if this.uses_fpu else LATE._replace(cycles=cycles)
+            return (
+                InstructionTiming(cycles, needs=_FPU)
+                if this.uses_fpu
+                else LATE._replace(cycles=cycles)
+            )
         if this.name == "mul" and FLAGS in this.writes:
-            return Timing(2)
+            return InstructionTiming(2)
         if this.name.startswith("vcmp"):
-            return Timing(needs=_FPU)
+            return InstructionTiming(needs=_FPU)
         is_shifted = this.uses_shifter and this.kind is Kind.ARITHMETIC
-        return _TIMINGS.get(this.kind, LATE if is_shifted else Timing())
+        return _TIMINGS.get(this.kind, LATE if is_shifted else InstructionTiming())

@@ -4,14 +4,20 @@ from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
 from tensorkiln.machine.instructions import Instruction, Kind, Use
-from tensorkiln.machine.pipeline import Facts, Pipeline, Scoreboard, Timing, split_accesses
+from tensorkiln.machine.pipeline import (
+    Facts,
+    InstructionTiming,
+    Pipeline,
+    Scoreboard,
+    split_accesses,
+)
 
 _REFILL = 2  # after a jump
 _TIMINGS = {
-    Kind.DIVIDE: Timing(7),
-    Kind.FLOAT: Timing(1, latency=2),
-    Kind.FLOAT_MULTIPLY_ADD: Timing(3, latency=2, latencies={Use.ACCUMULATOR: 1}),
-    Kind.FLOAT_DIVIDE: Timing(14, latency=2),
+    Kind.DIVIDE: InstructionTiming(7),
+    Kind.FLOAT: InstructionTiming(1, latency=2),
+    Kind.FLOAT_MULTIPLY_ADD: InstructionTiming(3, latency=2, latencies={Use.ACCUMULATOR: 1}),
+    Kind.FLOAT_DIVIDE: InstructionTiming(14, latency=2),
 }
 
 
@@ -30,11 +36,11 @@ class CortexM4(Pipeline):
     def issue(self, board: Scoreboard, this: Instruction, facts: Facts) -> int:
         before = board.history or _History()
         assert isinstance(before, _History)
-        timing = _TIMINGS.get(this.kind, Timing(self._slow_multiplies.get(this.name, 1)))
+        timing = _TIMINGS.get(this.kind, InstructionTiming(self._slow_multiplies.get(this.name, 1)))
         if this.words or this.kind is Kind.LOAD:
-            timing = Timing(_transfer_cycles(this, facts, before))
+            timing = InstructionTiming(_transfer_cycles(this, facts, before))
         if this.name.startswith("vcmp"):
-            timing = Timing()
+            timing = InstructionTiming()
         cycles = board.issue(this, timing, board.earliest(this, timing))
 
         # Code is fetched by the word, so an instruction in two words can find the buffer empty.

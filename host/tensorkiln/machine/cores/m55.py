@@ -5,15 +5,15 @@ No published measurement checks these rules. They follow Arm's description of ov
 
 from tensorkiln.machine.cores.m33 import LATE, CortexM33
 from tensorkiln.machine.instructions import Instruction, Kind, Use
-from tensorkiln.machine.pipeline import Facts, Scoreboard, Timing
+from tensorkiln.machine.pipeline import Facts, InstructionTiming, Scoreboard
 
 _BEATS = 2  # cycles for a whole vector
-_SUM = Timing(latency=3, latencies={Use.ACCUMULATOR: 1}, holds={"multiply": _BEATS})
+_SUM = InstructionTiming(latency=3, latencies={Use.ACCUMULATOR: 1}, holds={"multiply": _BEATS})
 _TIMINGS = {
     Kind.FLOAT: LATE._replace(needs=("multiply",)),
     Kind.FLOAT_MULTIPLY_ADD: LATE._replace(needs=("multiply",)),
-    Kind.FLOAT_DIVIDE: Timing(14, latency=2, needs=("multiply",)),
-    Kind.VECTOR: Timing(holds={"integer": _BEATS}),
+    Kind.FLOAT_DIVIDE: InstructionTiming(14, latency=2, needs=("multiply",)),
+    Kind.VECTOR: InstructionTiming(holds={"integer": _BEATS}),
     Kind.VECTOR_MULTIPLY: LATE._replace(holds={"multiply": _BEATS}),
     Kind.VECTOR_SUM: _SUM,
 }
@@ -29,18 +29,18 @@ class CortexM55(CortexM33):
             return 0 if facts.is_taken else 2
         return super().issue(board, this, facts._replace(runs_from_flash=False))
 
-    def timing(self, this: Instruction, facts: Facts) -> Timing:
+    def timing(self, this: Instruction, facts: Facts) -> InstructionTiming:
         if this.kind in (Kind.VECTOR_LOAD, Kind.VECTOR_STORE):
             cycles = max(this.lanes // 2, _BEATS)
-            return Timing(latency=cycles - 1, holds={"memory": cycles})
+            return InstructionTiming(latency=cycles - 1, holds={"memory": cycles})
         if this.words or this.kind is Kind.LOAD:
             scalar = super().timing(this, facts)
             cycles = scalar.cycles - this.words // 2
             return LATE._replace(cycles=cycles, needs=("memory",))
         if this.name.startswith("vcmp") and this.kind is Kind.FLOAT:
-            return Timing(needs=("multiply",))
+            return InstructionTiming(needs=("multiply",))
         if this.name == "vctp":
-            return Timing(latency=3, holds={"integer": _BEATS})
+            return InstructionTiming(latency=3, holds={"integer": _BEATS})
         if this.kind is Kind.VECTOR_SUM and "ml" not in this.name:
             return _SUM._replace(holds={"integer": _BEATS})
         return _TIMINGS.get(this.kind) or super().timing(this, facts)

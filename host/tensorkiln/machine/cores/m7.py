@@ -5,7 +5,7 @@ simple instruction whose operands are there by then runs in it too.
 """
 
 from tensorkiln.machine.instructions import FLAGS, Instruction, Kind, Use
-from tensorkiln.machine.pipeline import Facts, Pipeline, Scoreboard, Timing
+from tensorkiln.machine.pipeline import Facts, InstructionTiming, Pipeline, Scoreboard
 
 _MISPREDICTION, _UNALIGNED_LOAD = 7, 3
 
@@ -31,14 +31,16 @@ _FIRST_ONLY = Kind.BIT_FIELD, Kind.SIMD
 _MULTIPLIER, _FPU = {"multiplier or store": 1}, {"fpu": 1}
 _ADDER = "float adder"
 _TIMINGS = {
-    Kind.MULTIPLY: Timing(latencies=_PRODUCT, holds=_MULTIPLIER),
-    Kind.DIVIDE: Timing(7, latencies=_LATE),
-    Kind.STORE: Timing(holds=_MULTIPLIER),
-    Kind.FLOAT: Timing(latency=3, latencies={Use.STORED: 2}, holds=_FPU, needs=(_ADDER,)),
-    Kind.FLOAT_MULTIPLY_ADD: Timing(
+    Kind.MULTIPLY: InstructionTiming(latencies=_PRODUCT, holds=_MULTIPLIER),
+    Kind.DIVIDE: InstructionTiming(7, latencies=_LATE),
+    Kind.STORE: InstructionTiming(holds=_MULTIPLIER),
+    Kind.FLOAT: InstructionTiming(
+        latency=3, latencies={Use.STORED: 2}, holds=_FPU, needs=(_ADDER,)
+    ),
+    Kind.FLOAT_MULTIPLY_ADD: InstructionTiming(
         latency=5, latencies={Use.ACCUMULATOR: 3, Use.STORED: 4}, holds=_FPU, blocks={_ADDER: 4}
     ),
-    Kind.FLOAT_DIVIDE: Timing(15, holds=_FPU),
+    Kind.FLOAT_DIVIDE: InstructionTiming(15, holds=_FPU),
 }
 
 
@@ -67,9 +69,9 @@ class CortexM7(Pipeline):
         return cycles + _MISPREDICTION * facts.is_mispredicted
 
 
-def _timing(this: Instruction, facts: Facts) -> Timing:
+def _timing(this: Instruction, facts: Facts) -> InstructionTiming:
     if this.kind in (Kind.LOAD_MULTIPLE, Kind.STORE_MULTIPLE):
-        return Timing(
+        return InstructionTiming(
             -(-this.words // 2),
             latencies=_WORD if not this.uses_fpu else {},
             needs=(_ADDER,) * this.uses_fpu,
@@ -77,13 +79,13 @@ def _timing(this: Instruction, facts: Facts) -> Timing:
     if this.kind is Kind.LOAD:
         latencies = {"ldr": _WORD, "vldr": {}}.get(this.name, _BYTE)
         cycles = 1 + _UNALIGNED_LOAD * bool(facts.misalignment)
-        return Timing(cycles, latencies=latencies, holds={f"bank {facts.bank}": 1})
+        return InstructionTiming(cycles, latencies=latencies, holds={f"bank {facts.bank}": 1})
     if this.name.startswith("vcmp"):
-        return Timing(holds=_FPU)
+        return InstructionTiming(holds=_FPU)
     if this.kind is Kind.FLOAT_MOVE and any(each[0] == "s" for each in this.writes):
         return _TIMINGS[Kind.FLOAT]._replace(holds={})
     shifter = {"shifter": 1} if this.uses_shifter else {}
-    return _TIMINGS.get(this.kind, Timing(latencies=_LATE, holds=shifter))
+    return _TIMINGS.get(this.kind, InstructionTiming(latencies=_LATE, holds=shifter))
 
 
 def _runs_early(board: Scoreboard, this: Instruction, start: int) -> bool:

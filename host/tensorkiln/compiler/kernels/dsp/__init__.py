@@ -7,11 +7,11 @@ from tensorkiln.compiler.kernels.dsp.channelwise import channelwise
 from tensorkiln.compiler.kernels.dsp.depthwise import depthwise
 from tensorkiln.compiler.kernels.dsp.pool import LARGEST, SUMS
 from tensorkiln.compiler.kernels.dsp.winograd import winograd
-from tensorkiln.compiler.kernels.family import Family
-from tensorkiln.compiler.kernels.nests import tiled
+from tensorkiln.compiler.kernels.loops.nests import tiled
+from tensorkiln.compiler.kernels.loops.products import on_tiles
 from tensorkiln.compiler.kernels.portable.pool import lane_pool
-from tensorkiln.compiler.kernels.products import on_tiles
 from tensorkiln.compiler.kernels.scalar import THUMB2
+from tensorkiln.compiler.kernels.selection.family import Family
 
 DSP = Family(
     {
@@ -22,7 +22,7 @@ DSP = Family(
     },
     fallback=THUMB2,
     simd_bytes=4,
-    mover=THUMB2.mover,
+    copier=THUMB2.copier,
     requirement=(
         "defined(__ARM_FEATURE_DSP) && defined(__thumb2__) && !defined(__ARM_BIG_ENDIAN)",
         "a little-endian Arm core with the DSP extension",

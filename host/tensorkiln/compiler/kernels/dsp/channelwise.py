@@ -11,15 +11,15 @@ from functools import cached_property
 import numpy as np
 
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.dsp.requantize import OneShift, Requantizer, requantizer_for
-from tensorkiln.compiler.kernels.estimates import along_each_axis
-from tensorkiln.compiler.kernels.movers import BlockMover
-from tensorkiln.compiler.kernels.packing import pack_halves
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.copiers import BlockCopier
+from tensorkiln.compiler.kernels.loops.rows import ROW_PARAMETERS, Lines, Row, by_rows
 from tensorkiln.compiler.kernels.program import Candidate, Helper, schedule_key
 from tensorkiln.compiler.kernels.routines import Address, Cursor, Register, Routine
 from tensorkiln.compiler.kernels.routines.instruction_sets.thumb import DSP
-from tensorkiln.compiler.kernels.rows import ROW_PARAMETERS, Lines, Row, by_rows
+from tensorkiln.compiler.kernels.selection.estimates import along_each_axis
+from tensorkiln.compiler.kernels.weights.packing import pack_halves
 from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
@@ -41,7 +41,7 @@ def channelwise(layer: Conv, machine: Machine) -> Iterator[Candidate]:
     bands = sorted({-(-height // -(-height // size)) for size in sizes})
 
     def candidate(band: int, most: int) -> Candidate:
-        lines, pixels = Lines(layer, BlockMover(), band), min(most, width if width > 1 else band)
+        lines, pixels = Lines(layer, BlockCopier(), band), min(most, width if width > 1 else band)
         return by_rows(
             layer,
             lines,

@@ -6,21 +6,21 @@ import numpy as np
 
 from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.dsp.requantize import AnyConstants, Requantizer
-from tensorkiln.compiler.kernels.movers import BlockMover
-from tensorkiln.compiler.kernels.packing import pack_halves, word_stream
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.copiers import BlockCopier
+from tensorkiln.compiler.kernels.loops.rows import ROW_PARAMETERS, Lines, Row, by_rows, suits_rows
 from tensorkiln.compiler.kernels.program import Candidate, Helper
 from tensorkiln.compiler.kernels.routines import Address, Cursor, Register, Routine
 from tensorkiln.compiler.kernels.routines.instruction_sets.thumb import DSP
-from tensorkiln.compiler.kernels.rows import ROW_PARAMETERS, Lines, Row, by_rows, suits_rows
+from tensorkiln.compiler.kernels.weights.packing import pack_halves, word_stream
 from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
 
 def depthwise(layer: Conv, machine: Machine) -> Iterator[Candidate]:
     if suits_rows(layer) and layer.filters >= 4 and Requantizer.can_handle(layer):
-        lines, method = Lines(layer, BlockMover()), "SMLAD, 4 channels by 2 taps"
+        lines, method = Lines(layer, BlockCopier()), "SMLAD, 4 channels by 2 taps"
         yield by_rows(layer, lines, _Routine(layer, machine).emit, "smlad-rows", method, machine)
 
 

@@ -8,14 +8,14 @@ import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import FloatConv
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.movers import BlockMover
-from tensorkiln.compiler.kernels.patches import Patches
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.copiers import BlockCopier
+from tensorkiln.compiler.kernels.loops.patches import Patches
+from tensorkiln.compiler.kernels.loops.tiling import split_loop
 from tensorkiln.compiler.kernels.portable.conv import SUMS_PARAMETERS, SummingTile
 from tensorkiln.compiler.kernels.routines import Address, Register, Routine
 from tensorkiln.compiler.kernels.routines.instruction_sets import InstructionSet
 from tensorkiln.compiler.kernels.routines.instruction_sets.thumb import FPU
-from tensorkiln.compiler.kernels.tiling import split_loop
 from tensorkiln.machine import Machine
 
 _UNROLL = 176
@@ -27,7 +27,7 @@ def tiles(layer: FloatConv, machine: Machine) -> Iterator[SummingTile]:
     kind = _FusedTile if machine.hardware.dual_issue else _ScalarTile
     for pixels, block in _SHAPES if machine.hardware.fpu else ():
         if block % 2 == 0 or layer.weights.dtype == np.float32:  # others come in pairs
-            yield kind(Patches(layer, pixels, BlockMover()), block, _UNROLL, machine)
+            yield kind(Patches(layer, pixels, BlockCopier()), block, _UNROLL, machine)
 
 
 class FloatTile(SummingTile):

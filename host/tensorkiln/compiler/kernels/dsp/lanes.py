@@ -2,9 +2,9 @@
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.movers import BlockMover
-from tensorkiln.compiler.kernels.patches import Widened
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.copiers import BlockCopier
+from tensorkiln.compiler.kernels.loops.patches import Widened
 from tensorkiln.compiler.kernels.program import Helper, operations
 
 _WIDEN = Helper(
@@ -44,8 +44,8 @@ class _Shorts(_Halves):
     unit = (0, 1)
 
     def widen(self, k: KernelBuilder, source: Place, words: list[Place]) -> None:
-        self.mover.copy(k, words[0], source, 1)
+        self.copier.copy(k, words[0], source, 1)
 
 
 def lanes_of(layer: Conv, pixels: int) -> Widened:
-    return (_Shorts if layer.input_dtype == "int16" else _Halves)(layer, pixels, BlockMover())
+    return (_Shorts if layer.input_dtype == "int16" else _Halves)(layer, pixels, BlockCopier())

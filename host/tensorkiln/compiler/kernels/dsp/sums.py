@@ -7,16 +7,16 @@ import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.dsp.lanes import lanes_of
 from tensorkiln.compiler.kernels.dsp.requantize import Requantizer
-from tensorkiln.compiler.kernels.packing import pack_halves
-from tensorkiln.compiler.kernels.patches import Widened
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.patches import Widened
+from tensorkiln.compiler.kernels.loops.tiling import split_loop
 from tensorkiln.compiler.kernels.portable.conv import SUMS_PARAMETERS, SummingTile
 from tensorkiln.compiler.kernels.program import Helper
 from tensorkiln.compiler.kernels.routines import Address, Cursor, Routine
 from tensorkiln.compiler.kernels.routines.instruction_sets.thumb import DSP
-from tensorkiln.compiler.kernels.tiling import split_loop
+from tensorkiln.compiler.kernels.weights.packing import pack_halves
 from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 

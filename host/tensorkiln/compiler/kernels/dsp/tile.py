@@ -6,16 +6,16 @@ import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.dsp.lanes import lanes_of
 from tensorkiln.compiler.kernels.dsp.requantize import Requantizer, can_stack, requantizer_for
-from tensorkiln.compiler.kernels.movers import BlockMover
-from tensorkiln.compiler.kernels.packing import pack_halves, word_stream
-from tensorkiln.compiler.kernels.patches import Patches
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.copiers import BlockCopier
+from tensorkiln.compiler.kernels.loops.patches import Patches
+from tensorkiln.compiler.kernels.loops.tiling import Tile, split_loop
 from tensorkiln.compiler.kernels.program import Helper
 from tensorkiln.compiler.kernels.routines import Address, Cursor, Register, Routine
 from tensorkiln.compiler.kernels.routines.instruction_sets.thumb import DSP
-from tensorkiln.compiler.kernels.tiling import Tile, split_loop
+from tensorkiln.compiler.kernels.weights.packing import pack_halves, word_stream
 from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
@@ -29,7 +29,7 @@ def tiles(layer: Conv, machine: Machine) -> Iterator[Tile]:
     stacked = bool(layer.weights.min() > -128) and not layer.is_packed and can_stack(layer)
     forms: list[Patches] = [lanes_of(layer, pixels) for pixels in (1, 2, 3)]
     if layer.weights[0].size >= 4:
-        forms.append(Patches(layer, 1, BlockMover()))
+        forms.append(Patches(layer, 1, BlockCopier()))
     requantizer = requantizer_for(
         layer, np.arange(layer.filters) % layer.group_filters % 2 * stacked
     )

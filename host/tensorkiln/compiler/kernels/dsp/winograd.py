@@ -16,16 +16,16 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, unravel
 from tensorkiln.compiler.kernels.dsp.requantize import Requantizer, requantizer_for
-from tensorkiln.compiler.kernels.estimates import along_each_axis, estimated
-from tensorkiln.compiler.kernels.movers import BlockMover
-from tensorkiln.compiler.kernels.packing import bytes_as_words, word_stream
-from tensorkiln.compiler.kernels.patches import Patches
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, unravel
+from tensorkiln.compiler.kernels.loops.copiers import BlockCopier
+from tensorkiln.compiler.kernels.loops.patches import Patches
+from tensorkiln.compiler.kernels.loops.windows import Position, image_tensors
 from tensorkiln.compiler.kernels.program import Candidate, Helper, Kernel, schedule_key
 from tensorkiln.compiler.kernels.routines import Address, Cursor, Register, Routine
 from tensorkiln.compiler.kernels.routines.instruction_sets.thumb import DSP
-from tensorkiln.compiler.kernels.windows import Position, image_tensors
+from tensorkiln.compiler.kernels.selection.estimates import along_each_axis, estimated
+from tensorkiln.compiler.kernels.weights.packing import bytes_as_words, word_stream
 from tensorkiln.machine import Machine
 
 _THIRD = 0xAAAAAAAB  # times 3 is 1, in 32 bits
@@ -108,7 +108,7 @@ class _Winograd:
         )
         weights = np.zeros((1, 6, 6, self._channels), np.int8)
         window = replace(window, rows=rows, columns=columns)
-        return Patches(replace(layer, window=window, weights=weights), 1, BlockMover())
+        return Patches(replace(layer, window=window, weights=weights), 1, BlockCopier())
 
     def _corner(self, k: KernelBuilder, tile: Expr) -> Position:
         """The last tile of a row or a column steps back, to be whole."""

@@ -8,12 +8,12 @@ import numpy as np
 from tvm import tirx
 
 from tensorkiln.compiler.ir.layers import RescaledAdd, TabledAdd
-from tensorkiln.compiler.kernels.builder import KernelBuilder
-from tensorkiln.compiler.kernels.estimates import estimated
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder
 from tensorkiln.compiler.kernels.portable.add import add_tensors
 from tensorkiln.compiler.kernels.program import Candidate, Helper, Kernel
 from tensorkiln.compiler.kernels.routines import Address, Register, Routine
 from tensorkiln.compiler.kernels.routines.instruction_sets.helium import HELIUM
+from tensorkiln.compiler.kernels.selection.estimates import estimated
 from tensorkiln.machine import Machine
 
 _RUN = 256  # elements in a call, by which the output has to trail the input that it overwrites

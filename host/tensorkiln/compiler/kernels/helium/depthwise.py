@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.helium.requantize import Requantizer
 from tensorkiln.compiler.kernels.helium.vectors import REACH, VECTORS, predicated, streamed
-from tensorkiln.compiler.kernels.packing import bytes_as_words, word_stream
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.rows import ROW_PARAMETERS, Lines, Row, by_rows, suits_rows
 from tensorkiln.compiler.kernels.program import Candidate, Helper
 from tensorkiln.compiler.kernels.routines import Address, Cursor, Register, Routine
 from tensorkiln.compiler.kernels.routines.instruction_sets.helium import HELIUM
-from tensorkiln.compiler.kernels.rows import ROW_PARAMETERS, Lines, Row, by_rows, suits_rows
+from tensorkiln.compiler.kernels.weights.packing import bytes_as_words, word_stream
 from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 

@@ -1,6 +1,7 @@
 """The inner routine of a float convolution: a vector of four filters times one input at a time."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -8,17 +9,18 @@ from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import FloatConv
 from tensorkiln.compiler.kernels.dsp.floats import FloatTile
 from tensorkiln.compiler.kernels.helium.vectors import VECTORS, streamed
-from tensorkiln.compiler.kernels.patches import Patches
+from tensorkiln.compiler.kernels.loops.patches import Patches
 from tensorkiln.compiler.kernels.routines import Address, Register, Routine
 from tensorkiln.compiler.kernels.routines.instruction_sets.helium import FLOAT_HELIUM
 from tensorkiln.machine import Machine
 
 _UNROLL = 96
-_LOADS = {  # of four weights: its opcode, its bytes, and what makes floats of them
-    "float32": ("vldrw.u32", 16, ""),
-    "float16": ("vldrh.u32", 8, "from float16"),
-    "bfloat16": ("vldrh.u32", 8, "from bfloat16"),
-    "int8": ("vldrb.s32", 4, "from int"),
+# For four weights: the load, its bytes, and what makes floats of them.
+_LOADS: dict[str, tuple[str, int, tuple[Any, ...]]] = {
+    "float32": ("vldrw.u32", 16, ()),
+    "float16": ("vldrh.u32", 8, ("vcvtb.f32.f16",)),
+    "bfloat16": ("vldrh.u32", 8, ("vshl.i32", 16)),
+    "int8": ("vldrb.s32", 4, ("vcvt.f32.s32",)),
 }
 
 
@@ -50,7 +52,7 @@ class _VectorTile(FloatTile):
         ):
             if pixel == 0:
                 weights = streamed(r, load, nbytes)
-                weights = r(conversion, weights) if conversion else weights
+                weights = r(conversion[0], weights, *conversion[1:]) if conversion else weights
             if vector == 0:
                 values.append(r("ldr", inputs[pixel]))
             if is_first:

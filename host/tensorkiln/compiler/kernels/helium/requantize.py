@@ -8,8 +8,8 @@ import numpy as np
 from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.helium.vectors import streamed
-from tensorkiln.compiler.kernels.packing import bytes_as_words
 from tensorkiln.compiler.kernels.routines import Register, Routine
+from tensorkiln.compiler.kernels.weights.packing import bytes_as_words
 from tensorkiln.tensors import Array
 
 _TOP = 24  # bits below the top byte
@@ -61,7 +61,7 @@ class Requantizer:
         """Gives steps from the zero point."""
         (multiplier, shift), results = constants, []
         if self._amplifies:
-            left = r("vmax.s32", r("vzero", 0), shift)
+            left = r("vmax.s32", r("vmov.i32", 0), shift)
             shift, sums = r("vsub.i32", shift, left), [r("vshl.s32", each, left) for each in sums]
         for total in sums:
             total = r("vqrdmulh.s32", total, multiplier)
@@ -90,7 +90,8 @@ class Requantizer:
     ) -> Register:
         """With a code in the low byte of each lane."""
         value = r(f"vmin.s{bits}", r(f"vmax.s{bits}", value, limits[0]), limits[1])
-        return r(f"vadd.i{bits} r", value, zero) if zero else value
+        value = r(f"vadd.i{bits} r", value, zero) if zero else value
+        return value
 
     def zero(self, r: Routine) -> Register | None:
         return r.constant(self.zero_point & 0xFF) if self.zero_point else None

@@ -6,15 +6,15 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Weighted
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.helium.vectors import VECTORS
-from tensorkiln.compiler.kernels.patches import Patches
-from tensorkiln.compiler.kernels.program import Helper, operations
-from tensorkiln.compiler.kernels.windows import (
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.patches import Patches
+from tensorkiln.compiler.kernels.loops.windows import (
     Position,
     is_interior,
     position_at,
 )
+from tensorkiln.compiler.kernels.program import Helper, operations
 
 _MOST_VECTORS = 36  # in a patch, which is unrolled
 _EITHER = Helper(

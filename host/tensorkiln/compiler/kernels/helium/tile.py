@@ -6,16 +6,16 @@ import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.helium.requantize import Requantizer, TopByte
 from tensorkiln.compiler.kernels.helium.rows_in_place import RowsInPlace, Scattered
 from tensorkiln.compiler.kernels.helium.vectors import REACH, VECTORS, predicated, streamed
-from tensorkiln.compiler.kernels.packing import bytes_as_words, word_stream
-from tensorkiln.compiler.kernels.patches import Patches
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.patches import Patches
+from tensorkiln.compiler.kernels.loops.tiling import Tile, split_loop
 from tensorkiln.compiler.kernels.program import Helper
 from tensorkiln.compiler.kernels.routines import Address, Cursor, Register, Routine
 from tensorkiln.compiler.kernels.routines.instruction_sets.helium import HELIUM
-from tensorkiln.compiler.kernels.tiling import Tile, split_loop
+from tensorkiln.compiler.kernels.weights.packing import bytes_as_words, word_stream
 from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 

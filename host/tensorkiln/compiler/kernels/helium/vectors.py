@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from tensorkiln.compiler.kernels.movers import BlockMover
+from tensorkiln.compiler.kernels.loops.copiers import BlockCopier
 from tensorkiln.compiler.kernels.routines import Address, Register, Routine
 
-VECTORS = BlockMover(sizes=(1, 4, 16))
+VECTORS = BlockCopier(sizes=(1, 4, 16))
 REACH = range(-127, 128)  # of a load or a store of bytes
 
 

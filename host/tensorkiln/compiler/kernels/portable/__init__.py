@@ -13,9 +13,8 @@ from tensorkiln.compiler.ir.matrix_layers import FloatSoftmax, Product, RowReduc
 from tensorkiln.compiler.ir.scans import RunningSum, Top
 from tensorkiln.compiler.ir.window_layers import Conv, FloatConv, Pool
 from tensorkiln.compiler.kernels import signals
-from tensorkiln.compiler.kernels.family import Family, only
-from tensorkiln.compiler.kernels.movers import Mover
-from tensorkiln.compiler.kernels.nests import tiled
+from tensorkiln.compiler.kernels.loops.copiers import Copier
+from tensorkiln.compiler.kernels.loops.nests import tiled
 from tensorkiln.compiler.kernels.portable.add import add, rescaled_add
 from tensorkiln.compiler.kernels.portable.conv import plain_tiles
 from tensorkiln.compiler.kernels.portable.depthwise import depthwise
@@ -32,8 +31,9 @@ from tensorkiln.compiler.kernels.portable.softmax16 import softmax16
 from tensorkiln.compiler.kernels.portable.suppression import class_suppression, suppression
 from tensorkiln.compiler.kernels.portable.svm import coupling, duels
 from tensorkiln.compiler.kernels.program import Kernel
+from tensorkiln.compiler.kernels.selection.family import Family, only
 
-_CONVOLUTIONS = [depthwise(Mover()), tiled(plain_tiles(Mover(), taken=3))]
+_CONVOLUTIONS = [depthwise(Copier()), tiled(plain_tiles(Copier(), taken=3))]
 
 
 def _softmax(layer: Softmax) -> Kernel:

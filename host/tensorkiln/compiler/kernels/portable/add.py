@@ -8,7 +8,7 @@ from tvm import tirx
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import RescaledAdd, TabledAdd
 from tensorkiln.compiler.ir.trained import trained
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import MULTIPLY_HIGH
 from tensorkiln.compiler.kernels.portable.results import limited
 from tensorkiln.compiler.kernels.program import Kernel

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.program import Helper, operations
 
 _OVERLAP = Helper(

@@ -9,12 +9,12 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Weighted
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
-from tensorkiln.compiler.kernels.compact import WIDENERS
-from tensorkiln.compiler.kernels.movers import Mover
-from tensorkiln.compiler.kernels.patches import Patches
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.loops.copiers import Copier
+from tensorkiln.compiler.kernels.loops.patches import Patches
+from tensorkiln.compiler.kernels.loops.tiling import Tile
 from tensorkiln.compiler.kernels.portable.results import Finisher, finisher
-from tensorkiln.compiler.kernels.tiling import Tile
+from tensorkiln.compiler.kernels.weights.compact import WIDENERS
 from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
@@ -144,7 +144,7 @@ class _PlainTile(SummingTile):
                 k.put(sums + self.sum_index(block * self.block + member, pixel), total[0])
 
 
-def plain_tiles(mover: Mover, taken: int) -> Callable[[Weighted, Machine], Iterator[Tile]]:
+def plain_tiles(copier: Copier, taken: int) -> Callable[[Weighted, Machine], Iterator[Tile]]:
     """`taken` is how many registers the C compiler will not have for sums and operands."""
 
     def tiles(layer: Weighted, machine: Machine) -> Iterator[Tile]:
@@ -154,6 +154,6 @@ def plain_tiles(mover: Mover, taken: int) -> Callable[[Weighted, Machine], Itera
             words = np.dtype(layer.sum_dtype).itemsize // 4
             fits = pixels * block * words + pixels + 1 <= available or pixels * block == 1
             if fits and block <= layer.group_filters:
-                yield _PlainTile(Patches(layer, pixels, mover), block, 0, machine)
+                yield _PlainTile(Patches(layer, pixels, copier), block, 0, machine)
 
     return tiles

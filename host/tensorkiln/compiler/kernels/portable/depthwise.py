@@ -6,25 +6,25 @@ from functools import partial
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Weighted
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.family import Generator
-from tensorkiln.compiler.kernels.movers import Mover
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.copiers import Copier
+from tensorkiln.compiler.kernels.loops.rows import Lines, Row, by_rows, suits_rows
 from tensorkiln.compiler.kernels.portable.conv import operand, read_weight
 from tensorkiln.compiler.kernels.portable.results import finisher
 from tensorkiln.compiler.kernels.program import Candidate, schedule_key
-from tensorkiln.compiler.kernels.rows import Lines, Row, by_rows, suits_rows
+from tensorkiln.compiler.kernels.selection.family import Generator
 from tensorkiln.machine import Machine
 
 _UNROLLED_TAPS, _MOST_PIXELS = 12, 5
 
 
-def depthwise(mover: Mover) -> Generator:
+def depthwise(copier: Copier) -> Generator:
     def generate(layer: Weighted, machine: Machine) -> Iterator[Candidate]:
         window = layer.window.upright()
         is_signal = window.columns.outputs == 1  # then the neighbours lie down the column
         width = window.rows.outputs if is_signal else window.columns.outputs
         for count in range(1, min(width, _MOST_PIXELS) + 1) if suits_rows(layer) else ():
-            lines = Lines(layer, mover, band=count if is_signal else 1)
+            lines = Lines(layer, copier, band=count if is_signal else 1)
             yield by_rows(
                 layer,
                 lines,

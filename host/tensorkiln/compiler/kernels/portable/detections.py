@@ -8,7 +8,7 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.detection import Detections
 from tensorkiln.compiler.ir.graph import Expr, Tensor
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.boxes import KeptBoxes, declare_zeroed
 from tensorkiln.compiler.kernels.portable.heap import Heap, descending
 from tensorkiln.compiler.kernels.program import Kernel

@@ -11,7 +11,7 @@ from tensorkiln.compiler.ir.formula import Formula, promoted
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import Elementwise
 from tensorkiln.compiler.ir.trained import with_literals_marked
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.portable.arithmetic import (
     HEADROOM,
     RECIPROCAL,

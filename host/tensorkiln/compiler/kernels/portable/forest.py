@@ -8,7 +8,7 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.classical import Forest, Tree
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.forest_tables import Layout, Leaves, Tables, packed
 from tensorkiln.compiler.kernels.program import Helper, Kernel, operations
 

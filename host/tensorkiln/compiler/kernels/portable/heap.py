@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.kernels.builder import KernelBuilder, wide
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, wide
 
 Order = Callable[[Expr, Expr], Expr]  # whether the first index comes after the second
 

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 
 from tensorkiln.compiler.ir.layers import Overwrite
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.program import Helper, Kernel
 from tensorkiln.tensors import Array
 

@@ -9,11 +9,16 @@ from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import PixelSum
 from tensorkiln.compiler.ir.window_layers import Pool
 from tensorkiln.compiler.ir.windows import Axis
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
-from tensorkiln.compiler.kernels.estimates import estimated
-from tensorkiln.compiler.kernels.family import Generator
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.loops.windows import (
+    each_position,
+    image_tensors,
+    origin,
+    pixel_offset,
+)
 from tensorkiln.compiler.kernels.program import Candidate, Helper, Kernel, schedule_key
-from tensorkiln.compiler.kernels.windows import each_position, image_tensors, origin, pixel_offset
+from tensorkiln.compiler.kernels.selection.estimates import estimated
+from tensorkiln.compiler.kernels.selection.family import Generator
 from tensorkiln.machine import Machine
 
 # Takes a window's first pixel, its output, and the height and the width of what it covers.

@@ -9,10 +9,10 @@ from tvm import tirx
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.matrix_layers import Product
 from tensorkiln.compiler.ir.trained import Trained
-from tensorkiln.compiler.kernels.builder import KernelBuilder
-from tensorkiln.compiler.kernels.estimates import estimated
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder
 from tensorkiln.compiler.kernels.portable.elementwise import inlined
 from tensorkiln.compiler.kernels.program import Candidate, Kernel, schedule_key
+from tensorkiln.compiler.kernels.selection.estimates import estimated
 from tensorkiln.machine import Machine
 
 

@@ -5,7 +5,7 @@ from tvm import tirx
 from tensorkiln.compiler.ir.formula import promoted
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.matrix_layers import AlongRows, RowReduction
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.program import Kernel
 
 _MANY_ELEMENTS = 128  # for which unrolling is worth its flash

@@ -13,7 +13,7 @@ from tensorkiln.compiler.ir.formula import clamp, to_code
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv, FloatConv, Weighted
-from tensorkiln.compiler.kernels.builder import KernelBuilder, wide
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import (
     MULTIPLY_HIGH,
     RESCALE,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.scans import RunningSum, Scan, Top
-from tensorkiln.compiler.kernels.builder import KernelBuilder
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder
 from tensorkiln.compiler.kernels.portable.heap import Heap, ascending, descending
 from tensorkiln.compiler.kernels.program import Kernel
 

@@ -9,7 +9,7 @@ from tensorkiln.compiler.ir.fixed_point import OutputRange, exp_q31, multiply_q3
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.matrix_layers import FloatSoftmax, Softmax
 from tensorkiln.compiler.ir.trained import is_updatable
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import HEADROOM, RECIPROCAL
 from tensorkiln.compiler.kernels.portable.reductions import largest_of, unrolling
 from tensorkiln.compiler.kernels.portable.results import limited

@@ -8,7 +8,7 @@ from tvm import tirx
 from tensorkiln.compiler.ir.formula import clamp
 from tensorkiln.compiler.ir.matrix_layers import Softmax
 from tensorkiln.compiler.ir.trained import trained
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import HEADROOM, RESCALE
 from tensorkiln.compiler.kernels.program import Helper, Kernel, operations
 from tensorkiln.tensors import Array, round_half_away

@@ -6,7 +6,7 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.detection import ClassSuppression, Suppression
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.portable.boxes import KeptBoxes, declare_zeroed
 from tensorkiln.compiler.kernels.portable.heap import Heap, descending
 from tensorkiln.compiler.kernels.program import Kernel

@@ -8,7 +8,7 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.classical import Coupling, Duels
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.program import Kernel
 
 # Where ONNX Runtime stops. That is short of the solution, so its answers depend on these.

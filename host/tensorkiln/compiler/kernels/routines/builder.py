@@ -111,8 +111,9 @@ class Cursor:
         if moves and 0 < offset - self.position <= self._r.instruction_set.writeback_reach:
             address = Address(self.register, offset - self.position, "before")
             self.position = offset
-            return self._r("ldr", address)
-        value = self._r("ldr", self.at(offset))
+        else:
+            address = self.at(offset)
+        value: Register = self._r("ldr", address)
         if moves:
             self.move(offset)
         return value

@@ -22,7 +22,7 @@ def scheduled(
     state: Callable[[], int],
     favours_busiest: bool,
 ) -> Iterator[Instruction]:
-    """The caller places each instruction before it asks for the next, and `state` is the pipeline's.
+    """The caller places each instruction before it asks for the next. `state` is the pipeline's.
 
     Ties go to the older instruction, or first to the opcode that the block has most of.
     """

@@ -14,15 +14,15 @@ import numpy as np
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
-from tensorkiln.compiler.kernels.movers import Mover
-from tensorkiln.compiler.kernels.packing import bytes_as_words
-from tensorkiln.compiler.kernels.patches import Widened
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.loops.copiers import Copier
+from tensorkiln.compiler.kernels.loops.patches import Widened
+from tensorkiln.compiler.kernels.loops.tiling import Tile, split_loop
 from tensorkiln.compiler.kernels.portable.conv import SUMS_PARAMETERS, SummingTile
 from tensorkiln.compiler.kernels.program import Helper
 from tensorkiln.compiler.kernels.routines import Address, Cursor, Register, Routine
 from tensorkiln.compiler.kernels.scalar.products import Products
-from tensorkiln.compiler.kernels.tiling import Tile, split_loop
+from tensorkiln.compiler.kernels.weights.packing import bytes_as_words
 from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
@@ -39,20 +39,20 @@ class _Lanes(Widened):
         return high * 2**16 + low + _OFFSET
 
 
-def tiles(products: type[Products], mover: Mover) -> Callable[[Conv, Machine], Iterator[Tile]]:
+def tiles(products: type[Products], copier: Copier) -> Callable[[Conv, Machine], Iterator[Tile]]:
     def generate(layer: Conv, machine: Machine) -> Iterator[Tile]:
         if not layer.is_int8 or layer.is_packed or layer.weights[0].size >= 2**15:
             return
         registers = len(products.instruction_set.classes["r"])
         free = products.free - max(registers - machine.hardware.registers, 0)
-        order = _Lanes(layer, 1, mover).order()
+        order = _Lanes(layer, 1, copier).order()
         cut = int(np.count_nonzero(_split(layer.matrix[:, order])[2])) / layer.weights.size
         cut = _USUAL_CUT if is_updatable() else cut
         for pixels in range(1, 10) if cut <= _MOST_CUT + _FREE_CUTS / layer.weights.size else ():
             for pairs in range(1, (layer.group_filters + 1) // 2 + 1):
                 if _operands(pixels, pairs) + 2 * pixels * pairs > free:
                     break
-                yield _PairTile(products, _Lanes(layer, pixels, mover), pairs, machine)
+                yield _PairTile(products, _Lanes(layer, pixels, copier), pairs, machine)
 
     return generate
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from tensorkiln.compiler.ir.layers import Layer
 from tensorkiln.compiler.ir.signal_layers import Banded, Fft, OverlappedSum, Peak
-from tensorkiln.compiler.kernels.family import Generator, only
+from tensorkiln.compiler.kernels.selection.family import Generator, only
 from tensorkiln.compiler.kernels.signals.fft import fft
 from tensorkiln.compiler.kernels.signals.sums import banded, overlapped_sum, peak
 

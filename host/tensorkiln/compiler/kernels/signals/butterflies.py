@@ -13,7 +13,7 @@ import numpy as np
 from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
 from tensorkiln.tensors import Array
 
 LARGEST_BUTTERFLY = 5

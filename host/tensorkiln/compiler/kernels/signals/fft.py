@@ -13,7 +13,7 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.signal_layers import Fft
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.program import Kernel
 from tensorkiln.compiler.kernels.signals.butterflies import LARGEST_BUTTERFLY, Arithmetic, Complex
 

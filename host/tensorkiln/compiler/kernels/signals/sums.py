@@ -8,7 +8,7 @@ from tvm import tirx
 from tensorkiln.compiler.ir.formula import clamp
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.signal_layers import Banded, OverlappedSum, Peak
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.program import Kernel
 from tensorkiln.tensors import Array
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tensorkiln.compiler.kernels.program import Helper
-from tensorkiln.compiler.kernels.routines.code import Address, Block, Instruction, Opcode, Register
+from tensorkiln.compiler.kernels.routines.code import Block, Instruction, Opcode, Register
 
 POINTER = "uint8_t *"
 _C_TYPES = {"s": "float", "q": "$vector", "7": "$vector", "p": "uint16_t"}

@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from tensorkiln.compiler.kernels.compact import WIDENERS
 from tensorkiln.compiler.kernels.program import Helper
 from tensorkiln.compiler.kernels.routines.code import Opcode, Register
 from tensorkiln.compiler.kernels.routines.instruction_sets import (
@@ -18,6 +17,7 @@ from tensorkiln.compiler.kernels.routines.instruction_sets import (
     InstructionSet,
     Writer,
 )
+from tensorkiln.compiler.kernels.weights.compact import WIDENERS
 
 _LOW = [f"r{number}" for number in range(8)]
 _CORE = [*_LOW, "r8", "r10", "r11", "r12", "lr"]

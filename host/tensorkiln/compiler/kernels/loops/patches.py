@@ -7,10 +7,9 @@ import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Weighted
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
-from tensorkiln.compiler.kernels.estimates import Estimate, sketch
-from tensorkiln.compiler.kernels.movers import Mover
-from tensorkiln.compiler.kernels.windows import (
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.loops.copiers import Copier
+from tensorkiln.compiler.kernels.loops.windows import (
     Position,
     image_tensors,
     is_inside,
@@ -19,6 +18,7 @@ from tensorkiln.compiler.kernels.windows import (
     pixel_offset,
     position_at,
 )
+from tensorkiln.compiler.kernels.selection.estimates import Estimate, sketch
 from tensorkiln.machine import Cost, Machine
 from tensorkiln.tensors import Array
 
@@ -38,11 +38,11 @@ class Patch:
 class Patches:
     """Patches in their own type, one after another."""
 
-    def __init__(self, layer: Weighted, pixels: int, mover: Mover) -> None:
+    def __init__(self, layer: Weighted, pixels: int, copier: Copier) -> None:
         self.layer, self.pixels, self.length = layer, pixels, int(layer.weights[0].size)
         self._window, self._depth = layer.window, int(layer.weights.shape[-1])
         self._itemsize = np.dtype(layer.dtypes[0]).itemsize
-        self.mover = mover.for_multiples(self._depth * self._itemsize)
+        self.copier = copier.for_multiples(self._depth * self._itemsize)
 
         # Inside the image a patch is a grid of runs, each as long as the image allows.
         rows, columns = self._window.rows, self._window.columns
@@ -129,7 +129,7 @@ class Patches:
             self._padded(k, to, patch, at)
 
     def _whole(self, k: KernelBuilder, to: Place, patch: Patch) -> None:
-        self._runs(k, to, patch, self._run, self._run * self._itemsize <= self.mover.short_bytes)
+        self._runs(k, to, patch, self._run, self._run * self._itemsize <= self.copier.short_bytes)
 
     def _runs(self, k: KernelBuilder, to: Place, patch: Patch, run: int, is_short: bool) -> None:
         rows, columns = self._grid
@@ -174,10 +174,10 @@ class Patches:
         return to.plus(runs * run)
 
     def _copy(self, k: KernelBuilder, to: Place, source: Place, count: int) -> None:
-        self.mover.copy(k, to, source, count)
+        self.copier.copy(k, to, source, count)
 
     def _fill(self, k: KernelBuilder, to: Place, count: int) -> None:
-        self.mover.fill(k, to, self.layer.padding, count)
+        self.copier.fill(k, to, self.layer.padding, count)
 
 
 class Widened(Patches):
@@ -238,7 +238,7 @@ class Widened(Patches):
             return
         # Units straddle taps, so the padding is put in first.
         padded = Place(k.scratch("patch", self.layer.dtypes[0], self.length))
-        Patches(self.layer, 1, self.mover)._padded(k, padded, patch, at)
+        Patches(self.layer, 1, self.copier)._padded(k, padded, patch, at)
         self._whole(k, to, Patch(padded, self._window.columns.taps * self._depth, self._depth))
 
     def _skip(self, to: Place, runs: Expr, run: int) -> Place:

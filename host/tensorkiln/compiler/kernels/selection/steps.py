@@ -6,11 +6,7 @@ import numpy as np
 
 from tensorkiln.compiler.ir.graph import DEVICE_TYPES, Graph, Model, Node, Origins, Tensor, require
 from tensorkiln.compiler.ir.layers import Concat, Fused, Layer, Loop, View
-from tensorkiln.compiler.kernels.catalog import Catalog
-from tensorkiln.compiler.kernels.compact import compact_form
-from tensorkiln.compiler.kernels.estimates import Estimate
-from tensorkiln.compiler.kernels.general import general_kernel
-from tensorkiln.compiler.kernels.moves import Copy, counter_kernel, stack_kernel
+from tensorkiln.compiler.kernels.portable.data_movement import Copy, counter_kernel, stack_kernel
 from tensorkiln.compiler.kernels.program import (
     Buffer,
     Candidate,
@@ -22,6 +18,10 @@ from tensorkiln.compiler.kernels.program import (
     Step,
     Unit,
 )
+from tensorkiln.compiler.kernels.selection.catalog import Catalog
+from tensorkiln.compiler.kernels.selection.estimates import Estimate
+from tensorkiln.compiler.kernels.topi.lowering import general_kernel
+from tensorkiln.compiler.kernels.weights.compact import compact_form
 from tensorkiln.errors import UnsupportedError
 
 

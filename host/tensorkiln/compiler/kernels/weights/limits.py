@@ -13,7 +13,7 @@ from tensorkiln.compiler.ir.formula import clamp
 from tensorkiln.compiler.ir.layers import TabledAdd
 from tensorkiln.compiler.ir.trained import trained
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.builder import KernelBuilder, wide
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.program import Candidate, Kernel
 
 Limited = Conv | TabledAdd

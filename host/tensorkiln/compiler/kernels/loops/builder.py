@@ -12,7 +12,7 @@ from tvm import tirx
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.trained import Trained
 from tensorkiln.compiler.kernels.program import Buffer, Helper, Kernel, Operand, Parameter
-from tensorkiln.compiler.kernels.settings import with_settings
+from tensorkiln.compiler.kernels.weights.settings import with_settings
 from tensorkiln.tensors import Array
 
 SPAN = "kiln.span"  # a pointer, and how many elements are written through it

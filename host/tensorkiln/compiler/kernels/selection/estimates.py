@@ -16,7 +16,7 @@ import tvm
 from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.kernels.builder import SPAN, USUAL_TURNS, KernelBuilder
+from tensorkiln.compiler.kernels.loops.builder import SPAN, USUAL_TURNS, KernelBuilder
 from tensorkiln.compiler.kernels.program import Argument, Candidate, Kernel, Parameter, Prospect
 from tensorkiln.machine import Cost, Machine
 from tensorkiln.tensors import Array

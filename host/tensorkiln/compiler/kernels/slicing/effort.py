@@ -9,8 +9,8 @@ import tvm_ffi
 from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.kernels.estimates import Estimate
 from tensorkiln.compiler.kernels.program import Candidate
+from tensorkiln.compiler.kernels.selection.estimates import Estimate
 from tensorkiln.machine import Machine
 
 _SHORT_BRANCH = 10  # cycles

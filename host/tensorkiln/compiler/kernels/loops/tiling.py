@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.estimates import sketch
-from tensorkiln.compiler.kernels.patches import Patches
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.patches import Patches
 from tensorkiln.compiler.kernels.program import Kernel
+from tensorkiln.compiler.kernels.selection.estimates import sketch
 from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.trained import Trained
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.program import Helper, operations
 
 _COPY = Helper(
@@ -20,7 +20,7 @@ $inline void $self(void *to, const void *from, size_t bytes) {
 )
 
 
-class Mover:
+class Copier:
     """In C99. Source and target never overlap."""
 
     @property
@@ -39,13 +39,13 @@ class Mover:
         with k.loop("i", count) as i:
             k.put(to + i, value)
 
-    def for_multiples(self, nbytes: int) -> "Mover":
+    def for_multiples(self, nbytes: int) -> "Copier":
         """For runs that start at multiples of `nbytes` in their buffers."""
         return self
 
 
 @dataclass(frozen=True)
-class BlockMover(Mover):
+class BlockCopier(Copier):
     """By bytes, words or vectors, and inline: a small C library's memcpy is slow."""
 
     sizes: tuple[int, ...] = (1, 4)
@@ -75,8 +75,8 @@ class BlockMover(Mover):
         for start in _blocks(k, count, step):
             k.call(helper, (to + start).pointer(step), bits)
 
-    def for_multiples(self, nbytes: int) -> Mover:
-        return BlockMover((1,)) if self.needs_alignment and nbytes % 4 else self
+    def for_multiples(self, nbytes: int) -> Copier:
+        return BlockCopier((1,)) if self.needs_alignment and nbytes % 4 else self
 
     def _step(self, to: Place, count: int) -> int:
         size = max(size for size in self.sizes if size <= count * to.itemsize)

@@ -8,7 +8,7 @@ from tvm import tirx
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Windowed
 from tensorkiln.compiler.ir.windows import Axis, Window
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, unravel
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, unravel
 
 
 @dataclass(frozen=True)

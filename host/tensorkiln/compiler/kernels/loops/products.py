@@ -13,12 +13,12 @@ from tensorkiln.compiler.ir.matrix_layers import Product
 from tensorkiln.compiler.ir.trained import Trained
 from tensorkiln.compiler.ir.window_layers import Conv, FloatConv, Weighted
 from tensorkiln.compiler.ir.windows import Window
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place, wide
-from tensorkiln.compiler.kernels.estimates import estimated
-from tensorkiln.compiler.kernels.family import Generator
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.conv import SummingTile
 from tensorkiln.compiler.kernels.portable.elementwise import inlined
 from tensorkiln.compiler.kernels.program import Candidate, Kernel, schedule_key
+from tensorkiln.compiler.kernels.selection.estimates import estimated
+from tensorkiln.compiler.kernels.selection.family import Generator
 from tensorkiln.machine import Machine
 
 

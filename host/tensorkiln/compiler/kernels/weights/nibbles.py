@@ -1,4 +1,4 @@
-"""Keeps 4-bit weights in four bits of flash, whatever order and company a tile gives them."""
+"""Keeps 4-bit weights in four bits of flash, in any order, and even among wider constants."""
 
 import itertools
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkiln.compiler.ir.layers import Layer
-from tensorkiln.compiler.kernels.estimates import estimated
-from tensorkiln.compiler.kernels.movers import Mover
+from tensorkiln.compiler.kernels.loops.copiers import Copier
 from tensorkiln.compiler.kernels.program import Candidate, Kernel
+from tensorkiln.compiler.kernels.selection.estimates import estimated
 from tensorkiln.machine import Machine
 
 # A generator has no candidates for a layer that is not its kind.
@@ -24,5 +24,5 @@ class Family:
     generators: Mapping[type[Layer], Sequence[Generator]]
     fallback: "Family | None" = None
     requirement: tuple[str, str] | None = None  # see Program
-    mover: Mover = field(default_factory=Mover)
+    copier: Copier = field(default_factory=Copier)
     simd_bytes: int = 0  # that its generators need

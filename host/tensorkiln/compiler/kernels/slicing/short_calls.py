@@ -8,9 +8,9 @@ import numpy as np
 
 from tensorkiln.compiler.ir.layers import Layer
 from tensorkiln.compiler.ir.window_layers import Weighted
-from tensorkiln.compiler.kernels.catalog import Catalog
-from tensorkiln.compiler.kernels.effort import Effort
 from tensorkiln.compiler.kernels.program import Candidate, Part, Program, Repeat, Step, Unit
+from tensorkiln.compiler.kernels.selection.catalog import Catalog
+from tensorkiln.compiler.kernels.slicing.effort import Effort
 
 _LEEWAY = 1.4  # budgets that a call may take before a slower kernel is preferred
 
@@ -18,13 +18,13 @@ _LEEWAY = 1.4  # budgets that a call may take before a slower kernel is preferre
 class ShortCalls:
     def __init__(self, catalog: Catalog, budget: float) -> None:
         self._given, self._budget = catalog, budget
-        self.catalog = replace(catalog, objection=self._objection)
+        self.catalog = replace(catalog, penalty=self._penalty)
 
     def program(self, program: Program) -> Program:
         return replace(program, units=list(self._units(program.units)))
 
-    def _objection(self, layer: Layer, candidate: Candidate) -> float:
-        return self._given.objection(layer, candidate) + max(self._length(candidate) - _LEEWAY, 0)
+    def _penalty(self, layer: Layer, candidate: Candidate) -> float:
+        return self._given.penalty(layer, candidate) + max(self._length(candidate) - _LEEWAY, 0)
 
     def _length(self, candidate: Candidate) -> float:
         """Of its calls, in budgets."""

@@ -9,11 +9,11 @@ from tensorkiln.compiler.ir.layers import Layer
 from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.ir.windows import Axis
-from tensorkiln.compiler.kernels.estimates import estimated
-from tensorkiln.compiler.kernels.family import Family
-from tensorkiln.compiler.kernels.limits import Limited, limited_afterwards, unlimited
-from tensorkiln.compiler.kernels.moves import MOVES
+from tensorkiln.compiler.kernels.portable.data_movement import DATA_MOVEMENT
 from tensorkiln.compiler.kernels.program import Candidate, Prospect
+from tensorkiln.compiler.kernels.selection.estimates import estimated
+from tensorkiln.compiler.kernels.selection.family import Family
+from tensorkiln.compiler.kernels.weights.limits import Limited, limited_afterwards, unlimited
 from tensorkiln.machine import Machine
 
 _CYCLES_PER_SCRATCH_BYTE = 5e-6  # as a share: 2 KB of RAM have to gain 1%
@@ -26,7 +26,7 @@ class Catalog:
     machine: Machine
     tuned: Mapping[str, str]  # keys of candidates, by task
     # How badly a candidate suits the options, from 0 up. To ask may mean to build it.
-    objection: Callable[[Layer, Candidate], float] = lambda layer, candidate: 0
+    penalty: Callable[[Layer, Candidate], float] = lambda layer, candidate: 0
     _offers: dict[tuple[Family, Layer], list[Candidate]] = field(default_factory=dict)
 
     @cached_property
@@ -46,13 +46,13 @@ class Catalog:
 
     def _best(self, layer: Layer) -> Candidate:
         first = self._ranked(layer, Prospect.FASTEST)[0]
-        if self.objection(layer, first):
+        if self.penalty(layer, first):
             return self.preferred(layer, self._ranked(layer, Prospect.LIGHTER))
         return first
 
     def _ranked(self, layer: Layer, prospect: Prospect) -> list[Candidate]:
-        if move := MOVES.get(type(layer)):
-            return [estimated("moves", lambda: move(layer, self.family.mover), self.machine)]
+        if move := DATA_MOVEMENT.get(type(layer)):
+            return [estimated("moves", lambda: move(layer, self.family.copier), self.machine)]
         ranked: list[Candidate] = []
         for candidates in self._by_family(layer):
             hopeful = [each for each in candidates if each.prospect <= prospect]
@@ -79,9 +79,9 @@ class Catalog:
         return best.cost.work <= layer.multiply_adds * least.work * (1 + layer.is_depthwise)
 
     def preferred(self, layer: Layer, candidates: Sequence[Candidate]) -> Candidate:
-        """The first that meets no objection, or else the one that meets the least."""
-        asked, objection = candidates[:_MOST_ASKED], partial(self.objection, layer)
-        return next(itertools.filterfalse(objection, asked), None) or min(asked, key=objection)
+        """The first that has no penalty, or else the one with the least."""
+        asked, penalty = candidates[:_MOST_ASKED], partial(self.penalty, layer)
+        return next(itertools.filterfalse(penalty, asked), None) or min(asked, key=penalty)
 
     def _by_family(self, layer: Layer) -> Iterator[list[Candidate]]:
         """The nearest first."""

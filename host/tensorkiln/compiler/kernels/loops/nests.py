@@ -12,17 +12,17 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.layers import Pad
 from tensorkiln.compiler.ir.window_layers import Conv, Weighted
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.estimates import Estimate, sketch
-from tensorkiln.compiler.kernels.family import Generator
-from tensorkiln.compiler.kernels.movers import Mover
-from tensorkiln.compiler.kernels.moves import emit_pad
-from tensorkiln.compiler.kernels.nibbles import EXPAND, compressed
-from tensorkiln.compiler.kernels.patches import Patches
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.copiers import Copier
+from tensorkiln.compiler.kernels.loops.patches import Patches
+from tensorkiln.compiler.kernels.loops.rows import suits_rows
+from tensorkiln.compiler.kernels.loops.tiling import Tile
+from tensorkiln.compiler.kernels.loops.windows import image_tensors
+from tensorkiln.compiler.kernels.portable.data_movement import emit_pad
 from tensorkiln.compiler.kernels.program import Candidate, Kernel, Prospect, schedule_key
-from tensorkiln.compiler.kernels.rows import suits_rows
-from tensorkiln.compiler.kernels.tiling import Tile
-from tensorkiln.compiler.kernels.windows import image_tensors
+from tensorkiln.compiler.kernels.selection.estimates import Estimate, sketch
+from tensorkiln.compiler.kernels.selection.family import Generator
+from tensorkiln.compiler.kernels.weights.nibbles import EXPAND, compressed
 from tensorkiln.machine import Cost, Machine
 from tensorkiln.machine.memories import cached_constants
 
@@ -121,9 +121,9 @@ class _Parts:
     def _products(self, tile: Tile, share: float, reads_flash: bool) -> Cost:
         return Estimate(self._sketch(tile, share), self.machine, reads_flash).cost
 
-    def _padding(self, pad: Pad, mover: Mover) -> Cost:
+    def _padding(self, pad: Pad, copier: Copier) -> Cost:
         def write(k: KernelBuilder) -> None:
-            emit_pad(k, pad, mover, *(Place(k.tensor("", pad.dtype, 1)) for _ in range(2)))
+            emit_pad(k, pad, copier, *(Place(k.tensor("", pad.dtype, 1)) for _ in range(2)))
 
         return Estimate(sketch(write), self.machine).cost
 
@@ -222,7 +222,7 @@ class _Nest:
         whole = (
             one_pass.repeated(outer, hardware) + machine.prices["call"] + machine.prices["frame"]
         )
-        return (whole + parts.padding(pad, tile.patches.mover) if pad else whole).from_cold(
+        return (whole + parts.padding(pad, tile.patches.copier) if pad else whole).from_cold(
             hardware
         )
 
@@ -233,7 +233,7 @@ class _Nest:
         (source, result), positions = image_tensors(k, given), layer.window.positions
         if pad:
             image = Place(k.scratch("padded", pad.dtype, pad.results[0].count))
-            emit_pad(k, pad, tile.patches.mover, source, image)
+            emit_pad(k, pad, tile.patches.copier, source, image)
             source = image
         size = packed.size // layer.parts
         if layer.is_packed:
@@ -261,7 +261,7 @@ class _Nest:
 def _staged(k: KernelBuilder, tile: Tile, weights: Place, count: int) -> Place:
     if not tile.layer.is_packed:
         stage = Place(k.scratch("stage", str(weights.buffer.dtype), count))
-        tile.patches.mover.for_multiples(count * stage.itemsize).copy(k, stage, weights, count)
+        tile.patches.copier.for_multiples(count * stage.itemsize).copy(k, stage, weights, count)
         return stage
     dtype = tile.packed().dtype
     words = -(-count * dtype.itemsize // 4)

@@ -13,11 +13,11 @@ from tvm import s_tir, tirx
 
 from tensorkiln.compiler.ir.graph import Tensor, reason_for
 from tensorkiln.compiler.ir.layers import Fused
-from tensorkiln.compiler.kernels.compact import WIDENERS, read_compactly
-from tensorkiln.compiler.kernels.guards import guard_against_data
-from tensorkiln.compiler.kernels.opaque import revealed, with_opaque_data
 from tensorkiln.compiler.kernels.program import Buffer, Kernel
-from tensorkiln.compiler.kernels.settings import with_settings
+from tensorkiln.compiler.kernels.topi.guards import guard_against_data
+from tensorkiln.compiler.kernels.topi.opaque import revealed, with_opaque_data
+from tensorkiln.compiler.kernels.weights.compact import WIDENERS, read_compactly
+from tensorkiln.compiler.kernels.weights.settings import with_settings
 from tensorkiln.errors import UnsupportedError
 
 MAX_LOCAL_BYTES = 32  # anything larger goes to the arena, not on the stack

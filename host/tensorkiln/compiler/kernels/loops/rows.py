@@ -8,11 +8,11 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Weighted
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.estimates import estimated
-from tensorkiln.compiler.kernels.movers import Mover
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.copiers import Copier
+from tensorkiln.compiler.kernels.loops.windows import image_tensors, is_inside, origin, pixel_offset
 from tensorkiln.compiler.kernels.program import Candidate, Kernel
-from tensorkiln.compiler.kernels.windows import image_tensors, is_inside, origin, pixel_offset
+from tensorkiln.compiler.kernels.selection.estimates import estimated
 from tensorkiln.machine import Machine
 
 ROW_PARAMETERS = ("const int8_t *windows", "const uint32_t *weights", "int8_t *output")
@@ -63,11 +63,11 @@ def suits_rows(layer: Weighted) -> bool:
 class Lines:
     """The input rows under a band of output rows: in place, or else copied into a line buffer."""
 
-    def __init__(self, layer: Weighted, mover: Mover, band: int = 1) -> None:
+    def __init__(self, layer: Weighted, copier: Copier, band: int = 1) -> None:
         window = layer.window.upright()
         self.window, self._layer = window, layer
         itemsize = np.dtype(layer.dtypes[0]).itemsize
-        self._mover = mover.for_multiples(layer.filters * itemsize)
+        self._copier = copier.for_multiples(layer.filters * itemsize)
         rows, columns = window.rows, window.columns
         self._width = columns.extent
         self._length = self._width * layer.filters
@@ -95,7 +95,7 @@ class Lines:
             count = self._height * self._length
             self._lines = Place(k.scratch("lines", self._layer.dtypes[0], count))
             if self.window.columns.is_padded:
-                self._mover.fill(k, self._lines, self._layer.padding, count)
+                self._copier.fill(k, self._lines, self._layer.padding, count)
 
     def load(self, k: KernelBuilder, source: Place, image: Expr, y: Expr) -> Place:
         window, rows, filters = self.window, self.window.rows, self._layer.filters
@@ -112,11 +112,11 @@ class Lines:
             k.either(
                 is_inside(rows, row),
                 lambda: self._copy(k, line, source + pixel_offset(window, image, row, 0), pixels),
-                lambda: self._mover.fill(k, line, self._layer.padding, pixels * filters),
+                lambda: self._copier.fill(k, line, self._layer.padding, pixels * filters),
             )
 
         def from_below() -> None:
-            self._mover.copy(k, line, line + advance * self._length, pixels * filters)
+            self._copier.copy(k, line, line + advance * self._length, pixels * filters)
 
         with k.loop("ky", self._height) as ky:
             line = self._lines + ky * self._length + margin * filters
@@ -129,7 +129,7 @@ class Lines:
     def _copy(self, k: KernelBuilder, line: Place, source: Place, pixels: int) -> None:
         count, copies = pixels * self.window.channels, self._layer.group_filters
         if copies == 1:
-            self._mover.copy(k, line, source, count)
+            self._copier.copy(k, line, source, count)
             return
         with k.loop("i", count) as i:
             value = k.let("value", source[i])

@@ -12,8 +12,8 @@ from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import Item, Layer, Pad, Rearrange, Tensors, flat
 from tensorkiln.compiler.ir.signal_layers import Excerpt
 from tensorkiln.compiler.ir.signals import reflected
-from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
-from tensorkiln.compiler.kernels.movers import Mover
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.copiers import Copier
 from tensorkiln.compiler.kernels.program import Kernel
 from tensorkiln.tensors import Array
 
@@ -69,26 +69,26 @@ class Slide(Layer):
         return flat(self.dtype, self.rows * self.length)
 
 
-def _aligned(mover: Mover, dtype: str, *counts: int) -> Mover:
-    return mover.for_multiples(math.gcd(*counts) * np.dtype(dtype).itemsize)
+def _aligned(copier: Copier, dtype: str, *counts: int) -> Copier:
+    return copier.for_multiples(math.gcd(*counts) * np.dtype(dtype).itemsize)
 
 
-def _copy(layer: Copy, mover: Mover) -> Kernel:
+def _copy(layer: Copy, copier: Copier) -> Kernel:
     k, length = KernelBuilder(), layer.length
     source = Place(k.tensor("input", layer.dtype, layer.runs * length))
     result = Place(k.tensor("output", layer.dtype, layer.results[0].count))
-    mover = _aligned(mover, layer.dtype, length, layer.pitch, layer.start)
+    copier = _aligned(copier, layer.dtype, length, layer.pitch, layer.start)
     with k.loop("run", layer.runs) as run:
-        mover.copy(k, result + run * layer.pitch, source + run * length, length)
+        copier.copy(k, result + run * layer.pitch, source + run * length, length)
     return k.finish("copy", "copies its input")
 
 
-def _excerpt(layer: Excerpt, mover: Mover) -> Kernel:
+def _excerpt(layer: Excerpt, copier: Copier) -> Kernel:
     k, length, size = KernelBuilder(), layer.length, layer.size
     source = Place(k.tensor("input", layer.dtype, layer.signals * length))
     turn = k.tensor("turn", "int32", 1)
     result = Place(k.tensor("output", layer.dtype, layer.signals * size))
-    mover = _aligned(mover, layer.dtype, length, size, layer.step, layer.start)
+    copier = _aligned(copier, layer.dtype, length, size, layer.step, layer.start)
     start = k.let("start", turn[0] * layer.step + layer.start)
     with k.loop("signal", layer.signals) as signal:
         samples, frame = source + signal * length, result + signal * size
@@ -98,39 +98,39 @@ def _excerpt(layer: Excerpt, mover: Mover) -> Kernel:
                 k.put(frame + i, samples[reflected(start + i, length)])
 
         is_inside = [start >= 0, start <= length - size] if layer.is_mirrored else []
-        k.either(is_inside, lambda: mover.copy(k, frame, samples + start, size), across_an_end)
+        k.either(is_inside, lambda: copier.copy(k, frame, samples + start, size), across_an_end)
     return k.finish("frame", "copies one frame")
 
 
-def _relocate(layer: Relocate, mover: Mover) -> Kernel:
+def _relocate(layer: Relocate, copier: Copier) -> Kernel:
     k, (blocks, rest) = KernelBuilder(), divmod(layer.nbytes, Relocate.BLOCK)
     source, result = (Place(k.tensor(name, "uint8", layer.nbytes)) for name in ("input", "output"))
     if rest:
         end = blocks * Relocate.BLOCK
-        mover.for_multiples(rest).copy(k, result + end, source + end, rest)
+        copier.for_multiples(rest).copy(k, result + end, source + end, rest)
     with k.loop("block", blocks) as block:
         start = k.let("start", (blocks - 1 - block) * Relocate.BLOCK)
-        mover.copy(k, result + start, source + start, Relocate.BLOCK)
+        copier.copy(k, result + start, source + start, Relocate.BLOCK)
     return k.finish("relocation", "copies its input back up, to make room")
 
 
-def _fill(layer: Fill, mover: Mover) -> Kernel:
+def _fill(layer: Fill, copier: Copier) -> Kernel:
     k = KernelBuilder()
     result = Place(k.tensor("output", layer.dtype, layer.count))
-    _aligned(mover, layer.dtype, layer.count).fill(k, result, layer.value, layer.count)
+    _aligned(copier, layer.dtype, layer.count).fill(k, result, layer.value, layer.count)
     return k.finish("fill", "fills its buffer")
 
 
-def _slide(layer: Slide, mover: Mover) -> Kernel:
+def _slide(layer: Slide, copier: Copier) -> Kernel:
     k, length = KernelBuilder(), layer.length
     lines = Place(k.tensor("lines", layer.dtype, layer.rows * length))
     with k.loop("row", layer.rows - 1) as row:
         line = lines + row * length
-        _aligned(mover, layer.dtype, length).copy(k, line, line + length, length)
+        _aligned(copier, layer.dtype, length).copy(k, line, line + length, length)
     return k.finish("slide", "slides its line buffer up")
 
 
-def _rearrange(layer: Rearrange, mover: Mover) -> Kernel:
+def _rearrange(layer: Rearrange, copier: Copier) -> Kernel:
     k, left = KernelBuilder(), layer.results[0].count
     source = Place(k.tensor("input", layer.dtype, layer.count), layer.start)
     result = Place(k.tensor("output", layer.dtype, left))
@@ -146,7 +146,7 @@ def _rearrange(layer: Rearrange, mover: Mover) -> Kernel:
             source, result = source + offset(loop, i), result + i * left
         if np.array_equal(inner, np.arange(left)):
             starts = (int(np.gcd.reduce(each)) for each in outer)
-            _aligned(mover, layer.dtype, left, layer.start, *starts).copy(k, result, source, left)
+            _aligned(copier, layer.dtype, left, layer.start, *starts).copy(k, result, source, left)
         else:
             for group in k.in_groups("i", left, 4):
                 values = [k.let("x", source[offset(inner, i)]) for i in group]
@@ -155,48 +155,48 @@ def _rearrange(layer: Rearrange, mover: Mover) -> Kernel:
     return k.finish("rearrange", "a strided copy")
 
 
-def _item(layer: Item, mover: Mover) -> Kernel:
+def _item(layer: Item, copier: Copier) -> Kernel:
     k, count = KernelBuilder(), layer.results[0].count
     source, turn = k.tensor("input", layer.dtype, layer.turns * count), k.tensor("turn", "int32", 1)
     result, start = Place(k.tensor("output", layer.dtype, count)), k.let("start", turn[0] * count)
-    _aligned(mover, layer.dtype, count).copy(k, result, Place(source, start), count)
+    _aligned(copier, layer.dtype, count).copy(k, result, Place(source, start), count)
     return k.finish("item", "copies one turn's slice")
 
 
-def _pad(layer: Pad, mover: Mover) -> Kernel:
+def _pad(layer: Pad, copier: Copier) -> Kernel:
     k = KernelBuilder()
     source = Place(k.tensor("input", layer.dtype, layer.operands[0].count))
     emit_pad(
-        k, layer, mover, source, Place(k.tensor("output", layer.dtype, layer.results[0].count))
+        k, layer, copier, source, Place(k.tensor("output", layer.dtype, layer.results[0].count))
     )
     return k.finish("pad", "fills and copies")
 
 
-def emit_pad(k: KernelBuilder, layer: Pad, mover: Mover, source: Place, result: Place) -> None:
+def emit_pad(k: KernelBuilder, layer: Pad, copier: Copier, source: Place, result: Place) -> None:
     """Writes in order, so that the output can grow over the input."""
     shape = layer.shape
     padded = [size + sum(widths) for size, widths in zip(shape, layer.widths, strict=True)]
     last = max(axis for axis, widths in enumerate(layer.widths) if any(widths))
     inner = math.prod(shape[last + 1 :])
-    mover = _aligned(mover, layer.dtype, *(n * inner for n in (shape[last], *layer.widths[last])))
+    copier = _aligned(copier, layer.dtype, *(n * inner for n in (shape[last], *layer.widths[last])))
 
     def emit(axis: int, source: Place, to: Place) -> None:
         (before, after), size = layer.widths[axis], shape[axis]
         step, pitch = math.prod(shape[axis + 1 :]), math.prod(padded[axis + 1 :])
         if before:
-            mover.fill(k, to, layer.fill, before * pitch)
+            copier.fill(k, to, layer.fill, before * pitch)
         if axis == last:
-            mover.copy(k, to + before * pitch, source, size * step)
+            copier.copy(k, to + before * pitch, source, size * step)
         else:
             with k.loop("i", size) as i:
                 emit(axis + 1, source + i * step, to + (i + before) * pitch)
         if after:
-            mover.fill(k, to + (before + size) * pitch, layer.fill, after * pitch)
+            copier.fill(k, to + (before + size) * pitch, layer.fill, after * pitch)
 
     emit(0, source, result)
 
 
-MOVES: dict[type[Layer], Callable[[Any, Mover], Kernel]] = {
+DATA_MOVEMENT: dict[type[Layer], Callable[[Any, Copier], Kernel]] = {
     Copy: _copy,
     Excerpt: _excerpt,
     Fill: _fill,
@@ -213,7 +213,7 @@ def stack_kernel(dtype: str, count: int, turns: int) -> Kernel:
     k = KernelBuilder()
     source, turn = k.tensor("input", dtype, count), k.tensor("turn", "int32", 1)
     result = k.tensor("output", dtype, count * turns)
-    Mover().copy(k, Place(result, turn[0] * count), Place(source), count)
+    Copier().copy(k, Place(result, turn[0] * count), Place(source), count)
     return k.finish("stack", "memcpy")
 
 

@@ -1,0 +1,1 @@
+"""The TIR loops around routines, which all families share."""

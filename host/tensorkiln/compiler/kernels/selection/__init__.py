@@ -1,0 +1,1 @@
+"""Chooses a kernel for each layer, by what the machine says that it costs."""

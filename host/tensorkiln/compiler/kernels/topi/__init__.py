@@ -1,0 +1,1 @@
+"""Kernels for the long tail of operators, from TVM's operator library."""

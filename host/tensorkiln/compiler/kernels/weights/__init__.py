@@ -1,0 +1,1 @@
+"""How parameters are laid out in flash, and read back."""
