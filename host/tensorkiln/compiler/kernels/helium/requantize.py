@@ -90,7 +90,8 @@ class Requantizer:
     ) -> Register:
         """With a code in the low byte of each lane."""
         value = r(f"vmin.s{bits}", r(f"vmax.s{bits}", value, limits[0]), limits[1])
-        value = r(f"vadd.i{bits} r", value, zero) if zero else value
+        if zero:
+            value = r(f"vadd.i{bits} r", value, zero)
         return value
 
     def zero(self, r: Routine) -> Register | None:
