@@ -125,7 +125,8 @@ def update(results: dict[Case, Figures], text: str) -> None:
     docs = HERE.parent / "docs"
     head = (
         "# Figures\n\nWritten by `benchmarks/speed.py --update`. Our cycles and the peer's are "
-        "modelled, and nothing has run\non silicon. Sizes are in bytes. [The method](performance.md)."
+        "modelled, and nothing has run\non silicon. Sizes are in bytes. "
+        "[The method](performance.md)."
     )
     (docs / "figures.md").write_text(f"{head}\n\n{text}\n")
     readme = HERE.parent / "README.md"

@@ -55,7 +55,8 @@ COLUMNS: dict[str, Column] = {
 def sections(results: Results) -> str:
     """A section for each table of which any case was measured."""
     parts = [
-        f"## {table.question}\n\n{table.remark}\n\n{_markdown(['Model', 'On', *table.columns], rows)}"
+        f"## {table.question}\n\n{table.remark}\n\n"
+        + _markdown(["Model", "On", *table.columns], rows)
         for table in TABLES
         if (rows := _rows(table, results))
     ]

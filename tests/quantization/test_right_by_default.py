@@ -8,7 +8,7 @@ from tensorkiln import cli
 from tensorkiln.edits import tflite_schema as tfl
 from tensorkiln.errors import OutputError
 from tensorkiln.model_file import ModelFile
-from tensorkiln.quantization.fidelity import Yardstick
+from tensorkiln.quantization.fidelity import Fidelity
 from tensorkiln.tensors import Counted, TensorSpec
 from tensorkiln.verify.runtimes import litert, onnx_runtime
 from tests.support import DIGITS, shared
@@ -199,9 +199,9 @@ def test_detections_are_matched_in_any_order_and_weighed_by_score():
     counted = Counted(2, 0)
     specs = [TensorSpec(name, "float32", (3,), counted=counted) for name in ("class", "score")]
     exact = [np.array([[1.0, 2, 0]]), np.array([[0.9, 0.1, 0]]), np.array([2])]
-    yardstick = Yardstick([*specs, TensorSpec("count", "int32", ())], exact, [])
-    assert yardstick.worst([np.array([[2.0, 1, 7]]), np.array([[0.1, 0.9, 7]]), exact[2]]) == 0
-    assert yardstick.worst([np.array([[1.0, 1, 0]]), *exact[1:]]) == pytest.approx(0.1)
+    fidelity = Fidelity([*specs, TensorSpec("count", "int32", ())], exact, [])
+    assert fidelity.worst([np.array([[2.0, 1, 7]]), np.array([[0.1, 0.9, 7]]), exact[2]]) == 0
+    assert fidelity.worst([np.array([[1.0, 1, 0]]), *exact[1:]]) == pytest.approx(0.1)
 
 
 def test_labels_no_better_than_chance_fail(tmp_path, capsys, monkeypatch):

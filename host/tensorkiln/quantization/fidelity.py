@@ -34,8 +34,8 @@ def masked(values: Array) -> Array:
     return np.asarray(~is_finite | (is_far & has_gap))
 
 
-class Yardstick:
-    """The float model's answers. `probabilities` are the outputs that hold some."""
+class Fidelity:
+    """Compares answers with the float model's. `probabilities` lists the outputs that are such."""
 
     def __init__(
         self, specs: Sequence[TensorSpec], exact: Answers, probabilities: Collection[int]

@@ -24,7 +24,7 @@ from tensorkiln.quantization import traps
 from tensorkiln.quantization.baseline import PROBING, Baseline, points_lost, rows
 from tensorkiln.quantization.costs import Cost, Target
 from tensorkiln.quantization.driving import driving
-from tensorkiln.quantization.fidelity import RUINED, Answers, Damage, Yardstick
+from tensorkiln.quantization.fidelity import RUINED, Answers, Damage, Fidelity
 from tensorkiln.quantization.flow import Layer, Role
 from tensorkiln.quantization.options import Quantizing
 from tensorkiln.quantization.recipe import FLOAT, Precision, Quantizer, Recipe, without_bottlenecks
@@ -79,7 +79,7 @@ class Job:
             for place in range(len(flow.outputs))
             if any(step.role in (Role.SOFTMAX, Role.SIGMOID) for step in flow.sources(place))
         ]
-        self._yardstick = Yardstick(baseline.outputs, baseline.exact, self._probabilities)
+        self._fidelity = Fidelity(baseline.outputs, baseline.exact, self._probabilities)
         self._precision = Precision(
             16 if wishes.activations == "int16" else 8, wishes.weight_bits or 8
         )
@@ -256,7 +256,7 @@ class Job:
     def _loss_without_labels(self, answers: Answers) -> float:
         if self._is_classifier:
             return round(100 * (1 - self._baseline.agreement(answers)), 9)
-        return 100 * self._yardstick.worst(answers)
+        return 100 * self._fidelity.worst(answers)
 
     def _estimated_loss(self, file: ModelFile) -> float:
         baseline = self._baseline
@@ -277,7 +277,7 @@ class Job:
         answers = baseline.answers(model, "Running the quantized model")
         score = baseline.scored(model, answers)
         loss = points_lost(baseline.score, score) if score else self._loss_without_labels(answers)
-        return Candidate(recipe, file, answers, self._yardstick.damage(answers), score, loss)
+        return Candidate(recipe, file, answers, self._fidelity.damage(answers), score, loss)
 
 
 def _quantizer_for(model: ModelFile) -> Callable[[ModelFile, Batch], Quantizer]:

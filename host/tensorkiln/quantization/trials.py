@@ -9,7 +9,7 @@ import numpy as np
 from tensorkiln.errors import ModelError
 from tensorkiln.model_file import ModelFile
 from tensorkiln.quantization.driving import driving
-from tensorkiln.quantization.fidelity import Answers, Yardstick
+from tensorkiln.quantization.fidelity import Answers, Fidelity
 from tensorkiln.quantization.flow import Layer
 from tensorkiln.quantization.recipe import (
     FLOAT,
@@ -38,7 +38,7 @@ class Trials:
         self._quantizer, self._samples = quantizer, samples
         self._outputs, self._restarts = outputs, restarts
         exact = self.answers(quantizer.prepared, samples)
-        self._yardstick = Yardstick(outputs, exact, probabilities)
+        self._fidelity = Fidelity(outputs, exact, probabilities)
         self.noise = cache(self._noise)
 
     def answers(self, model: ModelFile, samples: Iterable[Sample]) -> Answers:
@@ -51,7 +51,7 @@ class Trials:
 
     def lost(self, model: ModelFile) -> float:
         """The share of its variance that the worst channel of any output loses."""
-        return self._yardstick.worst(self.answers(model, self._samples))
+        return self._fidelity.worst(self.answers(model, self._samples))
 
     def signal_to_noise(self, recipe: Recipe) -> dict[Layer, float]:
         """In decibels, from the worst. Layers that add no noise are left out."""
