@@ -31,15 +31,16 @@ _THUMB2: dict[str, tuple[float, str]] = {
     "float compare": (1, "vcmp.f32 s0, s1; vmrs apsr, fpscr"),
     "float conversion": (1, "vmov s0, r0; vcvt.f32.s32 s0, s0"),
 }
+# With eight registers to compute in, many values wait in the upper ones or on the stack.
 _THUMB1 = {
     **_THUMB2,
     "arithmetic": (3, "adds r0, r1; movs r2, r3; eors r2, r4; subs r0, r2"),
     "multiply": (2, "movs r0, r1; muls r0, r2; muls r1, r2"),
-    "multiply-add": (1, "movs r0, r1; muls r0, r2; adds r3, r0"),
-    "multiply high": (0.25, "movs r0, r1; asrs r2, r0, #16; muls r0, r2; adds r3, r0"),
-    "select": (2, "cmp r0, r1; ble away; cmp r0, r2; bge on; movs r0, r2"),
-    "load": (2, "ldr r0, [r1]; movs r2, #1; ldrsb r2, [r1, r2]"),
-    "store": (1, "str r0, [r1]"),
+    "multiply-add": (1, "movs r0, r1; muls r0, r2; mov r8, r0; add r9, r8"),
+    "multiply high": (0.25, "movs r0, r1; asrs r2, r0, #16; muls r0, r2; mov r8, r0; add r3, r8"),
+    "select": (2, "cmp r0, r1; ble away; cmp r0, r2; bgt on; b away; movs r0, r2"),
+    "load": (3, "ldr r0, [r1]; ldr r3, [sp]; ldrsb r3, [r3, r4]; movs r2, #1; ldrsb r2, [r1, r2]"),
+    "store": (2, "str r0, [r1]; ldr r3, [sp]; strb r0, [r3, r4]"),
 }
 # Those that some cores do without, as so many of the others. The C library's are from the meter.
 _SOFTWARE: dict[str, Mapping[str, float]] = {

@@ -27,7 +27,7 @@ from tensorkiln.machine import Cost, Machine
 from tensorkiln.machine.memories import cached_constants
 
 _SMALL_FLASH = 2**16
-_PROMISING_TILES = 2  # of one generator, which get every choice
+_CLOSE = 1.08  # the second best tile gets every choice too, if it is this close to the best
 _PASSES = (2, 3, 4, 6, 8, 16)
 _MOST_BYTES = 10  # of code at most, for each instruction that the innermost loop may have
 _SKETCHED_WORDS = 256
@@ -46,9 +46,11 @@ def tiled(tiles: Callable[[L, Machine], Iterator[Tile]]) -> Generator:
             # A tile with half the sums of another loads too much to be the fastest.
             sums = {tile: tile.pixels * form.group_filters / tile.blocks for tile in usable}
             large = [tile for tile in usable if 2 * sums[tile] > max(sums.values())]
-            large.sort(key=lambda tile: _Nest(tile, min(tile.shares)).cost(parts).work)
+            work = {tile: _Nest(tile, min(tile.shares)).cost(parts).work for tile in large}
+            large.sort(key=work.__getitem__)
+            promising = [tile for tile in large[:2] if work[tile] < _CLOSE * work[large[0]]]
             for tile in dict.fromkeys([*large, *usable]):
-                is_promising = tile in large[:_PROMISING_TILES]
+                is_promising = tile in promising
                 if not is_promising and form.window != layer.window:
                     break
                 ways: list[tuple[Any, ...]] = [(1, False)]

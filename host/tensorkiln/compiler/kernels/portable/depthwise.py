@@ -11,11 +11,12 @@ from tensorkiln.compiler.kernels.loops.copiers import Copier
 from tensorkiln.compiler.kernels.loops.rows import Lines, Row, by_rows, suits_rows
 from tensorkiln.compiler.kernels.portable.conv import operand, read_weight
 from tensorkiln.compiler.kernels.portable.results import finisher
-from tensorkiln.compiler.kernels.program import Candidate, schedule_key
+from tensorkiln.compiler.kernels.program import Candidate, Prospect, schedule_key
 from tensorkiln.compiler.kernels.selection.family import Generator
 from tensorkiln.machine import Machine
 
 _UNROLLED_TAPS, _MOST_PIXELS = 12, 5
+_OTHER_REGISTERS = 6  # for pointers, a weight and a value
 
 
 def depthwise(copier: Copier) -> Generator:
@@ -25,7 +26,7 @@ def depthwise(copier: Copier) -> Generator:
         width = window.rows.outputs if is_signal else window.columns.outputs
         for count in range(1, min(width, _MOST_PIXELS) + 1) if suits_rows(layer) else ():
             lines = Lines(layer, copier, band=count if is_signal else 1)
-            yield by_rows(
+            candidate = by_rows(
                 layer,
                 lines,
                 partial(_emit, layer, count),
@@ -33,6 +34,9 @@ def depthwise(copier: Copier) -> Generator:
                 f"portable, {count} pixel(s) of a channel",
                 machine,
             )
+            # Sums that find no register gain nothing for their flash.
+            is_held = count + _OTHER_REGISTERS <= machine.registers_for_c
+            yield candidate if is_held else replace(candidate, prospect=Prospect.TUNING)
 
     return generate
 

@@ -55,15 +55,12 @@ class Compilation:
         return Helper(name, f"number {next(_NUMBERS)}", cost=self.cost, write=write)
 
     def cost(self, machine: Machine, arguments: Sequence[Argument]) -> Cost:
-        """Scheduling takes long, so only one routine of each kind is scheduled for an estimate."""
-        cost, gains, key = (
-            machine.cost(self._as_written, arguments),
-            _GAINS.setdefault(self._machine, {}),
-            self._draft.kind,
-        )
+        """Scheduling takes long, so estimates schedule one routine of each kind and rough size."""
+        cost = machine.cost(self._as_written, arguments)
+        gains = _GAINS.setdefault(self._machine, {})
+        key = self._draft.kind, int(cost.code_bytes).bit_length()
         if self._machine.pipeline.gains_from_order and key not in gains:
-            scheduled = min(self._tries([BUSIEST_FIRST]), key=self._price)
-            gains[key] = machine.cost(scheduled, arguments).work / cost.work
+            gains[key] = machine.cost(self._best, arguments).work / cost.work
         return machine.prices["call"] + replace(cost, work=cost.work * gains.get(key, 1))
 
     @cached_property
@@ -80,6 +77,7 @@ class Compilation:
         cost = self._machine.cost(listing, self._usual)
         return cost.cycles * (1 + cost.code_bytes * _CYCLES_PER_CODE_BYTE)
 
+    @cached_property
     def _best(self) -> Listing:
         pipeline = self._machine.pipeline
         orders = [BUSIEST_FIRST, OLDEST_FIRST] if pipeline.gains_from_order else []
@@ -118,7 +116,7 @@ class Compilation:
         draft, condition = self._draft, self._draft.instruction_set.condition
         assembly = [
             f'${{NAME}}_UNWIND("{text}\\n")' if text.startswith(".cfi") else f'"{text}\\n"'
-            for text in texts(self._best())
+            for text in texts(self._best)
         ]
         body = c_body(draft.code, draft.incoming, draft.parameters, draft.array_bytes)
         lines = [

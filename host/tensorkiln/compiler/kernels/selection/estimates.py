@@ -26,14 +26,7 @@ _USUAL_TURNS = 6  # of a loop whose length the data decides
 _POINTERS = 4  # registers that a loop takes for its addresses and its count
 _FLOAT_REGISTERS = 28
 _SPILLED = 0.8  # of the values that find no register, as some die early
-_OUR_OWN = (
-    "exp",
-    "tanh",
-    "erf",
-    "sin",
-    "cos",
-    "tan",
-)  # functions that are shorter than the C library's
+_OUR_OWN = ("exp", "tanh", "erf", "sin", "cos", "tan")  # shorter than the C library's
 _FREE_CALLS = ("address_of", "likely", "reinterpret")
 _ONE_INSTRUCTION = ("fabs", "copysign", "isnan")
 _COMPARISONS = {
