@@ -13,6 +13,7 @@ import onnxruntime
 from onnx.helper import get_attribute_value, make_node
 from onnx.numpy_helper import from_array, to_array
 
+from tensorkiln.batch_norm import Filters, gain_and_offset
 from tensorkiln.edits.onnx_editor import all_nodes, real_inputs
 from tensorkiln.quantization.recipe import Sample
 from tensorkiln.tensors import Array, Shape
@@ -122,8 +123,9 @@ def _replace_batch_norms(graph: onnx.GraphProto) -> None:
         if len(norm.output) > 1 or not constants.keys() >= set(norm.input[1:]):
             continue
         gamma, beta, mean, variance = (to_array(constants[name]) for name in norm.input[1:])
-        gain = gamma / np.sqrt(variance + _attribute(norm, "epsilon", 1e-5))
-        bias, gemm, rank = beta - mean * gain, makers.get(source), ranks.get(source, 0)
+        epsilon = np.asarray(_attribute(norm, "epsilon", 1e-5), variance.dtype)
+        gain, offset = gain_and_offset(gamma, beta, mean, variance, epsilon)
+        gemm, rank = makers.get(source), ranks.get(source, 0)
         names = f"{result}_weights", f"{result}_bias"
         if (
             gemm
@@ -131,15 +133,16 @@ def _replace_batch_norms(graph: onnx.GraphProto) -> None:
             and readers[source] == 1
             and constants.keys() >= set(gemm.input[1:])
         ):
-            weights, *offset = (to_array(constants[name]) for name in gemm.input[1:])
-            weights = weights * (gain[:, None] if _attribute(gemm, "transB", 0) else gain)
-            bias = bias + sum(offset) * gain * _attribute(gemm, "beta", 1)
+            weights, *biases = (to_array(constants[name]) for name in gemm.input[1:])
+            bias = biases[0] * _attribute(gemm, "beta", 1) if biases else np.zeros_like(gain)
+            axis = 0 if _attribute(gemm, "transB", 0) else 1
+            folded = Filters(weights, bias, axis).times(gain).plus(offset)
             kept = {a.name: get_attribute_value(a) for a in gemm.attribute if a.name != "beta"}
-            inputs = [gemm.input[0], *map(add, names, (weights, bias))]
+            inputs = [gemm.input[0], *map(add, names, (folded.weights, folded.bias))]
             norm.CopyFrom(make_node("Gemm", inputs, [result], gemm.name, **kept))
             graph.node.remove(gemm)
         elif rank in (3, 4):
-            inputs = [source, *map(add, names, (gain.reshape(-1, *[1] * (rank - 1)), bias))]
+            inputs = [source, *map(add, names, (gain.reshape(-1, *[1] * (rank - 1)), offset))]
             shape = [1] * (rank - 2)
             norm.CopyFrom(
                 make_node("Conv", inputs, [result], norm.name, group=len(gain), kernel_shape=shape)
@@ -148,7 +151,7 @@ def _replace_batch_norms(graph: onnx.GraphProto) -> None:
             scaled = make_node("Mul", [source, add(names[0], gain)], [f"{result}_scaled"])
             graph.node.insert(list(graph.node).index(norm), scaled)
             norm.CopyFrom(
-                make_node("Add", [scaled.output[0], add(names[1], bias)], [result], norm.name)
+                make_node("Add", [scaled.output[0], add(names[1], offset)], [result], norm.name)
             )
 
 

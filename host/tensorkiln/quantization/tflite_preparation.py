@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from tensorkiln.batch_norm import Filters
 from tensorkiln.edits import tflite_schema as tfl
 from tensorkiln.support import seals
 from tensorkiln.tensors import Array
@@ -71,18 +72,15 @@ def _fold_affine_steps(model: Any, graph: Any) -> None:
         bias = (
             floats(model, graph.tensors[layer.inputs[2]]) if has_bias else np.zeros(filters, "f4")
         )
-        values = values.ravel()
-        if kind == "MUL":
-            weights, bias = (weights.swapaxes(axis, -1) * values).swapaxes(axis, -1), bias * values
-        else:
-            bias = bias + (values if kind == "ADD" else -values)
+        own, values = Filters(weights, bias, axis), (-values if kind == "SUB" else values).ravel()
+        folded = own.times(values) if kind == "MUL" else own.plus(values)
         name = graph.tensors[layer.inputs[1]].name or b"weights"
         layer.inputs[1:] = [
             tfl.add_tensor(
                 graph,
                 schema.TensorT(each.shape, tfl.Type.FLOAT32, tfl.add_buffer(model, each), title),
             )
-            for each, title in ((weights, name), (bias, name + b"/bias"))
+            for each, title in ((folded.weights, name), (folded.bias, name + b"/bias"))
         ]
         activation = getattr(step.builtinOptions, "fusedActivationFunction", 0)
         layer.builtinOptions.fusedActivationFunction, layer.outputs = activation, step.outputs

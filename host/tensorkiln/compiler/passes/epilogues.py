@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tensorkiln.batch_norm import Filters
 from tensorkiln.compiler.ir.builder import Builder, rewritten
 from tensorkiln.compiler.ir.graph import UNLIMITED, Graph, Node, Quantization, Tensor
 from tensorkiln.compiler.ir.operators import Convolution, Dense, MatMul, Pointwise
@@ -80,10 +81,11 @@ def _extended(node: Node, reader: Node) -> Node | None:
         return replace(limited, inputs=(source, weights, Tensor.constant(values)))
     if any(each.data is None for each in node.inputs[1:]):
         return None
-    bias = biases[0].known.ravel() if biases else 0 * values
+    filters = Filters(weights.known, biases[0].known.ravel() if biases else 0 * values)
     if second.function == "add":
-        cancels = np.abs(bias) > _CANCELLING * np.maximum(np.abs(bias + values), 1)
-        inputs = source, weights, Tensor.constant(bias + values)
+        bias = filters.plus(values).bias
+        cancels = np.abs(filters.bias) > _CANCELLING * np.maximum(np.abs(bias), 1)
+        inputs = source, weights, Tensor.constant(bias)
         return None if cancels.any() else replace(limited, inputs=inputs)
     if second.function != "multiply" and (second.function, reader.source) != (
         "divide",
@@ -92,9 +94,10 @@ def _extended(node: Node, reader: Node) -> Node | None:
         return None
     with np.errstate(all="ignore"):
         gains = values if second.function == "multiply" else 1 / values
-        if not (scaled := _scaled(weights, gains)):
+        folded = filters.times(gains)
+        if not (scaled := _scaled(weights, gains, folded.weights)):
             return None
-        return replace(limited, inputs=(source, scaled, Tensor.constant(bias * gains)))
+        return replace(limited, inputs=(source, scaled, Tensor.constant(folded.bias)))
 
 
 def _by_filter(node: Node, reader: Node) -> Array | None:
@@ -109,13 +112,13 @@ def _by_filter(node: Node, reader: Node) -> Array | None:
     return np.broadcast_to(operand.data, shape).reshape(filters)
 
 
-def _scaled(weights: Tensor, gains: Array) -> Tensor | None:
+def _scaled(weights: Tensor, gains: Array, product: Array) -> Tensor | None:
     """Quantized weights keep their codes, but for the sign. Those in float16 would lose bits."""
     gains, stored = gains.reshape(-1, *[1] * (len(weights.shape) - 1)), weights.stored
-    if not (gains.all() and np.isfinite(weights.known * gains).all()):
+    if not (gains.all() and np.isfinite(product).all()):
         return None
     if not stored:
-        return Tensor.constant(weights.known * gains)
+        return Tensor.constant(product)
     if not (old := stored.quantization):
         return None
     codes = (stored.known - old.zero_points) * np.sign(gains).astype(np.int64)

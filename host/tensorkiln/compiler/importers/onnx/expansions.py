@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from tensorkiln.batch_norm import gain_and_offset
 from tensorkiln.compiler.ir.graph import Tensor, require
 from tensorkiln.tensors import Shape
 
@@ -183,9 +184,9 @@ def _batch_norm(s: Expansion) -> str:
     x, gain, offset, mean, variance = s.inputs[:5]
     require(s.attributes.get("spatial", 1), "statistics for each pixel are not supported")
     epsilon = s("CastLike", s.constant(s.attributes.get("epsilon", 1e-5)), variance)
-    scale = s("Div", gain, s("Sqrt", s("Add", variance, epsilon)))
+    scale, shift = gain_and_offset(gain, offset, mean, variance, epsilon, s)
     shape = s.constant([-1, *[1] * (s.rank_of(x) - 2)], np.int64)
-    shift = s("Reshape", s("Sub", offset, s("Mul", mean, scale)), shape)
+    shift = s("Reshape", shift, shape)
     return s("Add", s("Mul", x, s("Reshape", scale, shape)), shift)
 
 
