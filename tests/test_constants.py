@@ -1,5 +1,7 @@
 """`--constant` fixes an input at compile time."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -37,3 +39,15 @@ def test_a_quantized_tflite_input_takes_real_values(tmp_path):
     m.operator("ADD", [a, b], m.tensor((1, 2), "int8", 1.0), "AddOptions")
     model = tk.load(m.save(tmp_path / "m.tflite"), constants={"offset": [10, -4]})
     assert model(np.int8([[1, 1]])).tolist() == [[11, -3]]
+
+
+def test_a_tflite_model_needs_no_extra_and_no_second_binding(tmp_path, monkeypatch):
+    absent = ("onnxruntime", "tflite_micro", "tflite", "tflite.BuiltinOperator")
+    for name in absent:
+        monkeypatch.setitem(sys.modules, name, None)
+    m = TfliteModel()
+    inputs = m.input((1, 2), "float32", name="floor"), m.input((1, 2), "float32")
+    m.operator("MAXIMUM", list(inputs), m.tensor((1, 2), "float32"))  # TVM converts it
+    model = tk.load(m.save(tmp_path / "m.tflite"), constants={"floor": [10, -4]})
+    assert model(np.float32([[1, 1]])).tolist() == [[10, 1]]
+    assert [sys.modules[name] for name in absent] == [None] * len(absent)

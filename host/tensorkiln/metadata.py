@@ -81,18 +81,19 @@ def _matched(recorded: Mapping[str, _T], specs: Sequence[TensorSpec]) -> Mapping
 
 
 def _in_tflite(file: ModelFile, inputs: Sequence[TensorSpec]) -> Metadata:
-    import tflite
+    from ai_edge_litert import schema_py_generated as schema
 
     try:
-        model = tflite.Model.GetRootAs(file.data)
+        model = schema.Model.GetRootAs(file.data)
         entries = range(model.MetadataLength() if KEY.encode() in file.data else 0)
         for entry in map(model.Metadata, entries):
             if entry.Name() == KEY.encode():
                 return Metadata.parse(bytes(model.Buffers(entry.Buffer()).DataAsNumpy()), file)
-        codes = {model.OperatorCodes(i).BuiltinCode() for i in range(model.OperatorCodesLength())}
+        operators = map(model.OperatorCodes, range(model.OperatorCodesLength()))
+        codes = {max(each.BuiltinCode(), each.DeprecatedBuiltinCode()) for each in operators}
     except (struct.error, ValueError, TypeError):
         raise ModelError(f"{file.path} is a damaged TFLite file") from None
-    selects = bool(codes & {tflite.BuiltinOperator.SELECT, tflite.BuiltinOperator.SELECT_V2})
+    selects = bool(codes & {schema.BuiltinOperator.SELECT, schema.BuiltinOperator.SELECT_V2})
     return Metadata({s.name: Preparation(takes_nan=selects and _is_float(s)) for s in inputs})
 
 

@@ -77,10 +77,10 @@ def test_failures_show_the_numbers_the_console_and_the_build(pytester, project):
             device.assert_accuracy(data["images"][:20], 9 - data["labels"][:20], at_least=0.5)
 
         def test_other_weights(kiln):
-            import tflite
+            from ai_edge_litert.schema_py_generated import Model
             device = kiln.deploy("digits.tflite")
             changed = bytearray(Path("digits.tflite").read_bytes())
-            tflite.Model.GetRootAs(changed).Buffers(3).DataAsNumpy()[:] = 0
+            Model.GetRootAs(changed).Buffers(3).DataAsNumpy()[:] = 0
             Path("digits.tflite").write_bytes(changed)
             device.assert_agrees()
 

@@ -22,7 +22,7 @@ from tensorkiln.support.cache import cache_root
 from tensorkiln.support.tools import INSTALL, locate, run_tool
 
 _EXTRAS = {
-    "verify": ("tflite_micro", "ai_edge_litert", "onnxruntime"),
+    "verify": ("tflite_micro", "onnxruntime"),
     "quantize": ("ai_edge_quantizer", "onnxruntime"),
 }
 _OTHER_NAMES = {GDBS[0]: GDBS}

@@ -9,7 +9,6 @@ import numpy as np
 
 from tensorkiln.errors import InputError
 from tensorkiln.model_file import ModelFile
-from tensorkiln.support import extras
 from tensorkiln.tensors import Array, TensorSpec
 
 
@@ -41,7 +40,6 @@ def _in_onnx(file: ModelFile, constants: Mapping[str, Any]) -> ModelFile:
 
 
 def _in_tflite(file: ModelFile, constants: Mapping[str, Any]) -> ModelFile:
-    extras.require("verify", "ai_edge_litert")
     from tensorkiln.edits import tflite_schema as tfl
 
     model = tfl.load(file)

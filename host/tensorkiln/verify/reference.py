@@ -29,7 +29,8 @@ class Answers:
 
 
 def require_references(model: ModelFile) -> None:
-    extras.require("verify", RUNTIMES[ONNX_RUNTIME if model.format == "onnx" else LITERT][0])
+    if model.format == "onnx":
+        extras.require("verify", RUNTIMES[ONNX_RUNTIME][0])
 
 
 def ask_reference(

@@ -16,7 +16,7 @@ Inference = Callable[[list[Array]], list[Array]]
 
 
 def tflite_micro(model: ModelFile) -> Inference:
-    import tflite
+    from ai_edge_litert import schema_py_generated as schema
     from tflite_micro.python.tflite_micro import runtime
 
     from tensorkiln.verify.survey import with_outputs_kept
@@ -24,7 +24,7 @@ def tflite_micro(model: ModelFile) -> Inference:
     interpreter = runtime.Interpreter.from_bytes(
         with_outputs_kept(model).data, arena_size=64 * 2**20
     )
-    outputs = tflite.Model.GetRootAs(model.data).Subgraphs(0).OutputsLength()
+    outputs = schema.Model.GetRootAs(model.data).Subgraphs(0).OutputsLength()
 
     def infer(inputs: list[Array]) -> list[Array]:
         for index, array in enumerate(inputs):

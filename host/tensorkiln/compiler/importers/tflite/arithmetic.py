@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-import tflite
+from ai_edge_litert import schema_py_generated as tflite
 
 from tensorkiln.compiler.importers.tflite.reader import FileOperator
 from tensorkiln.compiler.importers.tflite.scope import (

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import tflite
+from ai_edge_litert import schema_py_generated as tflite
 
 from tensorkiln.compiler.ir import budget
 from tensorkiln.tensors import Array, Shape

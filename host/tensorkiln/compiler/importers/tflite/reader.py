@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-import tflite
-from flatbuffers import number_types
+from ai_edge_litert import schema_py_generated as tflite
 
 from tensorkiln.compiler.importers.tflite.buffers import decoded
 from tensorkiln.compiler.ir import budget
@@ -21,7 +20,6 @@ T = TypeVar("T")
 
 # What flatbuffers raises when an offset leads nowhere.
 _DAMAGE = (struct.error, LookupError, TypeError, ValueError, AttributeError)
-_BUILTIN_CODE_SLOT, _EXTERNAL_SLOT = 10, 24  # in the tables of operator codes and of tensors
 _COMPRESSED = (
     "the model was compressed with TensorFlow Lite Micro's tool, which is not supported; "
     "give the file from before that"
@@ -33,7 +31,11 @@ def enum_names(enum: type) -> dict[int, str]:
     return {value: name for name, value in vars(enum).items() if not name.startswith("_")}
 
 
-_TYPES = {code: name.lower() for code, name in enum_names(tflite.TensorType).items()}
+_TYPES = {
+    code: name.lower()
+    for code, name in enum_names(tflite.TensorType).items()
+    if code <= tflite.TensorType.BFLOAT16  # we cannot decode later ones, such as int2 and float8
+}
 _OPERATORS = enum_names(tflite.BuiltinOperator)
 _OPTIONS = enum_names(tflite.BuiltinOptions)
 
@@ -186,9 +188,7 @@ def _tensor(file: ModelFile, model: Any, graph: Any, index: int) -> FileTensor:
     data = obstacle = None
     if dtype in _OPAQUE_TYPES:
         obstacle = f"{dtype} tensors are not supported"
-    elif table._tab.GetSlot(_EXTERNAL_SLOT, 0, number_types.Uint32Flags) or (
-        buffer.Offset() > 1 and len(content) < buffer.Size()
-    ):
+    elif table.ExternalBuffer() or (buffer.Offset() > 1 and len(content) < buffer.Size()):
         obstacle = "its weights lie outside the file; export it with them inside"
     elif quantization and quantization.DetailsType():
         obstacle = "blockwise and custom quantization are not supported"
@@ -227,9 +227,7 @@ def _tensor(file: ModelFile, model: Any, graph: Any, index: int) -> FileTensor:
 def _operator(model: Any, graph: Any, index: int, tensors: list[FileTensor]) -> FileOperator:
     table = graph.Operators(index)
     code = model.OperatorCodes(_within(table.OpcodeIndex(), model.OperatorCodesLength()))
-    # The package's accessor passes over the newer field, where some writers leave the only code.
-    newer = code._tab.GetSlot(_BUILTIN_CODE_SLOT, 0, number_types.Int32Flags)
-    number = max(newer, code.DeprecatedBuiltinCode())
+    number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())  # some writers fill only one
     is_custom = number == tflite.BuiltinOperator.CUSTOM
     kind = _text(code.CustomCode()) if is_custom else _OPERATORS.get(number, f"BUILTIN_{number}")
     operands = [

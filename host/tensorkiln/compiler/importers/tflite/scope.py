@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import tflite
+from ai_edge_litert import schema_py_generated as tflite
 
 from tensorkiln.compiler.importers.tflite.reader import FileOperator, FileTensor, Subgraph
 from tensorkiln.compiler.ir.builder import Builder

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-import tflite
+from ai_edge_litert import schema_py_generated as tflite
 from tvm import relax
 
 from tensorkiln.compiler.importers.tflite.reader import FileOperator

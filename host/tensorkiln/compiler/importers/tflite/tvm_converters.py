@@ -7,11 +7,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import tflite
+from ai_edge_litert import schema_py_generated as tflite
 from tvm import relax
 from tvm.relax.frontend.tflite.tflite_frontend import ExprTable, OperatorConverter
 
 from tensorkiln.compiler.importers.tflite.reader import FileOperator, FileTensor
+from tensorkiln.compiler.importers.tflite.schema_alias import schema_aliased
 from tensorkiln.compiler.importers.tflite.scope import Scope
 from tensorkiln.compiler.ir.graph import Expr, Tensor, require
 from tensorkiln.compiler.ir.relax_bridge import emit
@@ -36,6 +37,7 @@ REFUSED = {
 }
 
 
+@schema_aliased()
 def convert_with_tvm(scope: Scope, op: FileOperator) -> Any:
     require(op.kind not in REFUSED, REFUSED.get(op.kind, ""))
     require(not any(t.is_variable for t in op.inputs), "this stateful operator is not supported")
