@@ -1,6 +1,6 @@
-"""Edited copies of a model's file, through which to look at its inner tensors.
+"""Makes edited copies of ONNX and TFLite files: to fix an input, or to expose inner tensors.
 
-A copy is an ordinary model, so neither the compiler nor a reference runtime needs a mode for this.
+A copy is an ordinary model, so the compiler and the reference runtimes need no special mode.
 """
 
 from tensorkiln.edits.editor import Editor, Probe

@@ -1,4 +1,4 @@
-"""Gives inputs fixed values, so that all which depends on them alone is done at compile time."""
+"""Turns inputs into constants, for `--constant`, so that the compiler can fold them."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -35,7 +35,7 @@ def _in_onnx(file: ModelFile, constants: Mapping[str, Any]) -> ModelFile:
         array = _encoded(TensorSpec(name, dtype, shape), value)
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
         model.graph.input.remove(inputs[name])
-    model.ir_version = max(model.ir_version, 4)  # before it, every constant had to be an input too
+    model.ir_version = max(model.ir_version, 4)  # before 4, initializers had to be inputs too
     return saved(file, model)
 
 
@@ -81,14 +81,14 @@ def _check_names(constants: Collection[str], inputs: Collection[str]) -> None:
 
 
 def _encoded(spec: TensorSpec, value: Any) -> Array:
-    """One number fills the input. An open axis, of size -1, is as long as the value needs."""
+    """A single number is broadcast. A dynamic axis, of size -1, takes the value's size."""
     array = spec.encode(value, "real")
     if array.size == 1:
         return np.full(tuple(map(abs, spec.shape)), array.item(), array.dtype)
-    is_alike = array.ndim == len(spec.shape) and all(
+    has_shape = array.ndim == len(spec.shape) and all(
         size in (-1, given) for size, given in zip(spec.shape, array.shape, strict=True)
     )
-    if is_alike:
+    if has_shape:
         return array
     if array.ndim > 1 or array.size != math.prod(map(abs, spec.shape)):
         raise InputError(f"input {spec} cannot be fixed to values of the shape {array.shape}")

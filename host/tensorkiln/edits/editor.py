@@ -1,4 +1,4 @@
-"""What can be done with a model's file, whichever its format."""
+"""The interface that the editors of both formats share."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,14 +15,14 @@ class Probe:
     tensor: Any  # its name in ONNX, and its index in TFLite
     layer: str  # the operator, as messages name it
     operator: str
-    roundings: int  # how many quantized operators lead to it from the previous such tensors
-    step: float  # between two of its values: 1 for codes, their scale once dequantized, or else 0
-    is_boundary: bool  # whether what follows would make a whole step of its least error
+    roundings: int  # quantized operators in its layer: 0 or 1, or more in a loop or a branch
+    step: float  # its resolution: 1 if quantized, the scale if dequantized, and else 0
+    is_boundary: bool  # whether layer-by-layer checks cut here, as rounding magnifies small errors
 
 
 class Editor(Protocol):
-    probes: list[Probe]  # in the order of computing
-    outputs: list[Any]  # tensors
+    probes: list[Probe]  # in execution order
+    outputs: list[Any]  # names or indices, like `Probe.tensor`
     takes_floats: list[bool]  # for each input
 
     def with_outputs(self, tensors: Sequence[Any]) -> ModelFile: ...
@@ -30,7 +30,8 @@ class Editor(Protocol):
     def taken_apart(
         self, fed: Mapping[Probe, TensorSpec], in_float: Collection[Probe] = ()
     ) -> ModelFile:
-        """A copy whose outputs are the probes, and whose layers read them from further inputs.
+        """A copy that is cut at each probe in `fed`, so that errors do not pass between layers.
 
-        So no layer sees another's error. The layers `in_float` give real values, and no codes.
+        The probe becomes an output, and its readers read a new input instead. The layers of the
+        probes `in_float` dequantize their inputs and compute in float.
         """

@@ -12,7 +12,7 @@ from tensorkiln.edits.editor import Probe
 from tensorkiln.model_file import ModelFile
 from tensorkiln.tensors import TensorSpec
 
-_ROUNDING = ("QLinear", "QGemm", "QuantizeLinear", "DynamicQuantizeLinear")  # how their names start
+_ROUNDING = ("QLinear", "QGemm", "QuantizeLinear", "DynamicQuantizeLinear")  # prefixes of op_type
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
@@ -54,7 +54,7 @@ class OnnxEditor:
     def taken_apart(
         self, fed: Mapping[Probe, TensorSpec], in_float: Collection[Probe] = ()
     ) -> ModelFile:
-        assert not in_float, "only TFLite's references have operators that are not to be trusted"
+        assert not in_float, "only TFLite's operators are ever checked in float"
         model = copy.deepcopy(self._model)
         graph, results = model.graph, {probe.tensor: f"{probe.tensor}:result" for probe in fed}
         for node in graph.node:
@@ -71,8 +71,8 @@ def _probes(graph: onnx.GraphProto) -> Iterator[Probe]:
     constants = {tensor.name: tensor for tensor in graph.initializer}
     constants |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
     varying = {value.name for value in real_inputs(graph)}
-    # Their least and greatest values set a scale.
-    surveyed = {node.input[0] for node in graph.node if node.op_type.startswith("DynamicQuantize")}
+    # Dynamic quantization takes its scale from the range of these tensors.
+    ranged = {node.input[0] for node in graph.node if node.op_type.startswith("DynamicQuantize")}
     for index, node in enumerate(graph.node):
         inner = [each for body in subgraphs(node) for each in all_nodes(body)]
         if varying.isdisjoint(name for each in (node, *inner) for name in each.input):
@@ -87,7 +87,7 @@ def _probes(graph: onnx.GraphProto) -> Iterator[Probe]:
             is_scale = (node.op_type, place) == ("DynamicQuantizeLinear", 1)
             if name:
                 layer = f"#{index} {node.op_type} {node.name or node.output[0]!r}"
-                is_boundary = bool(roundings) or name in surveyed
+                is_boundary = bool(roundings) or name in ranged
                 yield Probe(
                     name, layer, node.op_type, roundings, step * (not is_scale), is_boundary
                 )

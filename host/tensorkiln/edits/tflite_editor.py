@@ -23,14 +23,14 @@ class TfliteEditor:
         self.probes = list(_probes(model))
 
     def with_outputs(self, tensors: Sequence[Any]) -> ModelFile:
-        model = self._unsigned()
+        model = self._editable_copy()
         model.subgraphs[0].outputs = list(tensors)
         return tfl.saved(self._file, model)
 
     def taken_apart(
         self, fed: Mapping[Probe, TensorSpec], in_float: Collection[Probe] = ()
     ) -> ModelFile:
-        model = self._unsigned()
+        model = self._editable_copy()
         graph, results = model.subgraphs[0], {}
         for probe, spec in fed.items():
             tensor = graph.tensors[probe.tensor]
@@ -50,7 +50,7 @@ class TfliteEditor:
         graph.inputs += results
         return tfl.saved(self._file, model)
 
-    def _unsigned(self) -> Any:
+    def _editable_copy(self) -> Any:
         """Without the signatures and the offline memory plan, which an edit would make wrong."""
         model = tfl.load(self._file)
         model.signatureDefs = None

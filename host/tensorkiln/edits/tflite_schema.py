@@ -1,4 +1,4 @@
-"""A TFLite file as the objects of LiteRT's schema, and back."""
+"""Loads a TFLite file into the mutable objects of LiteRT's schema, and saves them."""
 
 from dataclasses import replace
 from typing import Any
@@ -21,17 +21,18 @@ def load(file: ModelFile) -> Any:
     try:
         model = schema.ModelT.InitFromPackedBuf(file.data, 0)
         for buffer in model.buffers:
-            if buffer.offset > 1:  # it lies after the flatbuffer, and would be left behind
+            if buffer.offset > 1:  # stored after the flatbuffer, where saving would lose it
                 buffer.data = np.frombuffer(file.data, np.uint8, buffer.size, buffer.offset)
                 buffer.offset = buffer.size = 0
-        for code in model.operatorCodes or []:  # some tools write only one, and some read only one
+        # An operator's code has two fields. Some tools write only one, and some read only one.
+        for code in model.operatorCodes or []:
             code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)
             code.deprecatedBuiltinCode = min(code.builtinCode, 127)
         for graph in model.subgraphs:
             graph.tensors, graph.operators = graph.tensors or [], graph.operators or []
             for each in (graph, *graph.operators):
                 each.inputs, each.outputs = integers(each.inputs), integers(each.outputs)
-    except Exception:  # the generated reader checks nothing, and fails as it happens to
+    except Exception:  # the generated reader validates nothing, so damage can raise anything
         raise ModelError(f"{file.path} is a damaged TFLite file") from None
     return model
 
@@ -51,12 +52,12 @@ def kind(model: Any, operator: Any) -> str:
 
 
 def name(tensor: Any) -> str:
-    """Exporters join the names of all that they fuse. This is the first."""
+    """Exporters join the names of fused operators with semicolons. This is the first."""
     return str((tensor.name or b"").decode(errors="replace").split(";")[0])
 
 
 def scales(tensor: Any) -> Array:
-    """None of them, unless the tensor holds codes."""
+    """Empty unless the tensor is quantized."""
     found = tensor.quantization and tensor.quantization.scale
     is_float = tensor.type in (Type.FLOAT32, Type.FLOAT16)
     return np.asarray([] if found is None or is_float else found, np.float32)

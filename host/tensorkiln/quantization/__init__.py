@@ -1,4 +1,4 @@
-"""From a float model and some data to a small one."""
+"""Post-training quantization of a float model, calibrated on the user's data."""
 
 import tempfile
 from pathlib import Path
@@ -43,13 +43,13 @@ def quantize(
     if path.suffix.lower() in {".tflite", ".onnx"} - {f".{file.format}"}:
         raise InputError(f"{path} must end in .{file.format}, as the model keeps its format")
     seals.check_destination(path)
-    wishes, target = (
+    settings, target = (
         Quantizing(**checked(keywords, Quantizing)),
         Target.of(cpu, board, only(keywords, Options)),
     )
     data = DataSet(inputs, truth, keywords)
     with tempfile.TemporaryDirectory() as scratch:
-        job = Job(file, data, wishes, target, Path(scratch, path.name))
+        job = Job(file, data, settings, target, Path(scratch, path.name))
         chosen = job.best()
         result = job.report(chosen, path)
     seals.write_sealed(path, chosen.file.data)

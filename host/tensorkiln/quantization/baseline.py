@@ -1,4 +1,4 @@
-"""The float model on the user's data: which samples stand for it, and what a copy loses on them."""
+"""Picks calibration samples, runs the float model, and scores quantized models against it."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,9 +16,9 @@ from tensorkiln.quantization.fidelity import Answers
 from tensorkiln.support.progress import counting
 from tensorkiln.tensors import Array
 
-_CHECKED = 500  # samples at least, however few calibrate
-_MOST_VALUES = 2**22  # of outputs, that are held in memory for a comparison
-PROBING = 32  # samples on which each layer is tried alone
+_CHECKED = 500  # models are compared on at least this many samples, even if fewer calibrate
+_MOST_VALUES = 2**22  # output values held in memory for a comparison
+PROBING = 32  # samples for measuring each layer's sensitivity
 
 
 class Baseline:
@@ -28,7 +28,7 @@ class Baseline:
         self.place = data.scored(model.outputs)
         self.output = model.outputs[self.place]
         self.targets = data.targets(self.output, len(self.batch))
-        self._order = balanced_order(self._survey(model))
+        self._order = balanced_order(self._labels_and_predictions(model))
         self.calibration = self.first(calibration_samples)
         checks.check_samples(model.inputs, self.batch.take(self._order[:calibration_samples]))
         room = max(_MOST_VALUES // max(sum(spec.count for spec in model.outputs), 1), PROBING)
@@ -41,7 +41,7 @@ class Baseline:
         self.score = self.scored(model, self.exact)
 
     def first(self, count: int) -> Batch:
-        """So many samples from all classes alike, in the data's order, which a state needs."""
+        """A class-balanced subset. It keeps the data's order, which stateful models need."""
         return self.batch.take(sorted(self._order[:count]))
 
     def hardest(self, answers: Answers, count: int) -> Batch:
@@ -59,14 +59,14 @@ class Baseline:
         return [np.stack(each) for each in zip(*results, strict=True)]
 
     def scored(self, model: LoadedModel, answers: Answers) -> Score | None:
-        """On all samples. `answers` are the model's on the checked ones."""
+        """The score on all samples. `answers` are the model's outputs on the checked subset."""
         if self.targets is None or len(self._checked) == len(self.batch):
             return score(self.output, rows(answers[self.place]), self.targets)
         batch = self.batch.encoded_for(model.inputs)
         return score(self.output, self._data.run(model, batch, self.place, "Scoring"), self.targets)
 
     def estimated_loss(self, answers: Answers) -> float:
-        """Against the labels, on the checked samples alone."""
+        """The points lost against the labels, on the checked subset only."""
         targets = self._checked_targets()
         scores = (score(self.output, rows(a[self.place]), targets) for a in (self.exact, answers))
         return points_lost(*scores)
@@ -81,8 +81,8 @@ class Baseline:
         assert self.targets
         return replace(self.targets, values=self.targets.values[self._checked])
 
-    def _survey(self, model: LoadedModel) -> list[tuple[int, int]]:
-        """Each sample's label and the float model's answer. Without classes, its largest output."""
+    def _labels_and_predictions(self, model: LoadedModel) -> list[tuple[int, int]]:
+        """Each sample's label and predicted class. Without labels, the prediction is both."""
 
         def checked(index: int) -> list[Array]:
             checks.check_finite(model.inputs, sample := self.batch[index], index)
@@ -107,19 +107,19 @@ class Baseline:
 
 
 def balanced_order(classes: Sequence[tuple[int, int]]) -> list[int]:
-    """One sample of each kind, then a second of each, and so on, drawn with a fixed seed."""
+    """Sample indices, round-robin over the classes, shuffled with a fixed seed."""
     seen: Counter[tuple[int, int]] = Counter()
     turns = {}
     for index in np.random.default_rng(0).permutation(len(classes)).tolist():
         label, answer = classes[index]
-        kind = label, label == answer  # all of a class's mistakes are one kind
-        turns[index] = seen[kind], label != answer
-        seen[kind] += 1
+        stratum = label, label == answer  # a class's misclassified samples get their own turn
+        turns[index] = seen[stratum], label != answer
+        seen[stratum] += 1
     return sorted(turns, key=turns.__getitem__)
 
 
 def points_lost(before: Score | None, after: Score | None) -> float:
-    """Of accuracy, or of R²."""
+    """The drop in accuracy or in R², in percentage points."""
     if isinstance(before, Classification) and isinstance(after, Classification):
         return round(100 * (before.accuracy - after.accuracy), 9)
     assert isinstance(before, Regression)

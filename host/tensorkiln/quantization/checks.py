@@ -10,13 +10,13 @@ from tensorkiln.errors import InputError
 from tensorkiln.quantization.recipe import Sample
 from tensorkiln.tensors import Array, TensorSpec
 
-_FEW = 50
-_MOST_VALUES = 2**22  # that are held in memory to look for those signs
+_MIN_SAMPLES = 50
+_MOST_VALUES = 2**22  # input values held in memory for these checks
 _SCALED_AS_IN_TRAINING = "Is the data scaled as it was in training? See --scale and --offset."
 
 
 def check_samples(specs: Sequence[TensorSpec], samples: Batch) -> None:
-    if len(samples) < _FEW:
+    if len(samples) < _MIN_SAMPLES:
         _warn(f"{len(samples)} sample(s) are too few to show each layer's range; give 100 or more")
     for place, spec in enumerate(specs):
         if np.dtype(spec.dtype).kind == "f" and spec.count:
@@ -32,7 +32,7 @@ def check_finite(specs: Sequence[TensorSpec], sample: Sample, index: int) -> Non
 
 
 def check_answers(outputs: Sequence[Array], scored: int) -> None:
-    """Of the float model. A mask may put -inf in an output."""
+    """Checks the float model's outputs. -inf is allowed, as masks produce it."""
     if any(np.isnan(each).any() or np.isposinf(each).any() for each in outputs):
         raise InputError(f"the float model gives NaN or infinity. {_SCALED_AS_IN_TRAINING}")
     scores = outputs[scored].reshape(len(outputs[scored]), -1)
@@ -54,7 +54,7 @@ def _problems(rows: Array) -> Iterator[str]:
     elif low == high:
         yield f"is constant: every value is {low:g}"
     else:
-        # Many values at the bottom alone are ordinary: a background, or silence.
+        # Many values at the minimum alone are normal: a background, or silence.
         at_low, at_high = np.mean(rows == low), np.mean(rows == high)
         if rows.size >= 100 and (at_high > 0.25 or min(at_low, at_high) > 0.12):
             yield (

@@ -1,4 +1,4 @@
-"""What a model takes on the core or the board that it is meant for."""
+"""A model's flash, RAM and cycles on the target core or board."""
 
 import warnings
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ class Cost:
 
 @dataclass(frozen=True)
 class Fit:
-    """Of the model alone, with no firmware around it."""
+    """Whether the model fits the board, not counting the firmware around it."""
 
     fits: bool
     text: str
@@ -65,7 +65,7 @@ class Target:
         return cls(found.name, found.cpu, found, options)
 
     def compile(self, model: Path, **changes: Any) -> Bundle:
-        """A model is worth its figures even if it does not fit."""
+        """Ignores the board's memory limits, so that a model that is too large has figures too."""
         options = {**self.options, **changes}
         if self.board:
             chip = replace(self.board.chip, ram_bytes=None, flash_bytes=None)
@@ -73,7 +73,7 @@ class Target:
         return api.cached_bundle(model, self.cpu, options)
 
     def fit(self, model: Path, cost: Cost) -> Fit | None:
-        """If it is too large at its fastest, the compiler may still find a way, as in a build."""
+        """If the fastest code is too large, this recompiles for less memory, as a build does."""
         if not (board := self.board):
             return None
         chip = board.chip.overridden(self.options.get("hardware"))
@@ -88,17 +88,19 @@ class Target:
                 raise too_large(bundle.name, board, memory, excess, "That is with code and stack.")
             return cost
 
-        manner = ""
+        condition = ""
         if excesses(cost):
             try:
                 cost = api.fitted(model, board, {**self.options, "constants": None}, measured)
             except DoesNotFitError as error:
                 return Fit(False, str(error))
-            manner = f" if compiled for it, at {cost.cycles:,} {cost.unit}" if cost.unit else ""
-        rooms = (("flash", cost.flash, chip.flash_bytes), ("RAM", cost.ram, chip.ram_bytes))
-        left = " and ".join(f"{has - used:,} bytes of {name}" for name, used, has in rooms if has)
+            condition = f" if compiled for it, at {cost.cycles:,} {cost.unit}" if cost.unit else ""
+        memories = (("flash", cost.flash, chip.flash_bytes), ("RAM", cost.ram, chip.ram_bytes))
+        left = " and ".join(
+            f"{has - used:,} bytes of {name}" for name, used, has in memories if has
+        )
         return Fit(
-            True, f"It fits {board.name}{manner}" + (f", and leaves {left}." if left else ".")
+            True, f"It fits {board.name}{condition}" + (f", and leaves {left}." if left else ".")
         )
 
     def cost(self, bundle: Bundle) -> Cost:

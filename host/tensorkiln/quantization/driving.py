@@ -1,4 +1,4 @@
-"""The quantizers advise and report freely, and fail with whatever exception comes."""
+"""Guards calls into the third-party quantizers, which print a lot and raise any exception."""
 
 import contextlib
 import io
@@ -12,12 +12,14 @@ from pathlib import Path
 from tensorkiln.errors import KilnError, ModelError, summary
 from tensorkiln.model_file import ModelFile
 
-_MEANINGS = {"scale issue": "one of its inner tensors holds NaN or infinity on these samples"}
+_CLEARER_MESSAGES = {
+    "scale issue": "one of its inner tensors holds NaN or infinity on these samples"
+}
 
 
 @contextlib.contextmanager
 def driving(model: ModelFile) -> Iterator[None]:
-    """Keeps them quiet, and makes their failures ours."""
+    """Silences the quantizer, and turns its exceptions into ModelError."""
     tool = "ONNX Runtime's quantizer" if model.format == "onnx" else "ai-edge-quantizer"
     try:
         with _silence():
@@ -25,7 +27,7 @@ def driving(model: ModelFile) -> Iterator[None]:
     except KilnError:
         raise
     except Exception as error:
-        reason = _MEANINGS.get(summary(error), summary(error))
+        reason = _CLEARER_MESSAGES.get(summary(error), summary(error))
         raise ModelError(f"{tool} cannot handle {model.path}: {reason}") from error
 
 

@@ -1,4 +1,4 @@
-"""A model's layers and the tensors between them, in terms that suit both formats."""
+"""A model's layers and the tensors between them, as one data-flow graph for both formats."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -23,7 +23,7 @@ class Role(Enum):
     SOFTMAX = "LogSoftmax Softmax LOG_SOFTMAX SOFTMAX"
     SIGMOID = "Sigmoid LOGISTIC"
     CHOICE = "ArgMax ArgMin ARG_MAX ARG_MIN"
-    WHOLE = "Cast Ceil Floor Round CAST CEIL CUSTOM FLOOR FLOOR_DIV ROUND"  # may give integers
+    INTEGER = "Cast Ceil Floor Round CAST CEIL CUSTOM FLOOR FLOOR_DIV ROUND"
     OTHER = ""
 
 
@@ -32,7 +32,7 @@ _ROLES = {kind: role for role in Role for kind in role.value.split()}
 
 @dataclass(frozen=True)
 class Layer:
-    key: str  # by which its quantizer knows it
+    key: str  # its identifier in the quantizer
     kind: str
     name: str
     reads: tuple[str, ...]  # without constants
@@ -74,7 +74,7 @@ class Flow:
     def before(
         self, tensors: Iterable[str], through: Callable[[Layer], bool] = lambda _: True
     ) -> list[Layer]:
-        """The steps that lead to these tensors, as far as the first that `through` rejects."""
+        """The steps that lead to these tensors, up to the first that `through` rejects."""
         wanted, found = set(tensors), []
         for step in reversed(self.steps):
             if wanted.intersection(step.writes):
@@ -85,7 +85,7 @@ class Flow:
     def after(
         self, tensors: Iterable[str], through: Callable[[Layer], bool] = lambda _: True
     ) -> list[Layer]:
-        """The steps that follow from these tensors, as far as the first that `through` rejects."""
+        """The steps that follow from these tensors, up to the first that `through` rejects."""
         reached, found = set(tensors), []
         for step in self.steps:
             if reached.intersection(step.reads):

@@ -1,15 +1,18 @@
-"""If one reader of a tensor is quantized, ONNX Runtime rounds it for the float readers too."""
+"""Keeps the inputs of float layers exact.
+
+If one reader of a tensor is quantized, ONNX Runtime rounds it for the float readers too.
+"""
 
 import onnx
 
 
 def unshare_constants(graph: onnx.GraphProto, in_float: set[str]) -> None:
-    """Before quantizing, gives the nodes with these names copies of their own."""
-    coded = {name for node in graph.node if node.name not in in_float for name in node.input}
+    """Before quantizing, gives the nodes `in_float` their own copies of shared constants."""
+    quantized = {name for node in graph.node if node.name not in in_float for name in node.input}
     exact = {name for node in graph.node if node.name in in_float for name in node.input}
     copies = {}
     for tensor in list(graph.initializer):
-        if tensor.name in coded and tensor.name in exact and tensor.data_type == tensor.FLOAT:
+        if tensor.name in quantized and tensor.name in exact and tensor.data_type == tensor.FLOAT:
             graph.initializer.append(tensor)
             graph.initializer[-1].name = copies[tensor.name] = f"{tensor.name}_float"
     for node in (node for node in graph.node if node.name in in_float):
@@ -17,7 +20,7 @@ def unshare_constants(graph: onnx.GraphProto, in_float: set[str]) -> None:
 
 
 def keep_floats_exact(graph: onnx.GraphProto, in_float: set[str]) -> None:
-    """Afterwards, lets those nodes and the outputs read float tensors as they were made."""
+    """After quantizing, lets the nodes `in_float` and the outputs bypass needless Q/DQ pairs."""
     makers = {name: node for node in graph.node for name in node.output}
     inputs, exact = {value.name for value in graph.input}, {}
     for node in (node for node in graph.node if node.op_type == "DequantizeLinear"):

@@ -23,12 +23,14 @@ _PER_CHANNEL_OPSET = 13
 
 def prepared(model: onnx.ModelProto, sample: Sample) -> onnx.ModelProto:
     _fix_inputs(model.graph, [array.shape for array in sample])
-    model = _typed(_simplified(_typed(with_opset(model, _PER_CHANNEL_OPSET), sample)), sample)
+    model = _with_types(
+        _simplified(_with_types(with_opset(model, _PER_CHANNEL_OPSET), sample)), sample
+    )
     _replace_batch_norms(model.graph)
     _flatten_biases(model.graph)
     _fold_pads_into_pools(model.graph)
     _drop_unused_constants(model.graph)
-    taken = set()  # the quantizer knows nodes by name
+    taken = set()  # the quantizer identifies nodes by name
     for node in model.graph.node:
         node.name = (
             node.name
@@ -49,14 +51,14 @@ def with_opset(model: onnx.ModelProto, least: int) -> onnx.ModelProto:
 
 
 def drop_unused_opsets(model: onnx.ModelProto) -> None:
-    """ONNX Runtime lists all that it knows, which other runtimes may refuse."""
+    """ONNX Runtime imports every domain that it knows, which other runtimes may refuse."""
     domains = {"", *(node.domain for node in all_nodes(model.graph))}
     for each in [each for each in model.opset_import if each.domain not in domains]:
         model.opset_import.remove(each)
 
 
 def _fix_inputs(graph: onnx.GraphProto, shapes: Sequence[Shape]) -> None:
-    """A batch axis stays open, unless arithmetic on shapes has to fold away."""
+    """Makes shapes static. A batch axis stays dynamic, unless Shape nodes have to be folded."""
     inputs, computes_shapes = real_inputs(graph), any(n.op_type == "Shape" for n in graph.node)
     for value in [value for value in graph.input if value not in inputs]:
         graph.input.remove(value)
@@ -69,8 +71,8 @@ def _fix_inputs(graph: onnx.GraphProto, shapes: Sequence[Shape]) -> None:
     del graph.value_info[:]
 
 
-def _typed(model: onnx.ModelProto, sample: Sample) -> onnx.ModelProto:
-    """The quantizer passes over tensors of unknown type, as all are after scikit-learn's Scaler."""
+def _with_types(model: onnx.ModelProto, sample: Sample) -> onnx.ModelProto:
+    """The quantizer skips tensors of unknown type, such as all after scikit-learn's Scaler."""
     model = onnx.shape_inference.infer_shapes(model)
     graph = model.graph
     known = {v.name for v in (*graph.value_info, *graph.output) if v.type.tensor_type.elem_type}
@@ -92,7 +94,7 @@ def _typed(model: onnx.ModelProto, sample: Sample) -> onnx.ModelProto:
 
 
 def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The basic level keeps to standard operators. It folds constants, and steps after a Conv."""
+    """The basic level keeps to standard operators. It folds constants, and fuses into Conv."""
     with tempfile.TemporaryDirectory() as folder:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
@@ -105,8 +107,8 @@ def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _replace_batch_norms(graph: onnx.GraphProto) -> None:
-    """Those that are left have no integer kernel. Each joins the Gemm before it, or becomes a
-    layer with a scale for each channel."""
+    """BatchNormalization has no integer kernel. Each that ONNX Runtime did not fuse is folded into
+    the Gemm before it, or becomes a depthwise Conv, or a Mul and an Add."""
     constants = {tensor.name: tensor for tensor in graph.initializer}
     ranks = {v.name: len(v.type.tensor_type.shape.dim) for v in (*graph.input, *graph.value_info)}
     readers = Counter(
@@ -156,7 +158,7 @@ def _replace_batch_norms(graph: onnx.GraphProto) -> None:
 
 
 def _flatten_biases(graph: onnx.GraphProto) -> None:
-    """A Gemm's may be any shape that broadcasts, but a scale for each channel needs a vector."""
+    """A Gemm's bias may have any shape that broadcasts, but per-channel scales need a vector."""
     constants = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if (

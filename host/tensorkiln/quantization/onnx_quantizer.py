@@ -25,10 +25,12 @@ from tensorkiln.tensors import Array
 from tensorkiln.verify.runtimes import onnx_runtime
 
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-# We have integer kernels for these too, which its defaults would leave in float.
-_MORE = "Elu Gelu GlobalMaxPool HardSigmoid HardSwish ReduceMax ReduceMean Sub Tanh".split()
+# We have integer kernels for these too, which ONNX Runtime's defaults would leave in float.
+_ALSO_QUANTIZED = (
+    "Elu Gelu GlobalMaxPool HardSigmoid HardSwish ReduceMax ReduceMean Sub Tanh".split()
+)
 _QUANTIZED = sorted(
-    {*QDQRegistry, *QLinearOpsRegistry, *_MORE} - {"ArgMax", "EmbedLayerNormalization"}
+    {*QDQRegistry, *QLinearOpsRegistry, *_ALSO_QUANTIZED} - {"ArgMax", "EmbedLayerNormalization"}
 )
 _ACTIVATIONS = {8: ort.QuantType.QInt8, 16: ort.QuantType.QInt16}
 _WIDE_TYPES_OPSET = 21  # of int16 and int4
@@ -59,7 +61,7 @@ class OnnxQuantizer:
         graph = self._model.graph
         inputs, outputs = ([v.name for v in ends] for ends in (real_inputs(graph), graph.output))
         self.flow = Flow(list(self._nodes), inputs, outputs, _float_tensors(graph))
-        self._limits = self._limits_before_biases()
+        self._input_ranges = self._input_ranges_of_biased_layers()
         self._ranges: dict[bool, bytes] = {}  # by whether the opset was raised, which can add nodes
 
     def quantize(self, recipe: Recipe) -> ModelFile:
@@ -68,7 +70,7 @@ class OnnxQuantizer:
             for layer, nodes in self._nodes.items()
             for node in nodes
         }
-        # It would wait for ever for the scale of a tensor that it does not know to be float.
+        # ONNX Runtime loops forever on a node whose input it does not know to be float.
         floats = _float_tensors(self._model.graph)
         for node in self._model.graph.node:
             if floats.isdisjoint(node.input[:1]) and node.op_type != "Where":
@@ -110,7 +112,7 @@ class OnnxQuantizer:
         return saved(self.prepared, quantized)
 
     def left_in_float(self, quantized: ModelFile) -> list[Layer]:
-        """Those that read a float that was never quantized, or that have no integer form."""
+        """The layers that read a float that was never quantized, or that have no integer form."""
         nodes = {node.name: node for node in quantized.load_onnx().graph.node}
         coded = {node.output[0] for node in nodes.values() if node.op_type == "DequantizeLinear"}
         return [
@@ -133,8 +135,7 @@ class OnnxQuantizer:
             tensors = zip([*self.flow.inputs, *names], [*sample, *infer(list(sample))], strict=True)
             yield {name: array for name, array in tensors if name in self.flow.floats}
 
-    def _limits_before_biases(self) -> dict[str, tuple[float, float]]:
-        """The range of what each layer with a bias reads."""
+    def _input_ranges_of_biased_layers(self) -> dict[str, tuple[float, float]]:
         nodes = (node for node in self._model.graph.node if node.op_type in _WEIGHTED)
         names = {node.input[0] for node in nodes if node.input[2:]} & self.flow.makers.keys()
         limits: dict[str, tuple[float, float]] = {}
@@ -147,24 +148,27 @@ class OnnxQuantizer:
     def _weight_override(
         self, node: onnx.NodeProto, precision: Precision, constants: dict[str, onnx.TensorProto]
     ) -> list[dict[str, Any]]:
-        """On its own, the quantizer lets a faint filter's bias fill all 32 bits, which leaves no
-        room for the sum, and rounds the bias of a filter of zeros to the input's step."""
+        """Selects 4-bit weights, and widens the range of filters with tiny weights.
+
+        By default such a filter's bias fills all 32 bits, which leaves no room for the sum, and
+        the bias of an all-zero filter is rounded to the input's scale.
+        """
         is_transposed = any(a.name == "transB" and a.i for a in node.attribute)
         axis = 0 if node.op_type == "Conv" or is_transposed else 1
-        is_narrow = precision.weight_bits == 4 and _takes_4_bits(node, constants)
-        kind = ort.QuantType.QInt4 if is_narrow else ort.QuantType.QInt8
+        has_4_bits = precision.weight_bits == 4 and _takes_4_bits(node, constants)
+        kind = ort.QuantType.QInt4 if has_4_bits else ort.QuantType.QInt8
         common = {"quant_type": kind, "axis": axis, "symmetric": True}
-        limits, sizes = self._limits.get(node.input[0]), constants[node.input[1]].dims
+        limits, sizes = self._input_ranges.get(node.input[0]), constants[node.input[1]].dims
         bias = constants.get("".join(node.input[2:]))
         if limits and bias and list(bias.dims) == [sizes[axis]] and np.isfinite(limits).all():
             weights = np.moveaxis(to_array(constants[node.input[1]]), axis, 0)
             own = abs(weights).reshape(len(weights), -1).max(axis=1)
-            bits = Precision(precision.activation_bits, 4 if is_narrow else 8)
+            bits = Precision(precision.activation_bits, 4 if has_4_bits else 8)
             least = least_weight_range(to_array(bias), *limits, bits)
             if (least > own).any():
-                reaches = np.maximum(own, least).astype(np.float32)
-                return [common | {"rmin": -reach, "rmax": reach} for reach in reaches]
-        return [common] if is_narrow else []
+                bounds = np.maximum(own, least).astype(np.float32)
+                return [common | {"rmin": -bound, "rmax": bound} for bound in bounds]
+        return [common] if has_4_bits else []
 
     def _overrides(
         self, chosen: dict[str, Precision], default: int
@@ -188,17 +192,17 @@ class OnnxQuantizer:
                 overrides[node.input[1]] = by_filter
         for name in _float_tensors(graph) & {*made, *readers}:
             own = made.get(name) or max(readers[name])
-            override = _typed(own) if own != default else {}
+            override = _activation_type(own) if own != default else {}
             for other in readers[name].keys() - {own} if name not in constants else ():
-                override = _typed(own) | {
-                    "convert": _typed(other) | {"recv_nodes": readers[name][other]}
+                override = _activation_type(own) | {
+                    "convert": _activation_type(other) | {"recv_nodes": readers[name][other]}
                 }
             if override:
                 overrides[name] = [override]
         return overrides
 
 
-def _typed(bits: int) -> dict[str, Any]:
+def _activation_type(bits: int) -> dict[str, Any]:
     return {"quant_type": _ACTIVATIONS[bits], "symmetric": bits == 16}
 
 

@@ -1,4 +1,4 @@
-"""What a user can ask of quantizing."""
+"""The options of `kiln quantize`."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""How precisely each layer is to be kept, and what a quantizer must be able to do."""
+"""The precision chosen for each layer, and the interface of a quantizer."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -33,11 +33,11 @@ class Precision:
 
 FLOAT = Precision(32, 32)
 Recipe = Mapping[Layer, Precision]
-_END = 33  # in place of the bits of an input or output, which takes whatever type suits
+_ANY_BITS = 33  # above all real widths: the model's inputs and outputs can take any type
 
 
 class Quantizer(Protocol):
-    """One of the field's quantizers, calibrated for a model."""
+    """A third-party quantizer, calibrated for one model."""
 
     prepared: ModelFile  # still in float, and in the form that quantizes best
     flow: Flow
@@ -47,36 +47,36 @@ class Quantizer(Protocol):
     def left_in_float(self, quantized: ModelFile) -> list[Layer]: ...
 
     def start(self, model: ModelFile) -> Callable[[list[Array]], list[Array]]:
-        """The format's own runtime, on real values. It is ready much sooner than compiled code."""
+        """Runs a model on real values in its format's runtime, which is quicker than compiling."""
 
     def probe(self, samples: Iterable[Sample]) -> Iterator[dict[str, Array]]:
         """For each sample, the float tensors that the prepared model computes."""
 
 
 def without_bottlenecks(flow: Flow, recipe: Recipe) -> dict[Layer, Precision]:
-    """A layer that only moves values must not round them more than both of its sides do."""
+    """Raises each layer that only moves data to the lower of the precisions on its two sides."""
     bits = {step: recipe.get(step, FLOAT).activation_bits for step in flow.steps}
     movers = {s for s in flow.layers if s.only_moves and flow.floats.intersection(s.reads)}
-    given = dict.fromkeys(flow.inputs, _END)
+    given = dict.fromkeys(flow.inputs, _ANY_BITS)
     for step in flow.steps:
         passed = [given.get(name, 0) for name in step.reads if name in flow.floats]
         given |= dict.fromkeys(step.writes, max([bits[step], *(passed if step in movers else ())]))
-    taken, result = dict.fromkeys(flow.outputs, _END), dict(recipe)
+    taken, result = dict.fromkeys(flow.outputs, _ANY_BITS), dict(recipe)
     for step in reversed(flow.steps):
         needed = bits[step]
         if step in movers:
             needed = max(needed, *(taken.get(name, 0) for name in step.writes))
-            if bits[step] < (both := min(needed, given[step.writes[0]])) < _END:
+            if bits[step] < (both := min(needed, given[step.writes[0]])) < _ANY_BITS:
                 result[step] = FLOAT if both > 16 else Precision(both, recipe[step].weight_bits)
         taken |= {name: max(needed, taken.get(name, 0)) for name in step.reads}
     return result
 
 
 def least_weight_range(bias: Array, low: float, high: float, precision: Precision) -> Array:
-    """How far each filter's codes must reach, so that its bias fills only half of 32 bits.
+    """The least weight range of each filter that keeps its quantized bias within 2**30.
 
-    A bias is counted in steps of the input's scale times the weights'. `low` and `high` are the
-    input's range.
+    That leaves room in int32 for the sum. A bias's scale is the input's times the weights'. `low`
+    and `high` are the input's range.
     """
     span = max(max(high, 0) - min(low, 0), 1e-9)
     input_scale = span / 2**precision.activation_bits

@@ -14,7 +14,7 @@ _LISTED = 5
 
 @dataclass(frozen=True)
 class Side:
-    """The model before, or after."""
+    """One column of the report: the float model, or the quantized one."""
 
     cost: Cost
     score: Score | None  # None without labels
@@ -57,17 +57,17 @@ class Quantization:
     checked_samples: int  # on which the two models were compared
     before: Side
     after: Side
-    unraised: Cost | None  # had no layer been raised; None if none was
+    unraised: Cost | None  # the cost with no layer raised in precision; None if none was
     fit: Fit | None  # None without a board
-    outputs: list[Damage]  # of each one's worst channel
+    outputs: list[Damage]  # for each output, its worst channel
     agreement: float | None  # the share of samples that get the same class, if it is a classifier
     difference: Regression  # of the two models' scored outputs
-    layers: list[Sensitivity]  # from the worst
+    layers: list[Sensitivity]  # the most sensitive first
     raised: dict[str, str]  # the precision of each layer that has a higher one than the rest
-    reasons: dict[str, str]  # for each of those
+    reasons: dict[str, str]  # why each of those was raised
     left_in_float: list[str]
     loss: float  # in percentage points
-    measure: str  # of which the loss is
+    measure: str  # what the loss is measured in, such as accuracy
     max_loss: float | None
     failures: list[str]  # why the file should not be used as it is
 

@@ -1,4 +1,7 @@
-"""The quantizer gives all inputs one integer type, and all outputs. Some must stay as they were."""
+"""Restores the types of a model's inputs and outputs after quantizing.
+
+The quantizer gives all inputs one integer type, and likewise all outputs, even beside float layers.
+"""
 
 import copy
 from typing import Any
@@ -19,17 +22,17 @@ def remove_needless_conversions(model: Any) -> None:
 
 def _restore_input(model: Any, graph: Any, index: int) -> None:
     readers = [each for each in graph.operators if index in each.inputs]
-    widenings = [each for each in readers if tfl.kind(model, each) == "DEQUANTIZE"]
-    if not widenings:
+    dequantizers = [each for each in readers if tfl.kind(model, each) == "DEQUANTIZE"]
+    if not dequantizers:
         return
     tensor = graph.tensors[index]
-    if len(widenings) < len(readers):
+    if len(dequantizers) < len(readers):
         codes = tfl.add_tensor(graph, copy.copy(tensor))
         graph.tensors[codes].name += b"_codes"
         _redirect(model, graph, index, codes)
         graph.operators.insert(0, tfl.new_operator(model, "QUANTIZE", [index], [codes]))
     tensor.type, tensor.quantization = tfl.Type.FLOAT32, None
-    for each in widenings:
+    for each in dequantizers:
         graph.operators.remove(each)
         _redirect(model, graph, each.outputs[0], index)
 

@@ -1,4 +1,4 @@
-"""Puts on codes the operators that TFLite has in integers, but that its quantizer does not know."""
+"""Quantizes the operators that have integer kernels in TFLite, but that its quantizer skips."""
 
 import copy
 from collections import Counter
@@ -15,7 +15,7 @@ _SELECTING = ("DEPTH_TO_SPACE", "EXPAND_DIMS", "REDUCE_MAX", "RELU6", "SQUEEZE",
 def remove_float_islands(model: Any, kept: Collection[str]) -> None:
     """An island is one operator with its own DEQUANTIZE before it, and only QUANTIZE after.
 
-    Those whose results have a `kept` name stay.
+    An operator stays in float if its result's name is in `kept`.
     """
     graph = model.subgraphs[0]
     readers = Counter([*graph.outputs, *(i for each in graph.operators for i in each.inputs)])
@@ -26,22 +26,22 @@ def remove_float_islands(model: Any, kept: Collection[str]) -> None:
         if kind not in (*_RESCALING, *_SELECTING):
             continue
         source, result = operator.inputs[0], operator.outputs[0]
-        afters = [each for each in exits if each.inputs[0] == result]
+        quantizers = [each for each in exits if each.inputs[0] == result]
         is_island = (
-            source in entries and readers[source] == 1 and readers[result] == len(afters) > 0
+            source in entries and readers[source] == 1 and readers[result] == len(quantizers) > 0
         )
         if not is_island or graph.tensors[result].name.decode() in kept:
             continue
         before = entries[source]
         codes = graph.tensors[before.inputs[0]]
-        finest = min((graph.tensors[each.outputs[0]] for each in afters), key=_scale)
+        finest = min((graph.tensors[each.outputs[0]] for each in quantizers), key=_scale)
         if codes.type != finest.type or codes.type not in _RESCALING.get(kind, (tfl.Type.INT8,)):
             continue
         graph.operators.remove(before)
         operator.inputs[0], like = before.inputs[0], finest if kind in _RESCALING else codes
-        if len(afters) == 1 and _scale(like) == _scale(finest):
-            operator.outputs = afters[0].outputs
-            graph.operators.remove(afters[0])
+        if len(quantizers) == 1 and _scale(like) == _scale(finest):
+            operator.outputs = quantizers[0].outputs
+            graph.operators.remove(quantizers[0])
         else:  # each QUANTIZE now goes from one scale to another
             graph.tensors[result].type = codes.type
             graph.tensors[result].quantization = copy.copy(like.quantization)

@@ -19,10 +19,10 @@ def prepare(model: Any) -> None:
     for graph in model.subgraphs:
         _widen_constants(model, graph)
         _fold_affine_steps(model, graph)
-        _spell_as_reshapes(model, graph)
+        _replace_with_reshapes(model, graph)
         drop_unused_tensors(graph)
     _name_uniquely(model)
-    _sign(model)
+    _add_signature(model)
     model.description = seals.BLANK.encode()
     model.metadata = [m for m in model.metadata or [] if m.name != b"OfflineMemoryAllocation"]
 
@@ -96,8 +96,8 @@ def _is_linear(model: Any, graph: Any, layer: Any) -> bool:
     return is_fixed and not layer.builtinOptions.fusedActivationFunction
 
 
-def _spell_as_reshapes(model: Any, graph: Any) -> None:
-    """Keras wraps each Conv1D in these two, which the quantizer would leave in float."""
+def _replace_with_reshapes(model: Any, graph: Any) -> None:
+    """Keras wraps each Conv1D in EXPAND_DIMS and SQUEEZE, which the quantizer leaves in float."""
     for place, operator in enumerate(graph.operators):
         if tfl.kind(model, operator) in ("EXPAND_DIMS", "SQUEEZE"):
             result = graph.tensors[operator.outputs[0]]
@@ -112,7 +112,7 @@ def _spell_as_reshapes(model: Any, graph: Any) -> None:
 
 
 def drop_unused_tensors(graph: Any) -> None:
-    """They keep their places, since everything refers to tensors by number."""
+    """Leaves an empty tensor in the place of each, since tensors are referred to by index."""
     used = {i for each in (graph, *graph.operators) for i in (*each.inputs, *each.outputs)}
     used |= {i for each in graph.operators for i in tfl.integers(each.intermediates)}
     for index in set(range(len(graph.tensors))) - used:
@@ -120,7 +120,7 @@ def drop_unused_tensors(graph: Any) -> None:
 
 
 def _name_uniquely(model: Any) -> None:
-    """The quantizer knows tensors by name."""
+    """The quantizer identifies tensors by name."""
     taken: set[str] = set()
     for tensor in (tensor for graph in model.subgraphs for tensor in graph.tensors):
         name = (tensor.name or b"tensor").decode(errors="replace")[:1000]
@@ -133,7 +133,7 @@ def _name_uniquely(model: Any) -> None:
         model.buffers[index] = schema.BufferT()
 
 
-def _sign(model: Any) -> None:
+def _add_signature(model: Any) -> None:
     """The quantizer runs a model through its signature, which older files lack."""
     graph = model.subgraphs[0]
     if not any(each.subgraphIndex == 0 for each in model.signatureDefs or []):

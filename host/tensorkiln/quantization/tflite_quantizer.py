@@ -46,7 +46,7 @@ class TfliteQuantizer:
         prepare(model)
         self.prepared, self.flow = tfl.saved(file, model), _flow(model)
         (signature,), everything = model.signatureDefs, recipe_manager.RecipeManager()
-        _add(everything, ".*", Precision(8, 8))
+        _add_rules(everything, ".*", Precision(8, 8))
         places = {
             each.name.decode(): model.subgraphs[0].inputs.index(each.tensorIndex)
             for each in signature.inputs
@@ -67,8 +67,8 @@ class TfliteQuantizer:
             return self.prepared
         for key, precision in by_key.items():
             if precision != FLOAT:
-                _add(rules, f"^{re.escape(key)};", precision)
-        # An end takes the type of the layers at it, so that nothing is converted there.
+                _add_rules(rules, f"^{re.escape(key)};", precision)
+        # Inputs and outputs take the type of the adjacent layers, which saves a conversion.
         makers = [each for each in graph.operators if each.outputs]
         for operation, ends in ((_Operation.INPUT, "inputs"), (_Operation.OUTPUT, "outputs")):
             neighbours = (o for o in makers if set(getattr(o, ends)) & set(getattr(graph, ends)))
@@ -79,7 +79,7 @@ class TfliteQuantizer:
                 first = graph.tensors[getattr(graph, ends)[0]].name.decode()
                 rules.add_static_config(f"^{re.escape(first)};", operation, bits, 8)
         tool = quantizer.Quantizer(bytearray(self.prepared.data), rules.get_quantization_recipe())
-        ranges = {name: dict(each) for name, each in self._ranges.items()}  # it alters them
+        ranges = {name: dict(each) for name, each in self._ranges.items()}  # quantize() mutates
         ranges |= self._ranges_for_biases(by_key)
         result = tool.quantize(ranges, enable_progress_bar=False, enable_progress_report=False)
         quantized = tfl.load(replace(self.prepared, data=bytes(result.quantized_model)))
@@ -136,9 +136,9 @@ class TfliteQuantizer:
         return interpreter
 
     def _ranges_for_biases(self, by_key: dict[str, Precision]) -> dict[str, dict[str, Array]]:
-        """The quantizer would clip a bias to 32 bits, so a faint filter needs a coarser scale."""
+        """The quantizer would clip a bias to 32 bits, so tiny weights need a coarser scale."""
         model, graph = self._model, self._model.subgraphs[0]
-        reaches: dict[str, Array] = {}
+        bounds: dict[str, Array] = {}
         for operator in graph.operators:
             kind, inputs = tfl.kind(model, operator), [i for i in operator.inputs if i >= 0]
             if kind == "TRANSPOSE_CONV" and len(inputs) == 4:
@@ -159,12 +159,12 @@ class TfliteQuantizer:
             least = least_weight_range(floats(model, bias), *limits, precision).reshape(own.shape)
             if (least > own).any():
                 name = weights.name.decode()
-                reaches[name] = np.maximum(reaches.get(name, own), least).astype(np.float32)
-        return {name: {"min": -reach, "max": reach} for name, reach in reaches.items()}
+                bounds[name] = np.maximum(bounds.get(name, own), least).astype(np.float32)
+        return {name: {"min": -bound, "max": bound} for name, bound in bounds.items()}
 
 
 def _specs(details: list[dict[str, Any]]) -> list[tuple[int, TensorSpec]]:
-    """With the number of each tensor."""
+    """Each tensor's index and spec."""
     return [
         (
             each["index"],
@@ -180,7 +180,7 @@ def _specs(details: list[dict[str, Any]]) -> list[tuple[int, TensorSpec]]:
     ]
 
 
-def _add(rules: Any, scope: str, precision: Precision) -> None:
+def _add_rules(rules: Any, scope: str, precision: Precision) -> None:
     """The last rule that an operator supports wins. Weights have a scale for each channel."""
     for index, weight_bits in enumerate(dict.fromkeys((8, precision.weight_bits))):
         unique = scope + "()" * index  # a second rule for the same scope would replace the first
@@ -190,7 +190,7 @@ def _add(rules: Any, scope: str, precision: Precision) -> None:
 
 
 def _flow(model: Any) -> Flow:
-    """A loop is one layer, and stays in float: the calibrator would see only its last turn."""
+    """A loop is one layer, and stays in float: the calibrator would see only its last iteration."""
     graph, pads = model.subgraphs[0], _pads_of_pools(model)
     names = [tensor.name.decode() for tensor in graph.tensors]
     steps: list[Layer] = []
@@ -212,9 +212,9 @@ def _flow(model: Any) -> Flow:
 
 
 def _pads_of_pools(model: Any) -> dict[str, str]:
-    """PyTorch pads a max pool with -inf, which only the pool's own codes can stand for.
+    """PyTorch pads a max pool with -inf, which can be quantized only with the pool's scale.
 
-    So the two are one layer. This gives the pool's result for each such padding's.
+    So the two count as one layer. This maps each such pad's result to its pool's, by name.
     """
     graph, found = model.subgraphs[0], {}
     for pad in (each for each in graph.operators if tfl.kind(model, each) == "PADV2"):

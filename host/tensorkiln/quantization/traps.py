@@ -1,4 +1,4 @@
-"""Layers that are known to suffer from integers, found in the graph and in its float values."""
+"""Finds the layers that are known to quantize badly, from the graph and its float values."""
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,13 +12,13 @@ from tensorkiln.quantization.fidelity import masked
 from tensorkiln.quantization.flow import Flow, Layer, Role
 from tensorkiln.tensors import Array
 
-_UNEVEN = 16  # a range so many times narrower than its tensor's is left with 4 of 8 bits
+_UNEVEN = 16  # a channel this many times narrower than its tensor keeps only 4 of 8 bits
 _FRONT_END_PRODUCTS = 3  # a transform's real and imaginary parts, and the mel filters
 
 
 @dataclass(frozen=True)
 class Extent:
-    """What each element of a tensor reached."""
+    """The least and the greatest value of each element of a tensor, over the samples."""
 
     low: Array
     high: Array
@@ -26,7 +26,7 @@ class Extent:
 
     @property
     def span(self) -> float:
-        """That its codes must cover, which includes zero."""
+        """The width of the range to quantize, which includes zero."""
         return float(self.high.max(initial=0)) - float(self.low.min(initial=0))
 
     @property
@@ -55,25 +55,27 @@ def extents_of(probes: Iterable[Mapping[str, Array]]) -> Extents:
 
 
 def unfit_for_integers(flow: Flow, extents: Extents) -> dict[Layer, str]:
-    """With the reason for each. These stay in float whatever type is asked for."""
+    """The layers that stay in float whatever type is asked for, each with its reason."""
     found = {
         **dict.fromkeys(_spectrograms(flow), "as they compute a spectrogram"),
-        **dict.fromkeys(_numbers(flow, extents), "as they carry class numbers, counts or indices"),
+        **dict.fromkeys(
+            _integer_carriers(flow, extents), "as they carry class numbers, counts or indices"
+        ),
         **dict.fromkeys(_masks(flow, extents), "as no scale can hold a mask of -inf"),
     }
     return {layer: found[layer] for layer in flow.layers if layer in found}
 
 
 def uneven(flow: Flow, extents: Extents) -> dict[Layer, str]:
-    """With the reason for each. Their tensors hold values of very different sizes."""
+    """The layers whose tensors mix very different magnitudes, each with its reason."""
     return {
         **dict.fromkeys(_normalization(flow, extents), "as they normalize inputs of unlike ranges"),
-        **dict.fromkeys(_mixtures(flow, extents), "as they join values of unlike ranges"),
+        **dict.fromkeys(_uneven_joins(flow, extents), "as they join values of unlike ranges"),
     }
 
 
 def named(flow: Flow, patterns: Sequence[str], ends: Sequence[Sequence[str]]) -> list[Layer]:
-    """`ends` has the names by which the user knows the inputs, and the outputs."""
+    """The layers that `--keep-float` selects. `ends` has the input names and the output names."""
     choices: list[tuple[str, list[Layer]]] = []
     for layer in flow.layers:
         names = (layer.name, layer.title, layer.kind, *layer.writes)
@@ -103,13 +105,13 @@ def _masks(flow: Flow, extents: Extents) -> Iterator[Layer]:
     return (layer for layer in flow.layers if names.intersection((*layer.reads, *layer.writes)))
 
 
-def _numbers(flow: Flow, extents: Extents) -> Iterator[Layer]:
-    """Whole numbers that the model itself makes, unlike pixels, and that a step would shift."""
+def _integer_carriers(flow: Flow, extents: Extents) -> Iterator[Layer]:
+    """Layers that carry integers computed by the model, such as indices, which must be exact."""
     whole = {name for name, extent in extents.items() if extent.is_whole}
     numbers: set[str] = set()
     for layer in flow.layers:
         results = whole.intersection(layer.writes)
-        if layer.role is Role.WHOLE:
+        if layer.role is Role.INTEGER:
             sources = flow.before(layer.reads, lambda step: step.only_moves)
             is_input = layer.kind.upper() == "CAST" and all(step.only_moves for step in sources)
             numbers.update(() if is_input else results)
@@ -117,13 +119,13 @@ def _numbers(flow: Flow, extents: Extents) -> Iterator[Layer]:
             numbers.update(layer.writes)
             yield layer
     for step in flow.steps:  # what is computed in float, and then cast to an index
-        if step.role is Role.WHOLE and flow.floats.isdisjoint(step.writes):
+        if step.role is Role.INTEGER and flow.floats.isdisjoint(step.writes):
             sources = flow.before(step.reads, lambda each: whole.issuperset(each.writes))
             yield from (each for each in sources if whole.issuperset(each.writes))
 
 
 def _spectrograms(flow: Flow) -> Iterator[Layer]:
-    """Powers span many decades, so all from the waveform to the network's first layer is float."""
+    """Powers span many decades, so everything before the network's first layer stays float."""
     for step in (step for step in flow.steps if step.role in (Role.FOURIER, Role.LOG)):
         before = flow.before(step.writes)
         roles = [each.role for each in before]
@@ -152,8 +154,8 @@ def _normalization(flow: Flow, extents: Extents) -> Iterator[Layer]:
                 yield step
 
 
-def _mixtures(flow: Flow, extents: Extents) -> Iterator[Layer]:
-    """Such as a detector's boxes in pixels and its scores, in one output."""
+def _uneven_joins(flow: Flow, extents: Extents) -> Iterator[Layer]:
+    """Outputs that join unlike ranges, such as a detector's boxes in pixels and its scores."""
     last = {step for place in range(len(flow.outputs)) for step in flow.sources(place)}
     for layer in (layer for layer in flow.layers if layer.role is Role.JOIN and layer in last):
         spans = [extents[name].span for name in layer.reads if name in extents]
