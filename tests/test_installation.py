@@ -99,11 +99,12 @@ def test_the_installed_wheel(user, installation):
     assert "accuracy 100.00%" in said
     shutil.copy(DIGITS.with_name("digits_float.tflite"), user.home / "f.tflite")
     for extra, options in {
-        "quantize": [*seven, "-o", "q.tflite"],
-        "verify": ["--board", "host"],
+        "quantize": ["f.tflite", *seven, "-o", "q.tflite"],
+        "verify": [model, "--board", "host"],
     }.items():
         with pytest.raises(AssertionError, match=rf"pip install 'tensorkiln\[{extra}\]'"):
-            user.run(kiln, extra, "f.tflite", *options)
+            user.run(kiln, extra, *options)
+    user.run(kiln, "verify", "f.tflite", "--board", "host")  # its reference, LiteRT, needs no extra
 
     # The system's own may be too old. Another name keeps the cache from answering.
     for name in ("cmake", "ninja"):
