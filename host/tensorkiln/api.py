@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tensorkiln.board_options import BuildOptions, ConnectionOptions
 from tensorkiln.bundle import Bundle, manifest_path
 from tensorkiln.cpus import can_run
-from tensorkiln.edits.constants import with_constants
 from tensorkiln.errors import ArenaError, BoardError, DoesNotFitError, InputError
 from tensorkiln.manifest import describe_fallbacks
+from tensorkiln.model_editing.constants import with_constants
 from tensorkiln.model_file import ModelFile, PathLike
 from tensorkiln.options import Options
 from tensorkiln.rpc.device import DEFAULT_TIMEOUT, Device

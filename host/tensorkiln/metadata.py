@@ -55,7 +55,7 @@ def with_metadata(file: ModelFile, metadata: Metadata) -> ModelFile:
         others = {each.key: each.value for each in model.metadata_props}
         onnx.helper.set_model_props(model, others | {KEY: metadata.text()})
         return replace(file, data=model.SerializeToString())
-    from tensorkiln.edits import tflite_schema as tfl
+    from tensorkiln.model_editing import tflite_schema as tfl
 
     return tfl.with_entry(file, KEY, metadata.text().encode())
 

@@ -9,8 +9,8 @@ import pytest
 import tensorkiln as tk
 from tensorkiln import cli
 from tensorkiln.batches import Batch
-from tensorkiln.edits import tflite_schema as tfl
 from tensorkiln.errors import InputError, ModelError, OutputError
+from tensorkiln.model_editing import tflite_schema as tfl
 from tensorkiln.model_file import ModelFile
 from tensorkiln.quantization import checks, onnx_preparation
 from tensorkiln.quantization.recipe import Precision

@@ -5,8 +5,8 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln import cli
-from tensorkiln.edits import tflite_schema as tfl
 from tensorkiln.errors import OutputError
+from tensorkiln.model_editing import tflite_schema as tfl
 from tensorkiln.model_file import ModelFile
 from tensorkiln.quantization.fidelity import Yardstick
 from tensorkiln.tensors import Counted, TensorSpec

@@ -10,13 +10,13 @@ import numpy as np
 
 from tensorkiln import api
 from tensorkiln.batches import Batch
-from tensorkiln.edits.constants import with_constants
 from tensorkiln.errors import CallError, ModelError
 from tensorkiln.evaluation.data_set import DataSet
 from tensorkiln.evaluation.scores import Classification, Regression, Score
 from tensorkiln.evaluation.targets import gives_class_number
 from tensorkiln.manifest import describe_fallbacks
 from tensorkiln.metadata import with_metadata
+from tensorkiln.model_editing.constants import with_constants
 from tensorkiln.model_file import ModelFile
 from tensorkiln.native import LoadedModel
 from tensorkiln.options import meaning_of

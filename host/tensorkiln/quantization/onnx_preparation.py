@@ -14,7 +14,7 @@ from onnx.helper import get_attribute_value, make_node
 from onnx.numpy_helper import from_array, to_array
 
 from tensorkiln.batch_norm import Filters, gain_and_offset
-from tensorkiln.edits.onnx_editor import all_nodes, real_inputs
+from tensorkiln.model_editing.onnx_editor import all_nodes, real_inputs
 from tensorkiln.quantization.recipe import Sample
 from tensorkiln.tensors import Array, Shape
 

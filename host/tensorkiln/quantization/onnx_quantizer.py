@@ -14,7 +14,13 @@ from onnxruntime import quantization as ort
 from onnxruntime.quantization.registry import QDQRegistry, QLinearOpsRegistry
 
 from tensorkiln.batches import Batch
-from tensorkiln.edits.onnx_editor import OnnxEditor, all_nodes, real_inputs, saved, subgraphs
+from tensorkiln.model_editing.onnx_editor import (
+    OnnxEditor,
+    all_nodes,
+    real_inputs,
+    saved,
+    subgraphs,
+)
 from tensorkiln.model_file import ModelFile
 from tensorkiln.quantization.flow import Flow, Layer
 from tensorkiln.quantization.onnx_floats import keep_floats_exact, unshare_constants

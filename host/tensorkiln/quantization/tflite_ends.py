@@ -6,7 +6,7 @@ The quantizer gives all inputs one integer type, and likewise all outputs, even 
 import copy
 from typing import Any
 
-from tensorkiln.edits import tflite_schema as tfl
+from tensorkiln.model_editing import tflite_schema as tfl
 from tensorkiln.quantization.tflite_preparation import drop_unused_tensors
 
 

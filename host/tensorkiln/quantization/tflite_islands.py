@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from tensorkiln.edits import tflite_schema as tfl
+from tensorkiln.model_editing import tflite_schema as tfl
 
 _RESCALING = {"LEAKY_RELU": (tfl.Type.INT8, tfl.Type.INT16), "ELU": (tfl.Type.INT8,)}
 # These only choose among values, so their result keeps the scale of their input.

@@ -7,7 +7,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tensorkiln.batch_norm import Filters
-from tensorkiln.edits import tflite_schema as tfl
+from tensorkiln.model_editing import tflite_schema as tfl
 from tensorkiln.support import seals
 from tensorkiln.tensors import Array
 

@@ -11,7 +11,7 @@ from ai_edge_quantizer import calibrator, qtyping, quantizer, recipe_manager
 from ai_edge_quantizer.utils import qsv_utils
 
 from tensorkiln.batches import Batch
-from tensorkiln.edits import tflite_schema as tfl
+from tensorkiln.model_editing import tflite_schema as tfl
 from tensorkiln.model_file import ModelFile
 from tensorkiln.quantization.flow import Flow, Layer
 from tensorkiln.quantization.recipe import FLOAT, Precision, Recipe, Sample, least_weight_range

@@ -15,8 +15,8 @@ from tensorkiln.compiler.trials import (
     find_tasks,
     trial_files,
 )
-from tensorkiln.edits.constants import with_constants
 from tensorkiln.errors import CpuFaultError, DoesNotFitError, InputError
+from tensorkiln.model_editing.constants import with_constants
 from tensorkiln.model_file import ModelFile, PathLike
 from tensorkiln.options import CompileKeywords, Options
 from tensorkiln.profiling.timers import Stopwatch, Subject

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx.helper import get_attribute_value, make_node
 
-from tensorkiln.edits.onnx_editor import all_nodes
+from tensorkiln.model_editing.onnx_editor import all_nodes
 from tensorkiln.model_file import ModelFile
 
 _FOR_NAN = np.float32(1.2345679e-37)  # a key that no data has

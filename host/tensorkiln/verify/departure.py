@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.batches import Batch
-from tensorkiln.edits import Probe, editor_for
 from tensorkiln.errors import DoesNotFitError, ModelError, WrongBuildError
+from tensorkiln.model_editing import Probe, editor_for
 from tensorkiln.model_file import ModelFile
 from tensorkiln.rpc.device import Device
 from tensorkiln.verify.judgement import verify

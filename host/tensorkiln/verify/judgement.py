@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.batches import Batch, Runner
-from tensorkiln.edits import Editor, editor_for
-from tensorkiln.edits.constants import with_constants
 from tensorkiln.errors import ModelError
+from tensorkiln.model_editing import Editor, editor_for
+from tensorkiln.model_editing.constants import with_constants
 from tensorkiln.model_file import ModelFile
 from tensorkiln.samples import seeded_inputs
 from tensorkiln.tensors import Array

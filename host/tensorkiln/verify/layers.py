@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln import api
-from tensorkiln.edits import Editor, Probe
+from tensorkiln.model_editing import Editor, Probe
 from tensorkiln.model_file import ModelFile
 from tensorkiln.native import LoadedModel
 from tensorkiln.options import meaning_of

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.edits import Editor, Probe
+from tensorkiln.model_editing import Editor, Probe
 from tensorkiln.tensors import Array, TensorSpec
 from tensorkiln.verify.alignment import in_fixed_form
 from tensorkiln.verify.columns import Samples

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from flatbuffers import flexbuffers
 
-from tensorkiln.edits import tflite_schema as tfl
+from tensorkiln.model_editing import tflite_schema as tfl
 from tensorkiln.model_file import ModelFile
 from tensorkiln.tensors import Array
 

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx.helper import make_node
 
-from tensorkiln.edits.onnx_editor import subgraphs
+from tensorkiln.model_editing.onnx_editor import subgraphs
 
 # By operator: where each factor and its zero point are among the inputs, and the result's.
 _PLACES = {

@@ -5,8 +5,8 @@ import pytest
 from flatbuffers import flexbuffers
 
 import tensorkiln as tk
-from tensorkiln.edits import editor_for
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.model_editing import editor_for
 from tensorkiln.model_file import ModelFile
 from tensorkiln.verify.layers import judge_layers
 from tests.support.onnx_models import onnx_model

@@ -13,7 +13,7 @@ import onnx
 
 from tensorkiln.compiler.importers.onnx.classical.encoders import mapping_of
 from tensorkiln.compiler.importers.onnx.expansions import attributes_of
-from tensorkiln.edits.onnx_editor import all_nodes
+from tensorkiln.model_editing.onnx_editor import all_nodes
 from tensorkiln.tensors import Array
 
 _ON_ELEMENTS = {

@@ -3,7 +3,7 @@
 A copy is an ordinary model, so the compiler and the reference runtimes need no special mode.
 """
 
-from tensorkiln.edits.editor import Editor, Probe
+from tensorkiln.model_editing.editor import Editor, Probe
 from tensorkiln.model_file import ModelFile
 
 __all__ = ["Editor", "Probe", "editor_for"]
@@ -11,9 +11,9 @@ __all__ = ["Editor", "Probe", "editor_for"]
 
 def editor_for(file: ModelFile) -> Editor:
     if file.format == "onnx":
-        from tensorkiln.edits.onnx_editor import OnnxEditor
+        from tensorkiln.model_editing.onnx_editor import OnnxEditor
 
         return OnnxEditor(file)
-    from tensorkiln.edits.tflite_editor import TfliteEditor
+    from tensorkiln.model_editing.tflite_editor import TfliteEditor
 
     return TfliteEditor(file)

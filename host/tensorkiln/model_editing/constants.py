@@ -23,7 +23,7 @@ def with_constants(file: ModelFile, constants: Mapping[str, Any] | None) -> Mode
 def _in_onnx(file: ModelFile, constants: Mapping[str, Any]) -> ModelFile:
     import onnx
 
-    from tensorkiln.edits.onnx_editor import real_inputs, saved
+    from tensorkiln.model_editing.onnx_editor import real_inputs, saved
 
     model = file.load_onnx()
     inputs = {value.name: value for value in real_inputs(model.graph)}
@@ -40,7 +40,7 @@ def _in_onnx(file: ModelFile, constants: Mapping[str, Any]) -> ModelFile:
 
 
 def _in_tflite(file: ModelFile, constants: Mapping[str, Any]) -> ModelFile:
-    from tensorkiln.edits import tflite_schema as tfl
+    from tensorkiln.model_editing import tflite_schema as tfl
 
     model = tfl.load(file)
     graph, types = (

@@ -6,8 +6,8 @@ from typing import Any
 
 from ai_edge_litert import schema_py_generated as schema
 
-from tensorkiln.edits import tflite_schema as tfl
-from tensorkiln.edits.editor import Probe
+from tensorkiln.model_editing import tflite_schema as tfl
+from tensorkiln.model_editing.editor import Probe
 from tensorkiln.model_file import ModelFile
 from tensorkiln.tensors import TensorSpec
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tensorkiln.edits.editor import Probe
+from tensorkiln.model_editing.editor import Probe
 from tensorkiln.model_file import ModelFile
 from tensorkiln.tensors import TensorSpec
 
