@@ -13,7 +13,8 @@ import onnxruntime
 from onnx.helper import get_attribute_value, make_node
 from onnx.numpy_helper import from_array, to_array
 
-from tensorkiln.edits.onnx_editor import all_nodes, real_inputs
+from tensorkiln.batch_norm import Filters, gain_and_offset
+from tensorkiln.model_editing.onnx_editor import all_nodes, real_inputs
 from tensorkiln.quantization.recipe import Sample
 from tensorkiln.tensors import Array, Shape
 
@@ -22,12 +23,14 @@ _PER_CHANNEL_OPSET = 13
 
 def prepared(model: onnx.ModelProto, sample: Sample) -> onnx.ModelProto:
     _fix_inputs(model.graph, [array.shape for array in sample])
-    model = _typed(_simplified(_typed(with_opset(model, _PER_CHANNEL_OPSET), sample)), sample)
+    model = _with_types(
+        _simplified(_with_types(with_opset(model, _PER_CHANNEL_OPSET), sample)), sample
+    )
     _replace_batch_norms(model.graph)
     _flatten_biases(model.graph)
     _fold_pads_into_pools(model.graph)
     _drop_unused_constants(model.graph)
-    taken = set()  # the quantizer knows nodes by name
+    taken = set()  # the quantizer identifies nodes by name
     for node in model.graph.node:
         node.name = (
             node.name
@@ -48,14 +51,14 @@ def with_opset(model: onnx.ModelProto, least: int) -> onnx.ModelProto:
 
 
 def drop_unused_opsets(model: onnx.ModelProto) -> None:
-    """ONNX Runtime lists all that it knows, which other runtimes may refuse."""
+    """ONNX Runtime imports every domain that it knows, which other runtimes may refuse."""
     domains = {"", *(node.domain for node in all_nodes(model.graph))}
     for each in [each for each in model.opset_import if each.domain not in domains]:
         model.opset_import.remove(each)
 
 
 def _fix_inputs(graph: onnx.GraphProto, shapes: Sequence[Shape]) -> None:
-    """A batch axis stays open, unless arithmetic on shapes has to fold away."""
+    """Makes shapes static. A batch axis stays dynamic, unless Shape nodes have to be folded."""
     inputs, computes_shapes = real_inputs(graph), any(n.op_type == "Shape" for n in graph.node)
     for value in [value for value in graph.input if value not in inputs]:
         graph.input.remove(value)
@@ -68,8 +71,8 @@ def _fix_inputs(graph: onnx.GraphProto, shapes: Sequence[Shape]) -> None:
     del graph.value_info[:]
 
 
-def _typed(model: onnx.ModelProto, sample: Sample) -> onnx.ModelProto:
-    """The quantizer passes over tensors of unknown type, as all are after scikit-learn's Scaler."""
+def _with_types(model: onnx.ModelProto, sample: Sample) -> onnx.ModelProto:
+    """The quantizer skips tensors of unknown type, such as all after scikit-learn's Scaler."""
     model = onnx.shape_inference.infer_shapes(model)
     graph = model.graph
     known = {v.name for v in (*graph.value_info, *graph.output) if v.type.tensor_type.elem_type}
@@ -91,7 +94,7 @@ def _typed(model: onnx.ModelProto, sample: Sample) -> onnx.ModelProto:
 
 
 def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The basic level keeps to standard operators. It folds constants, and steps after a Conv."""
+    """The basic level keeps to standard operators. It folds constants, and fuses into Conv."""
     with tempfile.TemporaryDirectory() as folder:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
@@ -104,8 +107,8 @@ def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _replace_batch_norms(graph: onnx.GraphProto) -> None:
-    """Those that are left have no integer kernel. Each joins the Gemm before it, or becomes a
-    layer with a scale for each channel."""
+    """BatchNormalization has no integer kernel. Each that ONNX Runtime did not fuse is folded into
+    the Gemm before it, or becomes a depthwise Conv, or a Mul and an Add."""
     constants = {tensor.name: tensor for tensor in graph.initializer}
     ranks = {v.name: len(v.type.tensor_type.shape.dim) for v in (*graph.input, *graph.value_info)}
     readers = Counter(
@@ -122,8 +125,9 @@ def _replace_batch_norms(graph: onnx.GraphProto) -> None:
         if len(norm.output) > 1 or not constants.keys() >= set(norm.input[1:]):
             continue
         gamma, beta, mean, variance = (to_array(constants[name]) for name in norm.input[1:])
-        gain = gamma / np.sqrt(variance + _attribute(norm, "epsilon", 1e-5))
-        bias, gemm, rank = beta - mean * gain, makers.get(source), ranks.get(source, 0)
+        epsilon = np.asarray(_attribute(norm, "epsilon", 1e-5), variance.dtype)
+        gain, offset = gain_and_offset(gamma, beta, mean, variance, epsilon)
+        gemm, rank = makers.get(source), ranks.get(source, 0)
         names = f"{result}_weights", f"{result}_bias"
         if (
             gemm
@@ -131,15 +135,16 @@ def _replace_batch_norms(graph: onnx.GraphProto) -> None:
             and readers[source] == 1
             and constants.keys() >= set(gemm.input[1:])
         ):
-            weights, *offset = (to_array(constants[name]) for name in gemm.input[1:])
-            weights = weights * (gain[:, None] if _attribute(gemm, "transB", 0) else gain)
-            bias = bias + sum(offset) * gain * _attribute(gemm, "beta", 1)
+            weights, *biases = (to_array(constants[name]) for name in gemm.input[1:])
+            bias = biases[0] * _attribute(gemm, "beta", 1) if biases else np.zeros_like(gain)
+            axis = 0 if _attribute(gemm, "transB", 0) else 1
+            folded = Filters(weights, bias, axis).times(gain).plus(offset)
             kept = {a.name: get_attribute_value(a) for a in gemm.attribute if a.name != "beta"}
-            inputs = [gemm.input[0], *map(add, names, (weights, bias))]
+            inputs = [gemm.input[0], *map(add, names, (folded.weights, folded.bias))]
             norm.CopyFrom(make_node("Gemm", inputs, [result], gemm.name, **kept))
             graph.node.remove(gemm)
         elif rank in (3, 4):
-            inputs = [source, *map(add, names, (gain.reshape(-1, *[1] * (rank - 1)), bias))]
+            inputs = [source, *map(add, names, (gain.reshape(-1, *[1] * (rank - 1)), offset))]
             shape = [1] * (rank - 2)
             norm.CopyFrom(
                 make_node("Conv", inputs, [result], norm.name, group=len(gain), kernel_shape=shape)
@@ -148,12 +153,12 @@ def _replace_batch_norms(graph: onnx.GraphProto) -> None:
             scaled = make_node("Mul", [source, add(names[0], gain)], [f"{result}_scaled"])
             graph.node.insert(list(graph.node).index(norm), scaled)
             norm.CopyFrom(
-                make_node("Add", [scaled.output[0], add(names[1], bias)], [result], norm.name)
+                make_node("Add", [scaled.output[0], add(names[1], offset)], [result], norm.name)
             )
 
 
 def _flatten_biases(graph: onnx.GraphProto) -> None:
-    """A Gemm's may be any shape that broadcasts, but a scale for each channel needs a vector."""
+    """A Gemm's bias may have any shape that broadcasts, but per-channel scales need a vector."""
     constants = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if (
