@@ -3,10 +3,12 @@
 Stages are imported where they are needed, so that talking to a board starts at once.
 """
 
+import contextlib
+import gc
 import json
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -152,11 +154,23 @@ def load(model: "PathLike | Bundle", **keywords: Any) -> "LoadedModel":
     return LoadedModel(compile(model, **keywords))
 
 
+@contextlib.contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """The compiler makes so many small objects that collecting would take a quarter of its time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
 def cached_bundle(model: PathLike, cpu: str, keywords: Mapping[str, Any]) -> Bundle:
     """The compiler's work alone: nothing is saved, and the user hears nothing of the result."""
     file = ModelFile.read(model)
     options = Options.resolve(file, cpu, **keywords)
 
+    @_seldom_collecting()
     def make(folder: Path) -> None:
         from tensorkiln.compiler.pipeline import compile_model
         from tensorkiln.meter.steps import bound_stretches
@@ -177,6 +191,7 @@ def estimated_cycles(
     given = {name: keywords[name] for name in keywords.keys() - {"slice", "tuning"}}
     options = Options.resolve(file, boards[0].core.name, **given | {"hardware": hardware})
 
+    @_seldom_collecting()
     def make(folder: Path) -> None:
         from tensorkiln.compiler.pipeline import estimate_cycles
 

@@ -1,8 +1,7 @@
 """The compiler's stages, in order. Importing this imports TVM."""
 
 import contextlib
-import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tensorkiln.compiler.codegen import emit_bundle
@@ -48,18 +47,6 @@ def estimate_cycles(model: ModelFile, options: Options, others: Sequence[Machine
     ]
 
 
-@contextlib.contextmanager
-def _seldom_collecting() -> Iterator[None]:
-    """Routines are many small objects, on which the collector would spend a third of the time."""
-    usual = gc.get_threshold()
-    gc.set_threshold(200_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
-
-
-@_seldom_collecting()
 def compile_model(model: ModelFile, options: Options, bounds: Bounds) -> Files:
     identity = {"id": options.bundle_id(model), "model_id": model.id, "model_format": model.format}
     imported = import_model(model, options)

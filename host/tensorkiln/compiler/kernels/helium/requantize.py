@@ -90,9 +90,8 @@ class Requantizer:
     ) -> Register:
         """With a code in the low byte of each lane."""
         value = r(f"vmin.s{bits}", r(f"vmax.s{bits}", value, limits[0]), limits[1])
-        if zero:
-            value = r(f"vadd.i{bits} r", value, zero)
-        return value
+        code: Register = r(f"vadd.i{bits} r", value, zero) if zero else value
+        return code
 
     def zero(self, r: Routine) -> Register | None:
         return r.constant(self.zero_point & 0xFF) if self.zero_point else None
