@@ -7,7 +7,7 @@ import pytest
 from tests.support import ROOT
 
 PACKAGE = ROOT / "host/tensorkiln"
-STAGES = ["ir", "importers", "passes", "kernels", "memory", "codegen", "pipeline", "trials"]
+STAGES = "ir tvm_adapter importers passes kernels memory codegen pipeline trials".split()
 # Any other part is shared ground, beneath them all.
 PARTS = """compiler meter project rpc flash board_options api verify evaluation quantization
 profiling tuning hil cli __init__ __main__"""
@@ -52,3 +52,12 @@ def test_a_stage_of_the_compiler_imports_only_earlier_ones(stage):
         for names in imports(path):
             if names[:2] == ["tensorkiln", "compiler"]:
                 assert STAGES.index(names[2]) <= STAGES.index(stage), f"{path} imports {names[2]}"
+
+
+@pytest.mark.parametrize("stage", sorted({*members(PACKAGE / "compiler")} - {"tvm_adapter"}))
+def test_relax_and_tvms_importers_stay_behind_the_adapter(stage):
+    for path in sources(PACKAGE / "compiler", stage):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        attributes = (ast.unparse(n).split(".") for n in nodes if isinstance(n, ast.Attribute))
+        for names in (*imports(path), *attributes):
+            assert names[:2] not in (["tvm", "relax"], ["tvm", "te"], ["tvm", "topi"]), path

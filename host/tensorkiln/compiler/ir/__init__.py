@@ -6,6 +6,5 @@ layers      what a kernel computes, to the bit
 builder     how importers and passes add nodes
 
 Convolutions and pools are in `window_layers`, and other kinds of layer have modules of their own
-too. `windows`, `rows`, `formula` and `fixed_point` are the terms in which layers are stated, and
-`relax_bridge` translates to and from TVM's Relax.
+too. `windows`, `rows`, `formula` and `fixed_point` are the terms in which layers are stated.
 """

@@ -1,10 +1,9 @@
 """The operators of sound and vibration. A complex number is a last axis of two elements."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from tvm import relax, te, tirx
+from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.operators import Move, Operator
@@ -25,17 +24,6 @@ class Frames(Move):
     def places(self) -> Array:
         return self.start + self.step * np.arange(self.count)[:, None] + np.arange(self.size)
 
-    def in_relax(self, *inputs: Expr) -> Expr:
-        def compute(x: Any) -> Any:
-            def element(*at: Any) -> Any:
-                frame, offset, *after = at[self.axis :]
-                return x(*at[: self.axis], self.start + frame * self.step + offset, *after)
-
-            shape = [*x.shape[: self.axis], self.count, self.size, *x.shape[self.axis + 1 :]]
-            return te.compute(shape, element, "frames")
-
-        return relax.BlockBuilder.current().emit_te(compute, *inputs)
-
     def in_numpy(self, *inputs: Array) -> Array:
         return inputs[0].take(self.places, self.axis)
 
@@ -51,17 +39,6 @@ class Mirror(Move):
 
     before: int
     after: int
-
-    def in_relax(self, *inputs: Expr) -> Expr:
-        def compute(x: Any) -> Any:
-            *rows, length = map(int, x.shape)
-
-            def element(*at: Any) -> Any:
-                return x(*at[:-1], reflected(at[-1] - self.before, length))
-
-            return te.compute([*rows, self.before + length + self.after], element, "mirrored")
-
-        return relax.BlockBuilder.current().emit_te(compute, *inputs)
 
 
 @dataclass(frozen=True, eq=False)

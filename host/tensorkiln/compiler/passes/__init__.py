@@ -22,8 +22,8 @@ from tensorkiln.compiler.passes.phases import split_into_phases
 from tensorkiln.compiler.passes.quantization import absorb_conversions
 from tensorkiln.compiler.passes.rearrangements import join_moves
 from tensorkiln.compiler.passes.tables import tabulate
-from tensorkiln.compiler.passes.tvm_fusion import fuse_with_tvm
 from tensorkiln.compiler.passes.weights import store_weights
+from tensorkiln.compiler.tvm_adapter.fusion import fuse_with_tvm
 from tensorkiln.options import Options
 
 

@@ -8,16 +8,16 @@ from typing import Any, Literal
 
 import numpy as np
 import onnx
-from tvm import relax
 
 from tensorkiln.compiler.importers import scans, spectra
 from tensorkiln.compiler.ir import operators
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import Quantization, Tensor, require
 from tensorkiln.compiler.ir.layers import Overwrite
-from tensorkiln.compiler.ir.relax_bridge import emit
 from tensorkiln.compiler.ir.signals import Mirror
 from tensorkiln.compiler.ir.windows import Axis, Window
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit
 
 _CODE_TYPES = ("int8", "uint8", "int16", "uint16")
 
@@ -85,12 +85,11 @@ def _dynamic_quantize(call: Call) -> list[Tensor]:
     follows_relu = isinstance(maker, operators.Operator) and maker.limits[0] >= 0
 
     def compute(x: Any) -> list[Any]:
-        op, (zero, one, top) = relax.op, (relax.const(n, "float32") for n in (0, 1, 255))
-        emitted = relax.BlockBuilder.current().emit
-        low = zero if follows_relu else emitted(op.minimum(op.min(x), zero))
-        high = emitted(op.maximum(op.max(x), zero))
-        scale = emitted(op.where(op.equal(low, high), one, (high - low) / top))
-        return [scale, op.astype(op.round(op.clip(op.negative(low / scale), 0, 255)), "uint8")]
+        zero, one, top = (ops.const(n, "float32") for n in (0, 1, 255))
+        low = zero if follows_relu else ops.bound(ops.minimum(ops.min(x), zero))
+        high = ops.bound(ops.maximum(ops.max(x), zero))
+        scale = ops.bound(ops.where(ops.equal(low, high), one, (high - low) / top))
+        return [scale, ops.astype(ops.round(ops.clip(ops.negative(low / scale), 0, 255)), "uint8")]
 
     settings = emit(call.builder, compute, source)
     quantize, codes = operators.Pointwise("dynamic_quantize"), Tensor("uint8", source.shape)

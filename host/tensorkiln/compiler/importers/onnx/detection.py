@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from tvm import relax
 
 from tensorkiln.compiler.importers.onnx.converters import Call
 from tensorkiln.compiler.importers.onnx.expansions import attributes_of
@@ -19,7 +18,8 @@ from tensorkiln.compiler.importers.onnx.folding import folded
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.detection import ClassSuppression
 from tensorkiln.compiler.ir.graph import Expr, Tensor, require
-from tensorkiln.compiler.ir.relax_bridge import emit_one
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit_one
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.tensors import Array, Counted, Shape, TensorSpec
 
@@ -117,7 +117,7 @@ class CountedRows:
             raise UnsupportedError(_MIXES_ROWS)
         if node.op_type == "Slice" and result.shape[axis] < size:
             most = Tensor.constant(np.int32(result.shape[axis]))
-            return _Rows(axis, emit_one(self._builder, relax.op.minimum, rows.count, most))
+            return _Rows(axis, emit_one(self._builder, ops.minimum, rows.count, most))
         require(result.shape[axis] == size, _MIXES_ROWS)
         return _Rows(axis, rows.count)
 
@@ -144,7 +144,7 @@ class CountedRows:
         numbers = np.arange(value.shape[rows.axis], dtype=np.int32).reshape(-1, *later)
 
         def compute(x: Expr, row: Expr, count: Expr) -> Expr:
-            return relax.op.where(row < count, x, relax.const(0, value.dtype))
+            return ops.where(row < count, x, ops.const(0, value.dtype))
 
         return emit_one(self._builder, compute, value, Tensor.constant(numbers), rows.count)
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 import onnx
-from tvm import relax
 
 from tensorkiln.compiler.importers.onnx.expansions import attributes_of
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import Expr, Tensor, require
 from tensorkiln.compiler.ir.recurrence import over_time
-from tensorkiln.compiler.ir.relax_bridge import emit
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit
 
-_ACTIVATIONS = {b"relu": relax.op.nn.relu, b"sigmoid": relax.op.sigmoid, b"tanh": relax.op.tanh}
+_ACTIVATIONS = {b"relu": ops.relu, b"sigmoid": ops.sigmoid, b"tanh": ops.tanh}
 
 
 @dataclass(frozen=True)
@@ -30,18 +30,14 @@ class _Direction:
     def from_input(self, gate: int, x: Expr) -> Expr:
         """`x` holds the input's products with the weights of all gates."""
         units = int(x.ty.shape[1]) // len(self.recurrent)
-        return relax.op.strided_slice(x, [1], [gate * units], [(gate + 1) * units])
+        return ops.strided_slice(x, [1], [gate * units], [(gate + 1) * units])
 
     def from_state(self, gate: int, h: Expr) -> Expr:
-        return relax.op.matmul(h, self.recurrent[gate]) + self.biases[gate]
+        return ops.matmul(h, self.recurrent[gate]) + self.biases[gate]
 
     def activate(self, which: int, value: Expr) -> Expr:
         clip = self.attributes.get("clip")
-        return self.activations[which](relax.op.clip(value, -clip, clip) if clip else value)
-
-
-def _shared(value: Expr) -> Expr:
-    return relax.BlockBuilder.current().emit(value)
+        return self.activations[which](ops.clip(value, -clip, clip) if clip else value)
 
 
 def _rnn(d: _Direction, x: Expr, h: Expr) -> list[Expr]:
@@ -50,23 +46,23 @@ def _rnn(d: _Direction, x: Expr, h: Expr) -> list[Expr]:
 
 def _gru(d: _Direction, x: Expr, h: Expr) -> list[Expr]:
     update, reset = (
-        _shared(d.activate(0, d.from_input(g, x) + d.from_state(g, h))) for g in (0, 1)
+        ops.bound(d.activate(0, d.from_input(g, x) + d.from_state(g, h))) for g in (0, 1)
     )
     is_late = d.attributes.get("linear_before_reset")
     remembered = reset * d.from_state(2, h) if is_late else d.from_state(2, reset * h)
-    news = _shared(d.activate(1, d.from_input(2, x) + remembered))
-    return [_shared(news + update * (h - news))]
+    news = ops.bound(d.activate(1, d.from_input(2, x) + remembered))
+    return [ops.bound(news + update * (h - news))]
 
 
 def _lstm(d: _Direction, x: Expr, h: Expr, c: Expr) -> list[Expr]:
     def gate(index: int, cell: Expr) -> Expr:
         total = d.from_input(index, x) + d.from_state(index, h)
-        return _shared(d.activate(0, total + d.peepholes[index] * cell if d.peepholes else total))
+        return ops.bound(d.activate(0, total + d.peepholes[index] * cell if d.peepholes else total))
 
     admit, news = gate(0, c), d.activate(1, d.from_input(3, x) + d.from_state(3, h))
     kept = c - admit * c if d.attributes.get("input_forget") else gate(2, c) * c
-    c = _shared(kept + admit * news)
-    return [_shared(gate(1, c) * d.activations[2](c)), c]
+    c = ops.bound(kept + admit * news)
+    return [ops.bound(gate(1, c) * d.activations[2](c)), c]
 
 
 # The step, the count of gates, and the default activations.
@@ -130,7 +126,7 @@ def _run(
         return [[next(given) if v.data is None else v for v in group] for group in groups]
 
     def project(inner: Builder, rows: Tensor, *passed: Tensor) -> Any:
-        return emit(inner, lambda x, w, b: relax.op.matmul(x, w) + b, rows, *inside(passed)[0])
+        return emit(inner, lambda x, w, b: ops.matmul(x, w) + b, rows, *inside(passed)[0])
 
     def in_relax(values: list[Expr], r: Any, b: Any, p: Any) -> list[Expr]:
         return cell(_Direction(r, b, p, activations, attributes), *values)

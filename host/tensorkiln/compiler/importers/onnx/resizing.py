@@ -13,7 +13,7 @@ import onnx
 from tensorkiln.compiler.importers.onnx.expansions import attributes_of
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import Tensor, require
-from tensorkiln.compiler.ir.relax_bridge import emit
+from tensorkiln.compiler.tvm_adapter.bridge import emit
 from tensorkiln.model_file import MAX_ELEMENTS
 from tensorkiln.tensors import Array
 

@@ -3,15 +3,14 @@
 from dataclasses import replace
 from functools import partial
 
-from tvm import relax
-
 from tensorkiln.compiler.importers import spectra
 from tensorkiln.compiler.importers.tflite import open_shapes
 from tensorkiln.compiler.importers.tflite.movement import slice_ranges
 from tensorkiln.compiler.importers.tflite.reader import FileOperator, FileTensor
 from tensorkiln.compiler.importers.tflite.scope import Converter, Scope, known
 from tensorkiln.compiler.ir.graph import Expr, Tensor, require
-from tensorkiln.compiler.ir.relax_bridge import emit_one
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit_one
 from tensorkiln.tensors import Shape
 
 
@@ -31,7 +30,7 @@ def _rfft2d(scope: Scope, op: FileOperator) -> Tensor:
 
 def _magnitude(scope: Scope, op: FileOperator) -> Tensor:
     def compute(pairs: Expr) -> Expr:
-        return relax.op.sqrt(relax.op.sum(relax.op.square(pairs), -1))
+        return ops.sqrt(ops.sum(ops.square(pairs), -1))
 
     return emit_one(scope.builder, compute, scope[op.inputs[0]])
 
@@ -44,16 +43,15 @@ def _cast(scope: Scope, op: FileOperator) -> Tensor:
     source = op.inputs[0]
     if source.is_complex:
         return scope[source] if op.result.is_complex else _part(0, scope, op)
-    reals = emit_one(scope.builder, relax.op.astype, scope[source], "float32")
+    reals = emit_one(scope.builder, ops.astype, scope[source], "float32")
     return spectra.as_complex(scope.builder, reals)
 
 
 def _multiply(scope: Scope, op: FileOperator) -> Tensor:
     def compute(x: Expr, y: Expr) -> Expr:
-        emitted = relax.BlockBuilder.current().emit
-        left, right = (emitted(relax.op.split(each, 2, -1)) for each in (x, y))
-        a, b, c, d = (emitted(pair[index]) for pair in (left, right) for index in (0, 1))
-        return relax.op.concat([a * c - b * d, a * d + b * c], -1)
+        left, right = (ops.bound(ops.split(each, 2, -1)) for each in (x, y))
+        a, b, c, d = (ops.bound(pair[index]) for pair in (left, right) for index in (0, 1))
+        return ops.concat([a * c - b * d, a * d + b * c], -1)
 
     return emit_one(scope.builder, compute, *scope.operands(op))
 

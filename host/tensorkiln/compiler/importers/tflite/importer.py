@@ -4,8 +4,6 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-from tvm import relax
-
 from tensorkiln.compiler.importers.tflite import (
     arithmetic,
     complex_numbers,
@@ -23,7 +21,8 @@ from tensorkiln.compiler.importers.tflite.trip_count import trip_count
 from tensorkiln.compiler.importers.tflite.tvm_converters import convert_with_tvm
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import Model, Tensor, reason_for, require
-from tensorkiln.compiler.ir.relax_bridge import emit
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
@@ -107,7 +106,7 @@ def _as_declared(builder: Builder, tensor: FileTensor, value: Tensor) -> Tensor:
     open_shapes.settle(tensor, shape := value.shape)
     require(shape == tensor.shape, f"it gives the shape {shape}, not the file's {tensor.shape}")
     if value.dtype != tensor.dtype:  # as for indices in int32
-        value = emit(builder, relax.op.astype, value, tensor.dtype)
+        value = emit(builder, ops.astype, value, tensor.dtype)
     return builder.reinterpret(value, tensor.declared())
 
 

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 import tflite
-from tvm import te, tirx
+from tvm import tirx
 
 from tensorkiln.compiler.importers.tflite.reader import FileOperator, FileTensor
 from tensorkiln.compiler.importers.tflite.scope import Converter, Scope, known, required_options
 from tensorkiln.compiler.ir.graph import Tensor, require
-from tensorkiln.compiler.ir.relax_bridge import emit_te
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit_te
 from tensorkiln.tensors import round_half_away
 
 # These only choose among codes, so TVM's conversion for plain integers is exact.
@@ -137,7 +138,7 @@ def updated(scope: Scope, whole: Tensor, piece: Tensor, corner: Tensor) -> Tenso
             ]
             return tirx.if_then_else(tirx.all(*inside), update[tuple(inner)], x[at])
 
-        return te.compute(x.shape, element, "updated")
+        return ops.compute(x.shape, element, "updated")
 
     result: Tensor = emit_te(scope.builder, compute, whole, piece, corner)
     return result
@@ -160,7 +161,7 @@ def _slice(scope: Scope, op: FileOperator) -> Tensor:
         def element(*at: Any) -> Any:
             return x[tuple(starts[axis] + i for axis, i in enumerate(at))]
 
-        return te.compute(sizes.known.tolist(), element, "section")
+        return ops.compute(sizes.known.tolist(), element, "section")
 
     section: Tensor = emit_te(scope.builder, compute, source, corner)
     return section

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 from flatbuffers import flexbuffers
-from tvm import relax
 
 from tensorkiln.compiler.importers import spectra
 from tensorkiln.compiler.importers.tflite.reader import FileOperator
@@ -19,7 +18,8 @@ from tensorkiln.compiler.importers.tflite.scope import Converter, Scope, known
 from tensorkiln.compiler.ir import signals
 from tensorkiln.compiler.ir.graph import Expr, Tensor, require
 from tensorkiln.compiler.ir.operators import Operator
-from tensorkiln.compiler.ir.relax_bridge import emit
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit
 from tensorkiln.errors import UnsupportedError
 
 _MOST = 2**31 - 1
@@ -76,7 +76,7 @@ class _Call:
 
 
 def _number(value: int, dtype: str = "int32") -> Expr:
-    return relax.const(value, dtype)
+    return ops.const(value, dtype)
 
 
 def _delay(call: _Call) -> Tensor:
@@ -99,11 +99,10 @@ def _framer(call: _Call) -> list[Tensor]:
         return [frames, Tensor.constant(True)]
 
     def once_filled(frames: Expr, missing: Expr, numbers: Expr) -> list[Expr]:
-        op = relax.op
         return [
-            op.where(op.less(numbers, missing), _number(0, "int16"), frames),
-            op.equal(missing, _number(0)),
-            op.maximum(missing - _number(count), _number(0)),
+            ops.where(ops.less(numbers, missing), _number(0, "int16"), frames),
+            ops.equal(missing, _number(0)),
+            ops.maximum(missing - _number(count), _number(0)),
         ]
 
     numbers = Tensor.constant(np.arange(count, dtype=np.int32)[:, None])
@@ -115,7 +114,7 @@ def _framer(call: _Call) -> list[Tensor]:
 
 def _stacker(call: _Call) -> list[Tensor]:
     """The first frame stands in for all that would have come before it."""
-    builder, op, channels = call.builder, relax.op, call.setting("num_channels", 1)
+    builder, channels = call.builder, call.setting("num_channels", 1)
     left, right = call.setting("stacker_left_context"), call.setting("stacker_right_context")
     step = call.setting("stacker_step", 1, left + right + 1)
     require(call.source.count == channels, "its input must have num_channels elements")
@@ -123,7 +122,7 @@ def _stacker(call: _Call) -> list[Tensor]:
     if earlier := left + right:
         history = call.state("history", np.zeros((earlier, channels), np.int16))
         if left:
-            history = emit(builder, op.where, call.state("started", False), history, frame)
+            history = emit(builder, ops.where, call.state("started", False), history, frame)
             call.keep("started", Tensor.constant(True))
         stack = builder.concatenate([history, frame], 0)
         call.keep("history", builder.along(stack, 0, range(1, earlier + 1)))
@@ -132,9 +131,9 @@ def _stacker(call: _Call) -> list[Tensor]:
         return [stack, Tensor.constant(True)]
 
     def when_due(stack: Expr, wait: Expr, held: Expr) -> list[Expr]:
-        is_due = relax.BlockBuilder.current().emit(op.equal(wait, _number(0)))
-        following = op.where(is_due, _number(step), wait) - _number(1)
-        return [op.where(is_due, stack, held), is_due, following]
+        is_due = ops.bound(ops.equal(wait, _number(0)))
+        following = ops.where(is_due, _number(step), wait) - _number(1)
+        return [ops.where(is_due, stack, held), is_due, following]
 
     zeros = np.zeros(stack.shape, np.int16)
     held = call.state("held", zeros) if step > 1 else Tensor.constant(np.int16(0))
@@ -205,8 +204,8 @@ def _energy(call: _Call) -> Tensor:
     start = call.setting("start_index", 0, stop - 1)
 
     def compute(pairs: Expr) -> Expr:
-        squares = relax.op.square(relax.op.astype(pairs, "int32"))
-        return relax.op.sum(relax.op.astype(squares, "uint32"), -1)
+        squares = ops.square(ops.astype(pairs, "int32"))
+        return ops.sum(ops.astype(squares, "uint32"), -1)
 
     used = builder.along(call.source, 0, range(2 * start, 2 * stop))
     energies = emit(builder, compute, builder.reshape(used, (stop - start, 2)))

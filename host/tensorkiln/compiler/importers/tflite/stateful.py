@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import tflite
-from tvm import relax
 
 from tensorkiln.compiler.importers.tflite.reader import FileOperator
 from tensorkiln.compiler.importers.tflite.scope import (
@@ -17,7 +16,8 @@ from tensorkiln.compiler.importers.tflite.scope import (
 from tensorkiln.compiler.ir import operators
 from tensorkiln.compiler.ir.graph import Expr, Tensor, moved, require
 from tensorkiln.compiler.ir.recurrence import over_time, with_newest
-from tensorkiln.compiler.ir.relax_bridge import emit
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit
 
 
 def _variable_name(op: FileOperator) -> tuple[bytes, bytes]:
@@ -81,18 +81,16 @@ def _float_steps(weights: list[Tensor], clip: float) -> tuple[Any, Any]:
     forward, recurrent, bias = (
         moved(lambda *gates: np.concatenate(gates).T, *weights[at : at + 4]) for at in (0, 4, 8)
     )
-    op = relax.op
 
     def step(x: Expr, hidden: Expr, cell: Expr, r: Expr) -> list[Expr]:
-        emitted = relax.BlockBuilder.current().emit
-        gates = emitted(op.split(x + op.matmul(hidden, r), 4, axis=1))
+        gates = ops.bound(ops.split(x + ops.matmul(hidden, r), 4, axis=1))
         admit, keep, news, show = (gates[index] for index in range(4))
-        cell = op.sigmoid(keep) * cell + op.sigmoid(admit) * op.tanh(news)
-        cell = emitted(op.clip(cell, -clip, clip) if clip else cell)
-        return [op.sigmoid(show) * op.tanh(cell), cell]
+        cell = ops.sigmoid(keep) * cell + ops.sigmoid(admit) * ops.tanh(news)
+        cell = ops.bound(ops.clip(cell, -clip, clip) if clip else cell)
+        return [ops.sigmoid(show) * ops.tanh(cell), cell]
 
     return (
-        lambda builder, x: emit(builder, lambda x, w, b: op.matmul(x, w) + b, x, forward, bias),
+        lambda builder, x: emit(builder, lambda x, w, b: ops.matmul(x, w) + b, x, forward, bias),
         lambda builder, *values: emit(builder, step, *values, recurrent),
     )
 
@@ -110,8 +108,8 @@ def _svdf(scope: Scope, op: FileOperator) -> Tensor:
     else:
 
         def filtered(history: Expr, weights: Expr, *bias: Expr) -> Expr:
-            terms = relax.op.reshape(history * weights, (batch, filters // rank, rank * length))
-            return relax.op.clip(sum(bias, relax.op.sum(terms, 2)), *activation_limits(options))
+            terms = ops.reshape(history * weights, (batch, filters // rank, rank * length))
+            return ops.clip(sum(bias, ops.sum(terms, 2)), *activation_limits(options))
 
         features = scope.compute(op, operators.Dense(), [source, over_features], (batch, filters))
         history = with_newest(builder, memory, features)

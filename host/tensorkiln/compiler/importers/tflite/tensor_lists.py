@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from tvm import relax
 
 from tensorkiln.compiler.importers.tflite.movement import updated
 from tensorkiln.compiler.importers.tflite.reader import FileOperator, FileTensor, Subgraph
 from tensorkiln.compiler.importers.tflite.scope import Converter, Scope
 from tensorkiln.compiler.ir.graph import Tensor, require
-from tensorkiln.compiler.ir.relax_bridge import emit
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit
 
 _SET_ROW = "SET_ROW"
 
@@ -82,7 +82,7 @@ def _set_row(scope: Scope, op: FileOperator) -> Tensor:
     require(not options or not options.Axis(), "a shape depends on the data")
     require(row.is_quantized_like(rows), "its inputs and output must be quantized alike")
     first_only = Tensor.constant((np.arange(len(rows.shape)) == 0).astype(sizes.dtype))
-    starts = emit(scope.builder, relax.op.multiply, scope[sizes], first_only)
+    starts = emit(scope.builder, ops.multiply, scope[sizes], first_only)
     return updated(scope, scope[rows], scope[row], starts)
 
 

@@ -1,20 +1,15 @@
-"""The one door to TVM's TFLite importer, for the operators that have no converter of ours.
-
-It has no public way to convert one operator, so its internals are used here, and nowhere else.
-"""
+"""Which operators are left to TVM's importer, and the view of the file that it is given."""
 
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import tflite
-from tvm import relax
-from tvm.relax.frontend.tflite.tflite_frontend import ExprTable, OperatorConverter
 
 from tensorkiln.compiler.importers.tflite.reader import FileOperator, FileTensor
 from tensorkiln.compiler.importers.tflite.scope import Scope
-from tensorkiln.compiler.ir.graph import Expr, Tensor, require
-from tensorkiln.compiler.ir.relax_bridge import emit
+from tensorkiln.compiler.ir.graph import require
+from tensorkiln.compiler.tvm_adapter import tflite_frontend
 
 # TVM converts these, but to control flow, to calls of its runtime, to a constant where there is
 # state, or to noise.
@@ -41,36 +36,14 @@ def convert_with_tvm(scope: Scope, op: FileOperator) -> Any:
     require(not any(t.is_variable for t in op.inputs), "this stateful operator is not supported")
     widened = {t.index for t in op.inputs if t.is_quantized and op.result.dtype == "float32"}
     tensors = {t.index: t for t in op.inputs + op.outputs}
-
-    def convert(*values: Expr) -> Expr:
-        known = ExprTable()
-        known.exprs = _Values({t.index: value for t, value in zip(op.inputs, values, strict=True)})
-        # Constants are left for TVM to read, since it needs some as numbers.
-        given = (str(t.index) for t in op.inputs if t.data is None or t.index in widened)
-        known.exprs.update({name: known.exprs[name] for name in given})
-        table = _converters(scope.subgraph.model, scope.subgraph.table, tensors, widened, known)
-        require(op.kind in table, "the operator is not supported")
-        return table[op.kind](op=op.table)
-
-    inputs: list[Tensor] = [scope.real(t) if t.index in widened else scope[t] for t in op.inputs]
-    return emit(scope.builder, convert, *inputs)
-
-
-def _converters(
-    model: Any, subgraph: Any, tensors: dict[int, FileTensor], widened: set[int], known: Any
-) -> Any:
-    tables = _WithFolded(model, tensors), _NamedByIndex(subgraph, tensors, widened)
-    return OperatorConverter(*tables, known, relax.BlockBuilder.current()).convert_map
-
-
-class _Values(dict[str, Expr]):
-    """Many of TVM's converters take for granted that an input is computed, not a constant."""
-
-    def __init__(self, by_index: dict[int, Expr]) -> None:
-        self._by_index = by_index
-
-    def __missing__(self, name: str) -> Expr:
-        return self._by_index[int(name)]
+    model = _WithFolded(scope.subgraph.model, tensors)
+    subgraph = _NamedByIndex(scope.subgraph.table, tensors, widened)
+    inputs = {t.index: scope.real(t) if t.index in widened else scope[t] for t in op.inputs}
+    # Constants are left for TVM to read, since it needs some as numbers.
+    computed = [t.index for t in op.inputs if t.data is None or t.index in widened]
+    return tflite_frontend.convert(
+        scope.builder, model, subgraph, op.table, op.kind, inputs, computed
+    )
 
 
 class _Proxy:

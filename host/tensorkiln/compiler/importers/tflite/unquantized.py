@@ -3,14 +3,14 @@
 import math
 
 import numpy as np
-from tvm import relax
 
 from tensorkiln.compiler.importers import scans, spectra
 from tensorkiln.compiler.importers.tflite.reader import FileOperator
 from tensorkiln.compiler.importers.tflite.scope import Converter, Scope, known, required_options
 from tensorkiln.compiler.importers.tflite.tvm_converters import convert_with_tvm
 from tensorkiln.compiler.ir.graph import Expr, Tensor, require
-from tensorkiln.compiler.ir.relax_bridge import emit, emit_one
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit, emit_one
 
 
 def _bucketize(scope: Scope, op: FileOperator) -> Tensor:
@@ -20,9 +20,9 @@ def _bucketize(scope: Scope, op: FileOperator) -> Tensor:
     dtype = "float64" if source.dtype == "float64" else "float32"
 
     def count_reached(x: Expr, edges: Expr) -> Expr:
-        column = relax.op.expand_dims(relax.op.astype(x, dtype), -1)
-        reached = relax.op.logical_not(relax.op.less(column, edges))
-        return relax.op.sum(relax.op.astype(reached, "int32"), -1)
+        column = ops.expand_dims(ops.astype(x, dtype), -1)
+        reached = ops.logical_not(ops.less(column, edges))
+        return ops.sum(ops.astype(reached, "int32"), -1)
 
     edges = Tensor.constant(np.array(boundaries, dtype))
     return emit_one(scope.builder, count_reached, scope[source], edges)
@@ -36,7 +36,7 @@ def _cumsum(scope: Scope, op: FileOperator) -> Tensor:
 
 def _embedding_lookup(scope: Scope, op: FileOperator) -> Tensor:
     rows, table = op.inputs
-    return emit_one(scope.builder, relax.op.take, scope.real(table), scope[rows], 0)
+    return emit_one(scope.builder, ops.take, scope.real(table), scope[rows], 0)
 
 
 def _gather(scope: Scope, op: FileOperator) -> Tensor:
@@ -56,15 +56,15 @@ def _gather(scope: Scope, op: FileOperator) -> Tensor:
     count = math.prod(own)
     thin = (*before[:shared], *[1] * (axis - shared), count, *[1] * len(after))
     column = builder.reshape(scope[places], thin)
-    spread = emit(builder, relax.op.broadcast_to, column, (*before, count, *after))
-    picked = emit(builder, relax.op.gather_elements, scope[source], spread, axis)
+    spread = emit(builder, ops.broadcast_to, column, (*before, count, *after))
+    picked = emit(builder, ops.gather_elements, scope[source], spread, axis)
     return builder.reshape(picked, (*before, *own, *after))
 
 
 def _gather_nd(scope: Scope, op: FileOperator) -> Tensor:
     source, places = op.inputs
-    wide = emit(scope.builder, relax.op.astype, scope[places], "int64")
-    return emit_one(scope.builder, relax.op.gather_nd, scope[source], wide)
+    wide = emit(scope.builder, ops.astype, scope[places], "int64")
+    return emit_one(scope.builder, ops.gather_nd, scope[source], wide)
 
 
 def _reverse(scope: Scope, op: FileOperator) -> Tensor:
@@ -77,8 +77,8 @@ def _reverse(scope: Scope, op: FileOperator) -> Tensor:
 def _scatter_nd(scope: Scope, op: FileOperator) -> Tensor:
     """Updates of one place add up."""
     places, updates, sizes = op.inputs
-    zeros = emit(scope.builder, relax.op.zeros, tuple(known(sizes).tolist()), updates.dtype)
-    return emit_one(scope.builder, relax.op.scatter_nd, zeros, scope[places], scope[updates], "add")
+    zeros = emit(scope.builder, ops.zeros, tuple(known(sizes).tolist()), updates.dtype)
+    return emit_one(scope.builder, ops.scatter_nd, zeros, scope[places], scope[updates], "add")
 
 
 def _select(scope: Scope, op: FileOperator) -> Tensor:
@@ -86,13 +86,13 @@ def _select(scope: Scope, op: FileOperator) -> Tensor:
     condition, chosen, other = op.inputs
     shape = condition.shape + (1,) * (len(chosen.shape) - len(condition.shape))
     truths = scope.builder.reshape(scope[condition], shape)
-    return emit_one(scope.builder, relax.op.where, truths, scope[chosen], scope[other])
+    return emit_one(scope.builder, ops.where, truths, scope[chosen], scope[other])
 
 
 def _square(scope: Scope, op: FileOperator) -> Tensor:
     """TVM would take a power, which it has only for floats."""
     source = scope[op.inputs[0]]
-    return emit_one(scope.builder, relax.op.multiply, source, source)
+    return emit_one(scope.builder, ops.multiply, source, source)
 
 
 def _top(scope: Scope, op: FileOperator) -> list[Tensor]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import tirx
 
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.fixed_point import (
@@ -20,9 +20,10 @@ from tensorkiln.compiler.ir.fixed_point import (
 from tensorkiln.compiler.ir.formula import FormulaBuilder, Recipe, clamp, to_code
 from tensorkiln.compiler.ir.graph import Expr, Node, Quantization, Tensor, require
 from tensorkiln.compiler.ir.matrix_layers import Softmax
-from tensorkiln.compiler.ir.relax_bridge import emit
 from tensorkiln.compiler.passes.lowering import formulas
 from tensorkiln.compiler.passes.lowering.checks import is_exact, output_of, require_types
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit
 
 _ROOT_HALF, _FOURTH_ROOT_TWO = q31(math.sqrt(0.5)), 2**0.25
 
@@ -144,7 +145,7 @@ def _l2_normalization(builder: Builder, node: Node) -> Tensor:
     require(source.shape[-1] <= 8192, "rows of more than 8,192 values are not supported")
     zero = source.zero_point
     squares = builder.elementwise("square", lambda _, x: (x - zero) * (x - zero), [source], "int32")
-    sums = _over_rows(builder, relax.op.sum, squares)
+    sums = _over_rows(builder, ops.sum, squares)
 
     def normalized(m: FormulaBuilder, x: Expr, multiplier: Expr, shift: Expr) -> Expr:
         return clamp(m.rescale(x - zero, Factor(multiplier, shift + 7)), -128, 127)
@@ -175,13 +176,11 @@ def _log_softmax(builder: Builder, node: Node) -> Tensor:
         code = clamp(127 - (2**21 - value >> 22), -128, 127)
         return tirx.Select(largest - x > reach, -128, code)
 
-    row = [source, _over_rows(builder, relax.op.max, source)]
+    row = [source, _over_rows(builder, ops.max, source)]
     terms = builder.elementwise(
         "exp", lambda m, x, top: m.lookup(exponentials, top - x), row, "int32"
     )
-    logs = builder.elementwise(
-        "log", _logarithm, [_over_rows(builder, relax.op.sum, terms)], "int32"
-    )
+    logs = builder.elementwise("log", _logarithm, [_over_rows(builder, ops.sum, terms)], "int32")
     return builder.elementwise("log_softmax", log_share, [*row, logs], "int8")
 
 

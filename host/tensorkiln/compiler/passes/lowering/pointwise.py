@@ -13,7 +13,6 @@ from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.fixed_point import Factor, OutputRange, rescale, shift_rounded
 from tensorkiln.compiler.ir.formula import FormulaBuilder, Recipe, clamp, to_code
 from tensorkiln.compiler.ir.graph import Expr, Graph, Node, Tensor, require
-from tensorkiln.compiler.ir.relax_bridge import evaluate
 from tensorkiln.compiler.passes.lowering import formulas, normalizing
 from tensorkiln.compiler.passes.lowering.addition import add
 from tensorkiln.compiler.passes.lowering.checks import (
@@ -23,6 +22,7 @@ from tensorkiln.compiler.passes.lowering.checks import (
     require_types,
     safe_factor,
 )
+from tensorkiln.compiler.tvm_adapter.bridge import evaluate
 from tensorkiln.tensors import Array, round_half_away
 
 

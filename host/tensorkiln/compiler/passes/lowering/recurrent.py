@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from tvm import relax
 
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.fixed_point import ALL_OF_INT16, Factor, OutputRange, factors
 from tensorkiln.compiler.ir.formula import FormulaBuilder, clamp, to_code
 from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
 from tensorkiln.compiler.ir.recurrence import over_time, with_newest
-from tensorkiln.compiler.ir.relax_bridge import emit
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.ir.windows import Window
 from tensorkiln.compiler.passes.lowering import formulas
 from tensorkiln.compiler.passes.lowering.checks import require_types
 from tensorkiln.compiler.passes.lowering.formulas import logistic16, tanh16
 from tensorkiln.compiler.passes.lowering.weighted import int8_weights
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit
 from tensorkiln.tensors import Array
 
 _GATE_SCALE = 2.0**-12
@@ -91,13 +91,13 @@ def svdf(builder: Builder, node: Node) -> list[Tensor]:
     layer = _dense(source, batch, [over_features], np.zeros(filters), memory.scale, centred)
     # It adds the zero point after it has clamped, and lets the sum wrap.
     zero = Tensor.constant(np.array(memory.zero_point, memory.dtype))
-    features = emit(builder, relax.op.add, builder.layer(layer, [source]), zero)
+    features = emit(builder, ops.add, builder.layer(layer, [source]), zero)
     history = with_newest(builder, memory, features)
 
     def filtered(values: Expr, weights: Expr, *bias: Expr) -> Expr:
-        terms = (relax.op.astype(values, "int32") - relax.const(memory.zero_point)) * weights
-        by_unit = relax.op.reshape(terms, (*node.result.shape, node.operation.rank * length))
-        return sum(bias, relax.op.sum(by_unit, 2))
+        terms = (ops.astype(values, "int32") - ops.const(memory.zero_point)) * weights
+        by_unit = ops.reshape(terms, (*node.result.shape, node.operation.rank * length))
+        return sum(bias, ops.sum(by_unit, 2))
 
     sums = emit(
         builder, filtered, history, Tensor.constant(over_steps.known.astype(np.int32)), *bias

@@ -5,14 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from tvm import relax, te, tirx
+from tvm import tirx
 
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.fixed_point import Factor, OutputRange
 from tensorkiln.compiler.ir.graph import Node, Quantization, Tensor, require
 from tensorkiln.compiler.ir.layers import PixelSum
 from tensorkiln.compiler.ir.matrix_layers import RowReduction
-from tensorkiln.compiler.ir.relax_bridge import emit, emit_te
 from tensorkiln.compiler.ir.window_layers import Pool
 from tensorkiln.compiler.passes.lowering import formulas
 from tensorkiln.compiler.passes.lowering.checks import (
@@ -24,6 +23,8 @@ from tensorkiln.compiler.passes.lowering.checks import (
 )
 from tensorkiln.compiler.passes.lowering.pointwise import requantized
 from tensorkiln.compiler.passes.lowering.weighted import weighted
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit, emit_te
 
 
 def pooling(builder: Builder, node: Node) -> Tensor:
@@ -73,9 +74,7 @@ def reduce(builder: Builder, node: Node) -> Tensor | None:
         layer = RowReduction(source.count // count, count, source.dtype, "sum")
         sums = builder.layer(layer, [source])
     else:
-        sums = emit(
-            builder, lambda x: relax.op.sum(relax.op.astype(x, "int32"), list(axes)), source
-        )
+        sums = emit(builder, lambda x: ops.sum(ops.astype(x, "int32"), list(axes)), source)
     recipe = formulas.requantize(source.zero_point * count, factor, output_of(node))
     return builder.elementwise("rescale", recipe, [sums], result.dtype)
 
@@ -99,8 +98,8 @@ def resize_bilinear(builder: Builder, node: Node) -> Tensor:
             pairs = [(row, column) for row in neighbours(1, y) for column in neighbours(2, x)]
             return sum(image[n, r, q, c].astype("int32") * a * b for (r, a), (q, b) in pairs)
 
-        sums = te.compute(result.shape, blended, "blended")
-        return te.compute(
+        sums = ops.compute(result.shape, blended, "blended")
+        return ops.compute(
             sums.shape,
             lambda *at: (sums[at] + 2**19 - (sums[at] < 0).astype("int32") >> 20).astype("int8"),
         )

@@ -4,14 +4,12 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from tvm import relax
 
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.fixed_point import BARE_SUMS, factors, narrowed
 from tensorkiln.compiler.ir.formula import Formula, Recipe
 from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
 from tensorkiln.compiler.ir.matrix_layers import Product
-from tensorkiln.compiler.ir.relax_bridge import emit
 from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.ir.windows import Window
@@ -23,6 +21,8 @@ from tensorkiln.compiler.passes.lowering.checks import (
     require_types,
     safe_factor,
 )
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.tensors import Array
 
@@ -141,12 +141,12 @@ def _products(builder: Builder, node: Node, b: Tensor, *bias: Tensor) -> Tensor:
 
     def sums(*sides: Expr) -> Expr:
         centred = (
-            relax.op.astype(side, "int16") - relax.const(tensor.zero_point, "int16")
+            ops.astype(side, "int16") - ops.const(tensor.zero_point, "int16")
             for side, tensor in zip(sides, (a, b), strict=False)
         )
         wide = "int32" if dtype == "int8" else "int64"
-        biases = (relax.op.astype(each, wide) for each in sides[2:])
-        return sum(biases, relax.op.matmul(*centred, out_dtype=wide))
+        biases = (ops.astype(each, wide) for each in sides[2:])
+        return sum(biases, ops.matmul(*centred, out_dtype=wide))
 
     recipe = formulas.requantize(0, factor, output_of(node))
     if not bias and dtype == "int8" and (result := product(builder, a, b, recipe)):

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from tvm import relax
 
-from tensorkiln.compiler.importers.onnx.classical.scores import as_type, listed, number, op
+from tensorkiln.compiler.importers.onnx.classical.scores import as_type, listed, number
 from tensorkiln.compiler.importers.onnx.converters import Call
 from tensorkiln.compiler.ir.graph import Expr, Tensor, require
-from tensorkiln.compiler.ir.relax_bridge import emit_one
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit_one
 from tensorkiln.tensors import Array
 
 
@@ -18,7 +18,7 @@ def feature_extractor(call: Call) -> Tensor:
     source = builder.reshape(source, (1, *source.shape)) if len(source.shape) == 1 else source
     places, axis = builder.reshape(places, (places.count,)), len(source.shape) - 1
     if places.data is None:
-        return emit_one(builder, op.take, source, places, axis)
+        return emit_one(builder, ops.take, source, places, axis)
     wanted = places.data.tolist()
     require(
         wanted and 0 <= min(wanted) <= max(wanted) < source.shape[axis], "an index is out of range"
@@ -42,7 +42,7 @@ def mapping_of(attributes: Mapping[str, Any]) -> tuple[Array, Array]:
 def label_encoder(call: Call) -> Tensor:
     keys, values = mapping_of(call.attributes)
     places = _places(call, call.inputs[0], keys)
-    return emit_one(call.builder, op.take, Tensor.constant(values), places, 0)
+    return emit_one(call.builder, ops.take, Tensor.constant(values), places, 0)
 
 
 def one_hot_encoder(call: Call) -> Tensor:
@@ -50,10 +50,10 @@ def one_hot_encoder(call: Call) -> Tensor:
     places = _places(call, as_type(call, call.inputs[0], "int64"), categories)
     every = Tensor.constant(np.arange(len(categories), dtype=np.int32))
     if not call.attributes.get("zeros", 1):  # an unknown category must fail, as a bad index does
-        places = emit_one(call.builder, op.take, every, places, 0)
+        places = emit_one(call.builder, ops.take, every, places, 0)
 
     def compute(x: Expr, columns: Expr) -> Expr:
-        return op.astype(op.equal(op.expand_dims(x, -1), columns), "float32")
+        return ops.astype(ops.equal(ops.expand_dims(x, -1), columns), "float32")
 
     return emit_one(call.builder, compute, places, every)
 
@@ -62,11 +62,11 @@ def _places(call: Call, source: Tensor, keys: Array) -> Tensor:
     """Where each value first is among the keys, or their number if it is none of them."""
 
     def compute(x: Expr) -> Expr:
-        column, wanted = op.expand_dims(x, -1), number(keys, x)
-        is_key = op.equal(column, wanted)
+        column, wanted = ops.expand_dims(x, -1), number(keys, x)
+        is_key = ops.equal(column, wanted)
         if np.isnan(keys).any():
-            is_key = op.logical_or(is_key, op.logical_and(op.isnan(column), op.isnan(wanted)))
-        places, beyond = (relax.const(n, "int32") for n in (np.arange(len(keys)), len(keys)))
-        return op.min(op.where(is_key, places, beyond), -1)
+            is_key = ops.logical_or(is_key, ops.logical_and(ops.isnan(column), ops.isnan(wanted)))
+        places, beyond = (ops.const(n, "int32") for n in (np.arange(len(keys)), len(keys)))
+        return ops.min(ops.where(is_key, places, beyond), -1)
 
     return emit_one(call.builder, compute, source)

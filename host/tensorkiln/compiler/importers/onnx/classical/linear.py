@@ -7,12 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from tensorkiln.compiler.importers.onnx.classical import scores
-from tensorkiln.compiler.importers.onnx.classical.scores import listed, number, op
+from tensorkiln.compiler.importers.onnx.classical.scores import listed, number
 from tensorkiln.compiler.importers.onnx.converters import Call
 from tensorkiln.compiler.ir import operators
 from tensorkiln.compiler.ir.classical import Coupling, Duels
 from tensorkiln.compiler.ir.graph import Expr, Tensor, require
-from tensorkiln.compiler.ir.relax_bridge import emit_one
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit_one
 from tensorkiln.tensors import Array
 
 _LEAST_CHANCE = 1e-7
@@ -52,7 +53,7 @@ def svm_regressor(call: Call) -> Tensor:
         )
     if call.attributes.get("one_class"):
         value = emit_one(
-            call.builder, lambda x: op.where(x > number(0, x), number(1, x), number(-1, x)), value
+            call.builder, lambda x: ops.where(x > number(0, x), number(1, x), number(-1, x)), value
         )
     return scores.transformed(call, value)
 
@@ -61,7 +62,7 @@ def distances(call: Call) -> Tensor:
     metric = call.attributes.get("metric", b"sqeuclidean").decode()
     require(metric in ("euclidean", "sqeuclidean"), f"the metric {metric} is not supported")
     squares = _squared_distances(call, *call.inputs)
-    return emit_one(call.builder, op.sqrt, squares) if metric == "euclidean" else squares
+    return emit_one(call.builder, ops.sqrt, squares) if metric == "euclidean" else squares
 
 
 def _vectors(call: Call, name: str, rows: Tensor) -> Array:
@@ -82,7 +83,7 @@ def _dense(call: Call, rows: Tensor, weights: Array, bias: Array) -> Tensor:
 def _squared_distances(call: Call, rows: Tensor, vectors: Tensor) -> Tensor:
     """From the differences. Products would be faster, but cancel where features are large."""
     rows = call.builder.reshape(rows, (rows.shape[0], 1, rows.shape[1]))
-    return emit_one(call.builder, lambda a, b: op.sum(op.square(a - b), 2), rows, vectors)
+    return emit_one(call.builder, lambda a, b: ops.sum(ops.square(a - b), 2), rows, vectors)
 
 
 def _kernel_values(call: Call, kind: str, rows: Tensor, vectors: Array) -> Tensor:
@@ -92,15 +93,15 @@ def _kernel_values(call: Call, kind: str, rows: Tensor, vectors: Array) -> Tenso
         return _dense(call, rows, vectors, np.zeros(1))
     if kind == "RBF":
         squares = _squared_distances(call, rows, Tensor.constant(vectors))
-        return emit_one(call.builder, lambda x: op.exp(x * number(-gamma, x)), squares)
+        return emit_one(call.builder, lambda x: ops.exp(x * number(-gamma, x)), squares)
 
     def power(x: Expr) -> Expr:
         if degree in range(1, _MOST_MULTIPLICATIONS + 1):
-            return functools.reduce(op.multiply, [x] * int(degree))
-        return op.power(x, number(degree, x))
+            return functools.reduce(ops.multiply, [x] * int(degree))
+        return ops.power(x, number(degree, x))
 
     products = _dense(call, rows, vectors * gamma, np.array(offset))
-    return emit_one(call.builder, power if kind == "POLY" else op.tanh, products)
+    return emit_one(call.builder, power if kind == "POLY" else ops.tanh, products)
 
 
 def _duels(call: Call, counts: list[int]) -> tuple[Tensor, ...]:
@@ -135,8 +136,8 @@ def _probabilities(call: Call, margins: Tensor, classes: int) -> Tensor:
     gains, offsets = (listed(call.attributes, name) for name in ("prob_a", "prob_b"))
 
     def chances(x: Expr) -> Expr:
-        chance = op.sigmoid(x * number(-gains, x) - number(offsets, x))
-        return op.clip(chance, _LEAST_CHANCE, 1 - _LEAST_CHANCE)
+        chance = ops.sigmoid(x * number(-gains, x) - number(offsets, x))
+        return ops.clip(chance, _LEAST_CHANCE, 1 - _LEAST_CHANCE)
 
     layer = Coupling(margins.shape[0], classes)
     return call.builder.layer(layer, [emit_one(call.builder, chances, margins)])

@@ -5,15 +5,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-from tvm import relax
 
 from tensorkiln.compiler.importers.onnx.converters import Call
 from tensorkiln.compiler.ir.graph import Expr, Tensor, require
-from tensorkiln.compiler.ir.relax_bridge import emit_one
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit_one
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.tensors import Array
-
-op = relax.op
 
 
 def listed(attributes: Mapping[str, Any], *names: str, default: Any = None) -> Array:
@@ -27,11 +25,11 @@ def listed(attributes: Mapping[str, Any], *names: str, default: Any = None) -> A
 
 def number(value: Any, like: Expr) -> Expr:
     dtype = str(like.ty.dtype)
-    return relax.const(np.asarray(value, dtype), dtype)
+    return ops.const(np.asarray(value, dtype), dtype)
 
 
 def as_type(call: Call, value: Tensor, dtype: str) -> Tensor:
-    return emit_one(call.builder, op.astype, value, dtype)
+    return emit_one(call.builder, ops.astype, value, dtype)
 
 
 def rows_of(call: Call, dtype: str = "float32") -> Tensor:
@@ -51,12 +49,12 @@ def labelled(call: Call, places: Tensor) -> Tensor:
     if np.array_equal(labels, np.arange(len(labels))):
         return as_type(call, places, "int64")
     return emit_one(
-        call.builder, op.take, Tensor.constant(labels), as_type(call, places, "int32"), 0
+        call.builder, ops.take, Tensor.constant(labels), as_type(call, places, "int32"), 0
     )
 
 
 def best_class(call: Call, scores: Tensor) -> Tensor:
-    return labelled(call, emit_one(call.builder, op.argmax, scores, 1))
+    return labelled(call, emit_one(call.builder, ops.argmax, scores, 1))
 
 
 def second_class_above(call: Call, score: Tensor, threshold: float) -> Tensor:
@@ -77,7 +75,7 @@ def transformed(call: Call, scores: Tensor) -> Tensor:
         return scores
     reason = "ONNX Runtime ignores it there, and the specification does not"
     require(scores.shape[1] > 1, f"the post_transform {name} of one score is ambiguous: {reason}")
-    return emit_one(call.builder, op.sigmoid if name == "LOGISTIC" else op.nn.softmax, scores)
+    return emit_one(call.builder, ops.sigmoid if name == "LOGISTIC" else ops.softmax, scores)
 
 
 def for_both_classes(call: Call, score: Tensor, is_share: bool) -> Tensor:
@@ -86,7 +84,7 @@ def for_both_classes(call: Call, score: Tensor, is_share: bool) -> Tensor:
     def compute(x: Expr) -> Expr:
         both = x * number([-1, 1], x)
         if transform_of(call) == "LOGISTIC":
-            return op.sigmoid(both)
+            return ops.sigmoid(both)
         return both + number([1, 0], x) if is_share else both
 
     return emit_one(call.builder, compute, score)

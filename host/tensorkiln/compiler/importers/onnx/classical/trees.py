@@ -15,7 +15,7 @@ from tensorkiln.compiler.importers.onnx.classical.scores import listed, number
 from tensorkiln.compiler.importers.onnx.converters import Call
 from tensorkiln.compiler.ir.classical import Forest, Split, Tree
 from tensorkiln.compiler.ir.graph import Tensor, require
-from tensorkiln.compiler.ir.relax_bridge import emit_one
+from tensorkiln.compiler.tvm_adapter.bridge import emit_one
 from tensorkiln.errors import UnsupportedError
 
 _MODES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")  # as TreeEnsemble numbers them

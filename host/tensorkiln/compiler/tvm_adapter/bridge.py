@@ -12,6 +12,7 @@ from tensorkiln.compiler.ir import operators
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import Expr, Graph, Node, Tensor, require
 from tensorkiln.compiler.ir.operators import Operator, Pointwise, Primitive
+from tensorkiln.compiler.tvm_adapter.definitions import definition, with_tensors
 from tensorkiln.tensors import Array
 
 _DYNAMIC = "a shape depends on the data, so memory cannot be planned"
@@ -69,8 +70,8 @@ def from_relax(tensor_type: Any) -> Tensor:
 
 
 def defined(node: Node, *inputs: Expr) -> Expr:
-    """An operator's node, limits included, in the Relax function that is being built."""
-    return operators.limited(node.operation.in_relax(*inputs), node.operation.limits)
+    assert isinstance(node.operation, Operator)
+    return definition(node.operation, *inputs)
 
 
 def module_of(graph: Graph, define: Callable[..., Expr] = defined) -> tuple[Any, dict[Expr, Any]]:
@@ -176,13 +177,13 @@ class _Reader:
             return argument
 
         for argument in call.args:
-            operators.with_tensors(argument, note)
+            with_tensors(argument, note)
         is_tuple = isinstance(call.ty, relax.TupleType)
         results = list(map(from_relax, call.ty.fields if is_tuple else [call.ty]))
         if (found := _as_move(builder, name, call, inputs, results)) is not None:
             return found
         function = self._module[call.args[0]] if name == "call_tir" else None
-        operator = _as_operator(name, call, inputs) or Primitive(call, function)
+        operator = _as_operator(name, call, inputs) or Primitive(name, call, function)
         if is_tuple:
             builder.add(operator, list(map(builder.codes, inputs)), *results)
             return results

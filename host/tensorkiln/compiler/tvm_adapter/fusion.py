@@ -12,7 +12,7 @@ from tensorkiln.compiler.ir import budget, operators
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import Expr, Graph, Node, Origins, Tensor, reason_for, require
 from tensorkiln.compiler.ir.layers import Fused, Layer
-from tensorkiln.compiler.ir.relax_bridge import defined, from_relax, legalizer, module_of
+from tensorkiln.compiler.tvm_adapter.bridge import defined, from_relax, legalizer, module_of
 from tensorkiln.errors import UnsupportedError
 
 _NOT_LOWERED = "it cannot be turned into loops of a fixed size"
