@@ -1,6 +1,7 @@
 """Everything that can go wrong for a user. Each message names the cause and, if known, the fix."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 
 
 class KilnError(Exception):
@@ -101,11 +102,21 @@ class SliceError(InputError):
         )
 
 
-class PlanError(KilnError):
-    """The compiler's own check found its memory plan unsafe. That is a fault in Tensorkiln."""
+class InternalError(KilnError):
+    """A fault in Tensorkiln itself. Its traceback is what a report needs."""
+
+    exit_status = 3
 
     def __str__(self) -> str:
-        return f"Tensorkiln made an unsafe memory plan, which is its own fault: {self.args[0]}"
+        return (
+            f"internal error: {self.args[0]}\n"
+            "This is a fault in Tensorkiln, not in your model or your options. "
+            "Please report it with the traceback."
+        )
+
+
+class PlanError(InternalError):
+    """The compiler's own check found its memory plan unsafe."""
 
 
 class PortError(KilnError):
@@ -208,6 +219,17 @@ RIG_FAULTS = (
     StillBusyError,
     WrongBuildError,
 )
+
+
+@contextlib.contextmanager
+def own_faults() -> Iterator[None]:
+    """Makes an InternalError of any exception that neither we nor the system raised on purpose."""
+    try:
+        yield
+    except (KilnError, OSError, MemoryError, Warning):
+        raise
+    except Exception as error:
+        raise InternalError(f"{type(error).__name__}: {summary(error)}") from error
 
 
 def summary(error: BaseException) -> str:

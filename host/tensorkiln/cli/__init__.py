@@ -5,11 +5,12 @@ import logging
 import os
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 
 from tensorkiln.cli.report import Report, note
-from tensorkiln.errors import KilnError
+from tensorkiln.errors import InternalError, KilnError, own_faults
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,11 +27,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         logger.handlers = [handler]
         logger.setLevel(logging.INFO)
     try:
-        from tensorkiln.cli.parser import make_parser  # here, as Ctrl-C may come while it loads
+        with own_faults():
+            from tensorkiln.cli.parser import make_parser  # here, as Ctrl-C may come while it loads
 
-        options = make_parser().parse_args(arguments)
-        return int(options.command(options, report) or 0)
+            options = make_parser().parse_args(arguments)
+            return int(options.command(options, report) or 0)
     except KilnError as error:
+        if isinstance(error, InternalError):
+            traceback.print_exception(error.__cause__ or error)
         report.failure(error)
         return error.exit_status
     except KeyboardInterrupt:

@@ -20,7 +20,7 @@ from tensorkiln.compiler.kernels.program import Candidate, buffers_read, each_st
 from tensorkiln.compiler.kernels.short_calls import ShortCalls
 from tensorkiln.compiler.memory import Plan, plan_memory
 from tensorkiln.compiler.passes import optimize
-from tensorkiln.errors import ArenaError, SliceError
+from tensorkiln.errors import ArenaError, SliceError, own_faults
 from tensorkiln.machine import Machine
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
@@ -33,10 +33,12 @@ _SHORTEST_CALL = 2000  # estimated cycles, below which routines are not cut
 _PAUSES_PER_CALL = 6  # in C code, within the cycles that one call of a routine may take
 
 
+@own_faults()
 def plan_model(model: ModelFile, options: Options) -> Plan:
     return _plan(optimize(import_model(model, options), options), catalog_for(options), options)
 
 
+@own_faults()
 def estimate_cycles(model: ModelFile, options: Options, others: Sequence[Machine]) -> list[float]:
     """For one run on the options' own machine, and with the same kernels on each of the others."""
     steps = list(each_step(plan_model(model, options).program.units))
@@ -47,6 +49,7 @@ def estimate_cycles(model: ModelFile, options: Options, others: Sequence[Machine
     ]
 
 
+@own_faults()
 def compile_model(model: ModelFile, options: Options, bounds: Bounds) -> Files:
     identity = {"id": options.bundle_id(model), "model_id": model.id, "model_format": model.format}
     imported = import_model(model, options)

@@ -1,8 +1,9 @@
 """A model as a list of nodes over tensors. All of it is immutable: a pass makes a new graph."""
 
+import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -21,6 +22,7 @@ DEVICE_TYPES = frozenset(
     ["bool", "float32", "float64"]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 )
+INVALID = "its inputs or settings are invalid, or of an unsupported form"
 
 
 def require(condition: object, reason: str) -> None:
@@ -28,12 +30,18 @@ def require(condition: object, reason: str) -> None:
         raise UnsupportedError(reason)
 
 
-def reason_for(error: Exception) -> str:
-    """TVM and the formats' libraries raise whatever comes to hand, in words that help no user."""
-    is_ours = isinstance(error, KilnError)
-    return (
-        str(error) if is_ours else "its inputs or settings are invalid, or of an unsupported form"
-    )
+@contextlib.contextmanager
+def refusing(reason: str = INVALID) -> Iterator[None]:
+    """Around a library that is given part of the file, and rejects it with any exception at all.
+
+    Keep our own logic outside, or its faults would be blamed on the model.
+    """
+    try:
+        yield
+    except KilnError:
+        raise
+    except Exception as error:
+        raise UnsupportedError(reason) from error
 
 
 @dataclass(frozen=True, eq=False)

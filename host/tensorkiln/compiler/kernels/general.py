@@ -11,13 +11,14 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tensorkiln.compiler.ir.graph import Tensor, reason_for
+from tensorkiln.compiler.ir.graph import Tensor
 from tensorkiln.compiler.ir.layers import Fused
 from tensorkiln.compiler.kernels.compact import WIDENERS, read_compactly
 from tensorkiln.compiler.kernels.guards import guard_against_data
 from tensorkiln.compiler.kernels.opaque import revealed, with_opaque_data
 from tensorkiln.compiler.kernels.program import Buffer, Kernel
 from tensorkiln.compiler.kernels.settings import with_settings
+from tensorkiln.compiler.tvm_adapter.refusals import refused_by_tvm
 from tensorkiln.errors import UnsupportedError
 
 MAX_LOCAL_BYTES = 32  # anything larger goes to the arena, not on the stack
@@ -25,7 +26,7 @@ MAX_LOCAL_BYTES = 32  # anything larger goes to the arena, not on the stack
 
 def general_kernel(layer: Fused, compact: Mapping[int, Tensor]) -> Kernel:
     """`compact` are the arguments that are stored in another form than the function reads."""
-    try:
+    with refused_by_tvm():
         module = _remove_blocks(_schedule(with_opaque_data(layer.function)))
         guarded, helpers = guard_against_data(module["main"])
         guarded, scales = read_compactly(guarded, compact)
@@ -37,8 +38,6 @@ def general_kernel(layer: Fused, compact: Mapping[int, Tensor]) -> Kernel:
             tirx.transform.RemoveNoOp(),
             tirx.transform.LowerIntrin(),
         )
-    except Exception as error:  # errors cross TVM's FFI as any built-in type
-        raise UnsupportedError(reason_for(error)) from error
     helpers += tuple(WIDENERS.values())
     function = revealed(module["main"])
     kernel = Kernel(layer.name, "TOPI", function, scales, helpers, layer.multiply_adds)

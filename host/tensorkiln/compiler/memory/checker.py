@@ -35,7 +35,9 @@ class _Arena:
         self._filled: dict[Buffer, tuple[int, int]] = {}  # from and to which of its bytes
         for buffer, offset in offsets.items():
             if offset < 0 or offset % buffer.alignment or offset + buffer.nbytes > size:
-                raise PlanError("a buffer is misaligned or outside the arena")
+                raise PlanError(
+                    "the memory plan has a buffer that is misaligned or outside the arena"
+                )
 
     def play(self, units: Sequence[Unit]) -> None:
         for unit in units:
@@ -58,12 +60,12 @@ class _Arena:
         start = self._offsets[part.buffer]
         low, high = max(part.offset, first), min(part.offset + part.nbytes, end)
         if np.any(self._owners[start + low : start + max(low, high)] != self._numbers[part.buffer]):
-            raise PlanError(f"what is needed by {who} has been overwritten")
+            raise PlanError(f"in the memory plan, what is needed by {who} has been overwritten")
 
     def write(self, part: Part, who: str) -> None:
         end = part.offset + part.nbytes
         if part.offset < 0 or end > part.buffer.nbytes:
-            raise PlanError(f"{who} would write outside its buffer")
+            raise PlanError(f"in the memory plan, {who} would write outside its buffer")
         first, last = self._filled.get(part.buffer, (part.offset, end))
         self._filled[part.buffer] = min(first, part.offset), max(last, end)
         # Pieces of a concatenation come in any order, and a gap between two is claimed with them.
@@ -114,4 +116,4 @@ class _Arena:
     @staticmethod
     def _require(condition: bool, step: Step) -> None:
         if not condition:
-            raise PlanError(f"{step.label} would overwrite what it still needs")
+            raise PlanError(f"in the memory plan, {step.label} would overwrite what it still needs")

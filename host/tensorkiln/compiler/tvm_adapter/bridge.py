@@ -13,6 +13,7 @@ from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import Expr, Graph, Node, Tensor, require
 from tensorkiln.compiler.ir.operators import Operator, Pointwise, Primitive
 from tensorkiln.compiler.tvm_adapter.definitions import definition, with_tensors
+from tensorkiln.compiler.tvm_adapter.refusals import refused_by_tvm
 from tensorkiln.tensors import Array
 
 _DYNAMIC = "a shape depends on the data, so memory cannot be planned"
@@ -26,6 +27,7 @@ _POINTWISE = frozenset(
 )
 
 
+@refused_by_tvm()
 def emit(builder: Builder, compute: Callable[..., Expr], *arguments: Any) -> Any:
     """Adds what `compute` makes in Relax, and returns that as a tensor or a list of them.
 
@@ -114,6 +116,7 @@ def legalizer() -> Any:
     return relax.transform.LegalizeOps({"relax.take": take}, enable_warning=False)
 
 
+@refused_by_tvm()
 def evaluate(graph: Graph) -> Array:
     """The one output of a graph of operators on constants, as TVM computes it."""
     module, passes = module_of(graph)[0], relax.transform

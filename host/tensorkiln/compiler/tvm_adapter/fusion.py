@@ -10,9 +10,10 @@ from tvm.relax import transform
 
 from tensorkiln.compiler.ir import budget, operators
 from tensorkiln.compiler.ir.builder import Builder
-from tensorkiln.compiler.ir.graph import Expr, Graph, Node, Origins, Tensor, reason_for, require
+from tensorkiln.compiler.ir.graph import Expr, Graph, Node, Origins, Tensor, require
 from tensorkiln.compiler.ir.layers import Fused, Layer
 from tensorkiln.compiler.tvm_adapter.bridge import defined, from_relax, legalizer, module_of
+from tensorkiln.compiler.tvm_adapter.refusals import refused_by_tvm
 from tensorkiln.errors import UnsupportedError
 
 _NOT_LOWERED = "it cannot be turned into loops of a fixed size"
@@ -72,11 +73,11 @@ class _Fusion:
     def _call(self, node: Node, *inputs: Expr) -> Expr:
         if not isinstance(node.operation, Layer):
             try:
-                return _checked(
-                    node, relax.BlockBuilder.current().normalize(defined(node, *inputs))
-                )
-            except Exception as error:
-                self._refuse(node.origins, reason_for(error))
+                with refused_by_tvm():
+                    call = relax.BlockBuilder.current().normalize(defined(node, *inputs))
+                return _checked(node, call)
+            except UnsupportedError as error:
+                self._refuse(node.origins, str(error))
         self._layers[symbol := f"layer.{len(self._layers)}"] = node
         types = [relax.TensorType(each.shape, each.dtype) for each in node.outputs]
         return relax.call_dps_packed(symbol, relax.Tuple(list(inputs)), types)
@@ -103,8 +104,9 @@ class _Fusion:
 
     def _apply(self, *passes: Any) -> None:
         try:
-            self._module = tvm.transform.Sequential(passes)(self._module)
-        except Exception as error:  # errors cross TVM's FFI as any built-in type
+            with refused_by_tvm():
+                self._module = tvm.transform.Sequential(passes)(self._module)
+        except UnsupportedError as error:
             # A pass stops at its first failure and does not say where, so each node is tried alone.
             nodes = [node for node in self._graph.nodes if not isinstance(node.operation, Layer)]
             for node in [each for each in nodes if not _works_alone(each)] or nodes:
@@ -197,8 +199,9 @@ def _checked(node: Node, call: Expr) -> Expr:
 def _works_alone(node: Node) -> bool:
     inputs = [each for each in dict.fromkeys(node.inputs) if each.data is None]
     try:
-        legalizer()(module_of(Graph([node], inputs, node.outputs))[0])
-    except Exception:
+        with refused_by_tvm():
+            legalizer()(module_of(Graph([node], inputs, node.outputs))[0])
+    except UnsupportedError:
         return False
     return True
 

@@ -8,7 +8,7 @@ from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 
 from tensorkiln.compiler.ir.builder import Builder
-from tensorkiln.compiler.ir.graph import Expr, require
+from tensorkiln.compiler.ir.graph import Expr, refusing, require
 from tensorkiln.compiler.tvm_adapter.bridge import emit
 
 _CONVERTERS = onnx_frontend._get_convert_map()
@@ -39,7 +39,8 @@ def convert(
         arguments = onnx_frontend.onnx_input(
             [each if each is None else scope.normalize(each) for each in operands]
         )
-        result = converter.get_converter(opset)(scope, arguments, attributes, [{}, {}])
+        with refusing():
+            result = converter.get_converter(opset)(scope, arguments, attributes, [{}, {}])
         if node.op_type == "OneHot":  # TVM widens its values to 64 bits
             return relax.op.astype(result, inputs[2].dtype)
         return relax.op.astype(result, "bool") if on_truths else result

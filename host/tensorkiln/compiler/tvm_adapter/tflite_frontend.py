@@ -7,7 +7,7 @@ from tvm import relax
 from tvm.relax.frontend.tflite.tflite_frontend import ExprTable, OperatorConverter
 
 from tensorkiln.compiler.ir.builder import Builder
-from tensorkiln.compiler.ir.graph import Expr, Tensor, require
+from tensorkiln.compiler.ir.graph import Expr, Tensor, refusing, require
 from tensorkiln.compiler.tvm_adapter.bridge import emit
 
 
@@ -29,9 +29,10 @@ def convert(
         known = ExprTable()
         known.exprs = _Values(dict(zip(inputs, values, strict=True)))
         known.exprs.update({name: known.exprs[name] for name in map(str, computed)})
-        table = OperatorConverter(model, subgraph, known, relax.BlockBuilder.current()).convert_map
-        require(kind in table, "the operator is not supported")
-        return table[kind](op=operator)
+        with refusing():
+            converter = OperatorConverter(model, subgraph, known, relax.BlockBuilder.current())
+            require(kind in converter.convert_map, "the operator is not supported")
+            return converter.convert_map[kind](op=operator)
 
     return emit(builder, compute, *inputs.values())
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
+from tensorkiln.compiler.importers.onnx.validity import output_types
 from tensorkiln.compiler.ir import budget
-from tensorkiln.compiler.ir.graph import Tensor
+from tensorkiln.compiler.ir.graph import Tensor, refusing
 from tensorkiln.tensors import Array
 
 _OF_SHAPES = ("Shape", "Size")
@@ -34,7 +34,7 @@ def folded(node: onnx.NodeProto, inputs: Sequence[Any], opset: int) -> list[Arra
     if any(name and array is None for name, array in zip(node.input, arrays, strict=True)):
         return None
     if node.op_type not in _FREE:
-        elements = _elements(node, arrays, opset)
+        elements = _elements(node, inputs, opset)
         largest = max((array.size for array in arrays if array is not None), default=0)
         if node.op_type.endswith(_SLOW) and max(elements, largest) > _MOST_SLOW_ELEMENTS:
             return None
@@ -44,18 +44,11 @@ def folded(node: onnx.NodeProto, inputs: Sequence[Any], opset: int) -> list[Arra
     return results if all(isinstance(result, np.ndarray) for result in results) else None
 
 
-def _elements(node: onnx.NodeProto, arrays: Sequence[Any], opset: int) -> int:
+def _elements(node: onnx.NodeProto, inputs: Sequence[Any], opset: int) -> int:
     """Of its results, without computing them. A size that ONNX cannot tell is that of an input."""
-    given = {name: array for name, array in zip(node.input, arrays, strict=True) if name}
-    types = {
-        name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for name, x in given.items()
-    }
-    data = {name: onnx.numpy_helper.from_array(x) for name, x in given.items() if x.size <= 64}
-    largest = max((x.size for x in given.values()), default=1)
+    largest = max((x.count for x in inputs if x), default=1)
     try:
-        schema = onnx.defs.get_schema(node.op_type, opset)
-        results = onnx.shape_inference.infer_node_outputs(schema, node, types, data).values()
+        results = output_types(node, inputs, opset)
     except (onnx.defs.SchemaError, onnx.checker.ValidationError):  # as for types of later opsets
         return int(largest)
     shapes = [each.tensor_type.shape.dim for each in results]
@@ -75,6 +68,6 @@ def _evaluate(node: onnx.NodeProto, arrays: Sequence[Any], opset: int) -> list[A
         [onnx.ValueInfoProto(name=name) for name in names if name] for names in (given, node.output)
     )
     graph = onnx.helper.make_graph([node], "node", next(ends), next(ends))
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), refusing():
         results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, given)
     return [np.asarray(each) if isinstance(each, np.generic) else each for each in results]

@@ -30,9 +30,10 @@ from tensorkiln.compiler.importers.onnx.tvm_converters import (
     check_known,
     convert_with_tvm,
 )
+from tensorkiln.compiler.importers.onnx.validity import domain_of, refusing_if_invalid
 from tensorkiln.compiler.ir import budget
 from tensorkiln.compiler.ir.builder import Builder
-from tensorkiln.compiler.ir.graph import Model, Origin, Tensor, reason_for, require
+from tensorkiln.compiler.ir.graph import Model, Origin, Tensor, require
 from tensorkiln.errors import InputError, ModelError, UnsupportedError, summary
 from tensorkiln.model_file import MAX_NESTING, MAX_NODES, ModelFile
 from tensorkiln.options import Options
@@ -60,7 +61,8 @@ _EXPANSION_OPSET = 18  # in which expansions are written
 
 def import_onnx(file: ModelFile, options: Options) -> Model:
     model = file.load_onnx()
-    versions = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
+    entries = sorted(model.opset_import, key=lambda entry: entry.version)
+    opsets = {"": _EXPANSION_OPSET} | {domain_of(entry): entry.version for entry in entries}
     if not model.graph.output:
         raise ModelError(f"{file.path} is not a valid ONNX model: it has no outputs")
     if len(model.graph.node) > MAX_NODES:
@@ -69,9 +71,7 @@ def import_onnx(file: ModelFile, options: Options) -> Model:
     inputs = _inputs(model.graph, options.shapes)
     # TVM's importer prints and warns about what we report ourselves.
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-        importer = _Importer(
-            max(versions, default=_EXPANSION_OPSET), _inferred_types(model, inputs)
-        )
+        importer = _Importer(opsets, _inferred_types(model, inputs))
         imported = importer.run(model.graph, inputs, unused)
     inputs, outputs = (list(map(names.described, specs)) for specs in (inputs, imported.outputs))
     return Model(imported.graph, inputs, outputs)
@@ -151,8 +151,9 @@ def _shape(value: onnx.ValueInfoProto, chosen: Shape | None) -> Shape:
 
 
 class _Importer:
-    def __init__(self, opset: int, expected: Mapping[str, TensorSpec]) -> None:
-        self._opset, self._expected, self._builder = opset, expected, Builder()
+    def __init__(self, opsets: dict[str, int], expected: Mapping[str, TensorSpec]) -> None:
+        self._opsets, self._opset = opsets, opsets[""]
+        self._expected, self._builder = expected, Builder()
         self._values: dict[str, Any] = {}  # tensors, and lists of them for sequences
         self._counted = CountedRows(self._builder)
 
@@ -192,8 +193,8 @@ class _Importer:
                     self._convert(node, self._opset, depth=0)
                 elif node.op_type not in OUR_OWN:  # an earlier problem hides all but its kind
                     check_known(node)
-            except Exception as error:
-                problems.append((str(origin), reason_for(error)))
+            except UnsupportedError as error:
+                problems.append((str(origin), str(error)))
                 for name in node.output:
                     self._values.pop(name, None)
         if problems:
@@ -204,6 +205,10 @@ class _Importer:
         for name in filter(None, node.input):
             require(name in self._values, f"its input {name!r} is computed by no earlier node")
         inputs: list[Any] = [self._values.get(name) for name in node.input]
+        with refusing_if_invalid(node, inputs, self._opsets | {"": opset}):
+            self._add(node, inputs, opset, depth)
+
+    def _add(self, node: onnx.NodeProto, inputs: list[Any], opset: int, depth: int) -> None:
         if write := _EXPANSIONS.get(node.op_type) or expansion_of_form(node, inputs, opset):
             for part in expand(node, write, lambda name: len(self._values[name].shape)):
                 self._convert(part, _EXPANSION_OPSET, depth)

@@ -9,8 +9,7 @@ from tensorkiln.compiler.importers.tflite.reader import FileOperator, FileTensor
 from tensorkiln.compiler.importers.tflite.scope import Converter, Scope, known
 from tensorkiln.compiler.ir import operators
 from tensorkiln.compiler.ir.detection import Detections, Suppression
-from tensorkiln.compiler.ir.graph import Tensor, require
-from tensorkiln.errors import UnsupportedError
+from tensorkiln.compiler.ir.graph import Tensor, refusing, require
 from tensorkiln.tensors import Counted, TensorSpec
 
 _REQUIRED = """max_detections max_classes_per_detection num_classes nms_score_threshold
@@ -72,12 +71,10 @@ def _post_process(scope: Scope, op: FileOperator) -> list[Tensor]:
 
 
 def _settings(op: FileOperator) -> dict[str, Any]:
-    try:
+    with refusing("its options are missing or corrupt"):
         settings: dict[str, Any] = _DEFAULTS | flexbuffers.Loads(
             bytes(op.table.CustomOptionsAsNumpy())
         )
-    except Exception:  # the reader checks nothing, and fails as it happens to
-        raise UnsupportedError("its options are missing or corrupt") from None
     missing = [name for name in _REQUIRED if name not in settings]
     require(not missing, f"its options lack {', '.join(missing)}")
     return settings

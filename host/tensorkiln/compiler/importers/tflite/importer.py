@@ -17,10 +17,11 @@ from tensorkiln.compiler.importers.tflite import (
 )
 from tensorkiln.compiler.importers.tflite.reader import FileOperator, FileTensor, read_subgraphs
 from tensorkiln.compiler.importers.tflite.scope import Converter, Scope, required_options
+from tensorkiln.compiler.importers.tflite.signatures import check_signature
 from tensorkiln.compiler.importers.tflite.trip_count import trip_count
 from tensorkiln.compiler.importers.tflite.tvm_converters import convert_with_tvm
 from tensorkiln.compiler.ir.builder import Builder
-from tensorkiln.compiler.ir.graph import Model, Tensor, reason_for, require
+from tensorkiln.compiler.ir.graph import Model, Tensor, require
 from tensorkiln.compiler.tvm_adapter import ops
 from tensorkiln.compiler.tvm_adapter.bridge import emit
 from tensorkiln.errors import ModelError, UnsupportedError
@@ -54,6 +55,7 @@ def _convert_all(scope: Scope, inputs: list[Tensor]) -> list[Tensor]:
     for op in subgraph.operators:
         builder.origins = (op.origin,)
         try:
+            check_signature(op)
             if not op.is_custom and open_shapes.fold(scope, op):
                 continue
             convert = _converter(op)
@@ -63,8 +65,8 @@ def _convert_all(scope: Scope, inputs: list[Tensor]) -> list[Tensor]:
             results = results if isinstance(results, list) else [results]
             for tensor, value in zip(op.outputs, results, strict=bool(results)):
                 scope.values[tensor.index] = _as_declared(builder, tensor, value)
-        except Exception as error:
-            _refuse(scope, op, reason_for(error) + open_shapes.hint(scope.subgraphs[0].inputs))
+        except UnsupportedError as error:
+            _refuse(scope, op, str(error) + open_shapes.hint(scope.subgraphs[0].inputs))
     return [scope[tensor] for tensor in subgraph.outputs]
 
 

@@ -12,7 +12,7 @@ from flatbuffers import number_types
 
 from tensorkiln.compiler.importers.tflite.buffers import decoded
 from tensorkiln.compiler.ir import budget
-from tensorkiln.compiler.ir.graph import Origin, Quantization, Tensor, require
+from tensorkiln.compiler.ir.graph import Origin, Quantization, Tensor, refusing, require
 from tensorkiln.errors import ModelError
 from tensorkiln.model_file import MAX_ELEMENTS, MAX_NODES, ModelFile
 from tensorkiln.tensors import Array, Shape, TensorSpec
@@ -26,6 +26,7 @@ _COMPRESSED = (
     "the model was compressed with TensorFlow Lite Micro's tool, which is not supported; "
     "give the file from before that"
 )
+_BAD_OPTIONS = "its options are corrupt"
 _OPAQUE_TYPES = {"string", "variant", "bfloat16", "complex128", "unknown"}
 
 
@@ -121,13 +122,24 @@ class FileOperator:
     def result(self) -> FileTensor:
         return self.outputs[0]
 
+    @refusing(_BAD_OPTIONS)
     def options(self, kind: str) -> Any:
         table = self.table.BuiltinOptions()
         if table is None or _OPTIONS.get(self.table.BuiltinOptionsType()) != kind:
             return None
         options = getattr(tflite, kind)()
         options.Init(table.Bytes, table.Pos)
-        return options
+        return _Options(options)
+
+
+@dataclass(frozen=True)
+class _Options:
+    """The generated accessors read a field only when asked, and so meet damage only then."""
+
+    table: Any
+
+    def __getattr__(self, name: str) -> Any:
+        return refusing(_BAD_OPTIONS)(getattr(self.table, name))
 
 
 @dataclass(frozen=True)

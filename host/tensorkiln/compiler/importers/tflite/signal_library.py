@@ -16,11 +16,10 @@ from tensorkiln.compiler.importers import spectra
 from tensorkiln.compiler.importers.tflite.reader import FileOperator
 from tensorkiln.compiler.importers.tflite.scope import Converter, Scope, known
 from tensorkiln.compiler.ir import signals
-from tensorkiln.compiler.ir.graph import Expr, Tensor, require
+from tensorkiln.compiler.ir.graph import Expr, Tensor, refusing, require
 from tensorkiln.compiler.ir.operators import Operator
 from tensorkiln.compiler.tvm_adapter import ops
 from tensorkiln.compiler.tvm_adapter.bridge import emit
-from tensorkiln.errors import UnsupportedError
 
 _MOST = 2**31 - 1
 _OUTSIDE = "a channel reaches outside the input or the weights"
@@ -42,10 +41,8 @@ class _Call:
         require(self.source.shape and self.source.count, "its input needs an axis and elements")
 
     def setting(self, name: str, least: int = 0, most: int = _MOST) -> int:
-        try:
+        with refusing(f"its setting {name} is missing"):
             value = int(flexbuffers.Loads(self.op.table.CustomOptionsAsNumpy().tobytes())[name])
-        except Exception:  # the reader checks nothing, and fails as it happens to
-            raise UnsupportedError(f"its setting {name} is missing") from None
         require(least <= value <= most, f"its {name} is {value}, not from {least} to {most}")
         return value
 

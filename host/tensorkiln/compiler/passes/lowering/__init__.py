@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorkiln.compiler.ir import layers, operators
 from tensorkiln.compiler.ir.builder import Builder, rewritten
-from tensorkiln.compiler.ir.graph import Graph, Node, Tensor, reason_for, require
+from tensorkiln.compiler.ir.graph import Graph, Node, Tensor, require
 from tensorkiln.compiler.ir.trained import trained
 from tensorkiln.compiler.passes.lowering import (
     floats,
@@ -71,13 +71,13 @@ def _lowered(builder: Builder, node: Node) -> list[Tensor] | None:
             return None
         pairs = zip(results if isinstance(results, list) else [results], node.outputs, strict=True)
         return [builder.reinterpret(*pair) for pair in pairs]
-    except Exception as error:
-        may_use_floats = node.operation.arithmetic == "real" and isinstance(error, UnsupportedError)
+    except UnsupportedError as error:
+        may_use_floats = node.operation.arithmetic == "real"
         is_conversion = isinstance(node.operation, operators.Convert)
         ends = node.inputs + node.outputs if is_conversion else node.outputs
         if is_quantized and may_use_floats and not any(t.is_float for t in ends):
             return _in_float(builder, node, str(error))
-        builder.refuse(reason_for(error), node.inputs, node.outputs)
+        builder.refuse(str(error), node.inputs, node.outputs)
         return list(node.outputs)
 
 
