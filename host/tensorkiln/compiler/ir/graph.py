@@ -5,9 +5,10 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeGuard
 
 import numpy as np
+from typing_extensions import TypeVar
 
 from tensorkiln.compiler.ir.trained import trained
 from tensorkiln.errors import KilnError, UnsupportedError
@@ -186,9 +187,12 @@ class Operation:
     """What a node does: an `Operator` as importers give it, or a `Layer` once it is lowered."""
 
 
+_Kind = TypeVar("_Kind", bound=Operation, default=Operation, covariant=True)
+
+
 @dataclass(frozen=True, eq=False)
-class Node:
-    operation: Any  # an Operation, whose class is known to the rule that it selects
+class Node(Generic[_Kind]):
+    operation: _Kind
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     origins: Origins
@@ -200,6 +204,11 @@ class Node:
     @property
     def result(self) -> Tensor:
         return self.outputs[0]
+
+
+def does(node: Node | None, kind: type[_Kind]) -> TypeGuard[Node[_Kind]]:
+    """Whether the node's operation is of that class, in a way that narrows the node's type."""
+    return node is not None and isinstance(node.operation, kind)
 
 
 @dataclass(frozen=True, eq=False)

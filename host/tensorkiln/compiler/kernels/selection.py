@@ -80,6 +80,7 @@ class Selection:
             case Fused():
                 self._fused(layer, inputs, outputs, node.origins)
             case _:
+                assert isinstance(layer, Layer)
                 self._layer(layer, node.origins, inputs, *outputs)
 
     def _layer(

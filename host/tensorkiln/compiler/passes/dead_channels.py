@@ -5,13 +5,13 @@ and ends in convolutions that mix them. A constant one goes into the biases of t
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 
 from tensorkiln.compiler.ir.fixed_point import rescale
-from tensorkiln.compiler.ir.graph import Graph, Node, Tensor
-from tensorkiln.compiler.ir.layers import Layer, View
+from tensorkiln.compiler.ir.graph import Graph, Node, Operation, Tensor
+from tensorkiln.compiler.ir.layers import View
 from tensorkiln.compiler.ir.window_layers import Conv, Pool
 from tensorkiln.tensors import Array
 
@@ -35,7 +35,7 @@ def remove_dead_channels(graph: Graph) -> Graph:
     return replace(graph, nodes=list(map(pruner.pruned, graph.nodes)))
 
 
-def _mixes(layer: Any) -> bool:
+def _mixes(layer: Operation) -> TypeGuard[Conv]:
     return isinstance(layer, Conv) and layer.is_int8 and layer.groups == 1
 
 
@@ -53,11 +53,11 @@ class _Pruner:
         return Node(self._layers[node], inputs, outputs, node.origins)
 
     def prune(self, source: Node) -> bool:
-        layers, flow = self._layers, _Flow(self._layers[source].filters)
-        codes = _constant_outputs(layers[source], np.full(flow.channels, np.nan))
+        layers, flow = self._layers, _Flow(self._conv(source).filters)
+        codes = _constant_outputs(self._conv(source), np.full(flow.channels, np.nan))
         if not self._follow(source, codes, flow) or not flow.ends:
             return False
-        kept = np.any([_needed(layers[end], codes) for end, codes in flow.ends], axis=0)
+        kept = np.any([_needed(self._conv(end), codes) for end, codes in flow.ends], axis=0)
         # Whole words of channels are faster to move than the few that they add are to compute.
         count = max(int(kept.sum()), 1)
         count += -count % 4 if flow.channels % 4 == 0 else 0
@@ -65,12 +65,17 @@ class _Pruner:
         if kept.all():
             return False
         for end, codes in flow.ends:
-            layers[end] = _without_inputs(layers[end], kept, codes)
+            layers[end] = _without_inputs(self._conv(end), kept, codes)
         for node in flow.carriers:
             layers[node] = _without_outputs(layers[node], kept, node is source)
             old = self._smaller.get(node.result, node.result)
             self._smaller[node.result] = old.like([old.count // flow.channels * count])
         return True
+
+    def _conv(self, node: Node) -> Conv:
+        layer = self._layers[node]
+        assert isinstance(layer, Conv)
+        return layer
 
     def _follow(self, carrier: Node, codes: Array, flow: _Flow) -> bool:
         """Whether every reader of the channels is one that can do without some."""
@@ -78,7 +83,8 @@ class _Pruner:
         for reader in self._readers[carrier.result]:
             if reader is None:
                 return False
-            if _mixes(layer := self._layers[reader]) and layer.window.channels % flow.channels == 0:
+            layer = self._layers[reader]
+            if _mixes(layer) and layer.window.channels % flow.channels == 0:
                 flow.ends.append((reader, codes))
                 continue
             if isinstance(layer, View):
@@ -111,26 +117,25 @@ def _constant_outputs(layer: Conv, codes: Array) -> Array:
     return np.where(known, results.clip(output.low, output.high), np.nan)
 
 
-def _needed(layer: Any, codes: Array) -> Array:
+def _needed(layer: Conv, codes: Array) -> Array:
     is_weighed = layer.weights.reshape(-1, len(codes)).any(axis=0)
     return np.asarray(is_weighed & ~_is_uniform(layer, codes))
 
 
-def _without_inputs(layer: Any, kept: Array, codes: Array) -> Conv:
+def _without_inputs(layer: Conv, kept: Array, codes: Array) -> Conv:
     """A dense layer may read a flattened image, in which the channels repeat."""
     weights = layer.weights.reshape(layer.filters, -1, len(kept))
     steps = np.where(kept, 0, np.nan_to_num(codes - layer.input_zero_point)).astype(np.int64)
     remaining = weights[..., kept].reshape(*layer.weights.shape[:3], -1)
-    result: Conv = replace(
+    return replace(
         layer,
         window=replace(layer.window, channels=remaining.shape[-1]),
         weights=remaining,
         bias=layer.bias + (weights * steps).sum(axis=(1, 2)),
     )
-    return result
 
 
-def _without_outputs(layer: Layer, kept: Array, is_source: bool) -> Layer:
+def _without_outputs(layer: Operation, kept: Array, is_source: bool) -> Operation:
     if isinstance(layer, Conv | Pool) and not is_source:
         layer = replace(layer, window=replace(layer.window, channels=int(kept.sum())))
     if isinstance(layer, Conv):

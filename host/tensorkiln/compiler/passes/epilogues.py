@@ -64,9 +64,11 @@ def _is_matrix(tensor: Tensor) -> bool:
 def _extended(node: Node, reader: Node) -> Node | None:
     """The node that also does what its one reader does."""
     first, second = node.operation, reader.operation
-    is_weighted = isinstance(first, Convolution | Dense)
-    is_limitable = is_weighted or (isinstance(first, Pointwise) and first.function in _LIMITABLE)
-    if not (is_limitable and isinstance(second, Pointwise) and first.limits == UNLIMITED):
+    if not (isinstance(first, Convolution | Dense | Pointwise) and isinstance(second, Pointwise)):
+        return None
+    is_weighted = not isinstance(first, Pointwise)
+    is_limitable = not isinstance(first, Pointwise) or first.function in _LIMITABLE
+    if not is_limitable or first.limits != UNLIMITED:
         return None
     if {node.result.dtype, reader.result.dtype} != {"float32"}:
         return None

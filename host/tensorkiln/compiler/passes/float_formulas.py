@@ -10,7 +10,7 @@ from dataclasses import replace
 from tvm import tirx
 
 from tensorkiln.compiler.ir.formula import FormulaBuilder, Recipe, clamp
-from tensorkiln.compiler.ir.graph import Expr, Graph, Node, Tensor
+from tensorkiln.compiler.ir.graph import Expr, Graph, Node, Tensor, does
 from tensorkiln.compiler.ir.layers import Elementwise, Layer
 from tensorkiln.compiler.ir.operators import Pointwise
 from tensorkiln.compiler.passes.lowering.formulas import nearest_even
@@ -73,7 +73,8 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
 
 def lower_float_formulas(graph: Graph) -> Graph:
     ours = _apart_from_other_operators(graph)
-    return replace(graph, nodes=[_as_layer(n) if n in ours else n for n in graph.nodes])
+    nodes = [_as_layer(n) if does(n, Pointwise) and n in ours else n for n in graph.nodes]
+    return replace(graph, nodes=nodes)
 
 
 def _has_formula(node: Node) -> bool:
@@ -112,7 +113,7 @@ def _apart_from_other_operators(graph: Graph) -> set[Node]:
     return ours
 
 
-def _as_layer(node: Node) -> Node:
+def _as_layer(node: Node[Pointwise]) -> Node:
     operator, function = node.operation, node.operation.function
     scalars = {t: _number(x) for t in node.inputs if (x := _scalar(t)) is not None and t.is_float}
     inputs = tuple(dict.fromkeys(each for each in node.inputs if each not in scalars))
@@ -130,4 +131,4 @@ def _as_layer(node: Node) -> Node:
 
     name = "_".join(origin.operator.lower() for origin in node.origins[:3])
     layer = Elementwise.of(name, recipe, inputs, node.result.dtype)
-    return replace(node, operation=layer, inputs=inputs)
+    return Node(layer, inputs, node.outputs, node.origins)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tensorkiln.compiler.ir import operators
 from tensorkiln.compiler.ir.builder import Builder
-from tensorkiln.compiler.ir.graph import Graph, Node, Tensor
+from tensorkiln.compiler.ir.graph import Graph, Node, Tensor, does
 from tensorkiln.compiler.ir.signal_layers import Excerpt
 from tensorkiln.compiler.ir.signals import Fourier, Frames, Mirror
 from tensorkiln.compiler.passes.lowering.signals import is_banded
@@ -77,8 +77,9 @@ def _regions(graph: Graph, spectra: Tensor) -> Iterator[_Region]:
         chain.insert(0, _varying(node)[0])
     for source in chain[:-1]:
         axes = sorted(range(len(source.shape)), key=lambda axis: -source.shape[axis])
-        if is_cut := source in producers and isinstance(producers[source].operation, Frames):
-            axes = [producers[source].operation.axis]
+        is_cut = False
+        if does(cutter := producers.get(source), Frames):
+            axes, is_cut = [cutter.operation.axis], True
         for axis in (each for each in axes if source.shape[each] > 1):
             region = _grown(graph, source, axis)
             steps = sum(not isinstance(each.operation, operators.Reshape) for each in region.nodes)
@@ -127,8 +128,10 @@ def _result_place(node: Node, region: _Region) -> _Place | None:
             is_apart = axis not in operator.axes
         case operators.Slice():
             is_apart = operator.ranges[axis] == range(source.shape[axis])
-        case _:
+        case Fourier():
             is_apart = from_end < (-1 if operator.is_real and not operator.is_inverse else -2)
+        case _:
+            return None
     return place if is_apart else None
 
 
@@ -203,8 +206,8 @@ class _Cutting:
         size, step, start = (count * inner for count in (frames.size, frames.step, frames.start))
         excerpt = Excerpt(signal.dtype, signal.count // length, length, size, step, start)
         while (node := producers.get(signal)) and len(readers[signal]) == 1:
-            is_mirror = isinstance(node.operation, Mirror) and not excerpt.is_mirrored
-            if is_mirror and signal.shape[-1] == length:
+            may_mirror = not excerpt.is_mirrored and signal.shape[-1:] == (length,)
+            if isinstance(node.operation, Mirror) and may_mirror:
                 start, length = excerpt.start - node.operation.before, node.source.shape[-1]
                 excerpt = replace(excerpt, length=length, start=start, is_mirrored=True)
             elif not _converts(node):

@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from tensorkiln.compiler.ir.formula import FormulaBuilder, promoted
-from tensorkiln.compiler.ir.graph import Expr, Graph, Node
+from tensorkiln.compiler.ir.graph import Expr, Graph, Node, does
 from tensorkiln.compiler.ir.layers import Elementwise
 
 
 def fuse_elementwise(graph: Graph) -> Graph:
     readers = graph.readers()
-    roots: dict[Node, Node] = {}  # the last node of each one's group
-    groups: dict[Node, list[Node]] = {}
-    for node in (n for n in reversed(graph.nodes) if isinstance(n.operation, Elementwise)):
-        root, *others = {reader and roots.get(reader) for reader in readers[node.result]}
+    roots: dict[Node | None, Node[Elementwise]] = {}  # the last node of each one's group
+    groups: dict[Node, list[Node[Elementwise]]] = {}
+    for node in [each for each in reversed(graph.nodes) if does(each, Elementwise)]:
+        root, *others = {roots.get(reader) for reader in readers[node.result]}
         joins = root and not others and _shape(root) == _shape(node)
         roots[node] = root = root if root and joins else node
         groups.setdefault(root, []).insert(0, node)
@@ -20,11 +20,11 @@ def fuse_elementwise(graph: Graph) -> Graph:
     return replace(graph, nodes=[_joined(groups[n]) if groups.get(n, [])[1:] else n for n in kept])
 
 
-def _shape(node: Node) -> tuple[int, ...]:
+def _shape(node: Node[Elementwise]) -> tuple[int, ...]:
     return tuple(node.operation.results[0].shape)
 
 
-def _joined(nodes: list[Node]) -> Node:
+def _joined(nodes: list[Node[Elementwise]]) -> Node:
     made = {node.result for node in nodes}
     outer = {
         tensor: operand

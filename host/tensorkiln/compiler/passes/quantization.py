@@ -32,8 +32,9 @@ def _is_conversion(node: Node) -> bool:
 
 
 def _selected(node: Node) -> range:
-    is_operator = isinstance(node.operation, Operator) and len(node.outputs) == 1
-    return node.operation.selected(len(node.inputs)) if is_operator else range(0)
+    if isinstance(node.operation, Operator) and len(node.outputs) == 1:
+        return node.operation.selected(len(node.inputs))
+    return range(0)
 
 
 def _signed(tensor: Tensor) -> Tensor:
@@ -127,14 +128,13 @@ class _Absorber:
         operator, inputs, builder = node.operation, list(node.inputs), self._builder
         chosen = [self._coded(inputs[index]) for index in _selected(node)]
         is_alike = chosen[0].quantization and all(map(chosen[0].is_quantized_like, chosen))
-        is_pad, wanted = isinstance(operator, Padding), self._wanted.get(node.result)
-        is_exact = is_alike and not (is_pad and node.result.is_float and operator.fill)
-        like = chosen[0] if is_exact else wanted
+        adds_value = isinstance(operator, Padding) and node.result.is_float and operator.fill
+        like = chosen[0] if is_alike and not adds_value else self._wanted.get(node.result)
         if not like or not any(node.inputs[index] in self._codes for index in _selected(node)):
             return None
         for index, source in zip(_selected(node), chosen, strict=True):
             inputs[index] = builder.convert(source, like)
-        if is_pad:
+        if isinstance(operator, Padding):
             steps = operator.fill - node.source.zero_point
             steps = (
                 np.rint(np.float32(steps) / np.float32(like.scale))

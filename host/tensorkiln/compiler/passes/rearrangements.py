@@ -44,8 +44,9 @@ def join_moves(graph: Graph) -> Graph:
         nodes.append(node)
         if isinstance(node.operation, View) and node.source in picked:
             picked[node.result] = read(node.source) or picked[node.source]
-        is_ours = isinstance(node.operation, _MOVES) and node not in left
-        if not (is_ours and 0 < node.result.count <= _MOST_ELEMENTS and (old := read(node.source))):
+        if not isinstance(node.operation, _MOVES) or node in left:
+            continue
+        if not (0 < node.result.count <= _MOST_ELEMENTS and (old := read(node.source))):
             continue
         places = node.operation.in_numpy(old.places.reshape(node.source.shape)).ravel()
         origins = tuple(dict.fromkeys(old.origins + node.origins))

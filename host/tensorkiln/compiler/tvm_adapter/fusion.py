@@ -10,7 +10,7 @@ from tvm.relax import transform
 
 from tensorkiln.compiler.ir import budget, operators
 from tensorkiln.compiler.ir.builder import Builder
-from tensorkiln.compiler.ir.graph import Expr, Graph, Node, Origins, Tensor, require
+from tensorkiln.compiler.ir.graph import Expr, Graph, Node, Origins, Tensor, does, require
 from tensorkiln.compiler.ir.layers import Fused, Layer
 from tensorkiln.compiler.tvm_adapter.bridge import defined, from_relax, legalizer, module_of
 from tensorkiln.compiler.tvm_adapter.refusals import refused_by_tvm
@@ -86,7 +86,7 @@ class _Fusion:
         known = set[Tensor]()
         for node in self._graph.nodes:
             is_known = all(each in known or each.data is not None for each in node.inputs)
-            if is_known and not isinstance(node.operation, Layer):
+            if is_known and does(node, operators.Operator):
                 known.update(node.outputs)
                 elements = sum(each.count for each in node.outputs)
                 try:
@@ -174,7 +174,7 @@ class _Fusion:
         return builder.graph(self._graph.inputs, read(main.body.body))
 
 
-def _terms(node: Node) -> int:
+def _terms(node: Node[operators.Operator]) -> int:
     """How many values go into one element of its result, at most."""
     operator, largest = node.operation, max((each.count for each in node.inputs), default=1)
     if isinstance(operator, operators.OnElements | operators.Move) or operator.selected(1):

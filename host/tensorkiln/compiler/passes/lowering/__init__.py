@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorkiln.compiler.ir import layers, operators
 from tensorkiln.compiler.ir.builder import Builder, rewritten
-from tensorkiln.compiler.ir.graph import Graph, Node, Tensor, require
+from tensorkiln.compiler.ir.graph import Graph, Node, Tensor, does, require
 from tensorkiln.compiler.ir.trained import trained
 from tensorkiln.compiler.passes.lowering import (
     floats,
@@ -24,7 +24,7 @@ from tensorkiln.compiler.passes.lowering import (
 from tensorkiln.compiler.passes.lowering.broadcasts import reductions_of_broadcasts
 from tensorkiln.errors import UnsupportedError
 
-Rule = Callable[[Builder, Node], Any]
+Rule = Callable[[Builder, Node[Any]], Any]  # for the class of operator that it is listed under
 
 INTEGER_RULES: dict[type, Rule] = {
     operators.Chain: pointwise.chain,
@@ -55,13 +55,16 @@ _FLOAT = Tensor("float32", ())
 
 def lower_arithmetic(graph: Graph) -> Graph:
     left = reductions_of_broadcasts(graph)
-    return rewritten(
-        _with_floats_noted(graph),
-        lambda builder, node: _lowered(builder, node) if left.isdisjoint(node.outputs) else None,
-    )
+
+    def lowered(builder: Builder, node: Node) -> list[Tensor] | None:
+        if does(node, operators.Operator) and left.isdisjoint(node.outputs):
+            return _lowered(builder, node)
+        return None
+
+    return rewritten(_with_floats_noted(graph), lowered)
 
 
-def _lowered(builder: Builder, node: Node) -> list[Tensor] | None:
+def _lowered(builder: Builder, node: Node[operators.Operator]) -> list[Tensor] | None:
     is_quantized = any(each.quantization for each in node.inputs + node.outputs)
     rule = (INTEGER_RULES if is_quantized else PLAIN_RULES).get(type(node.operation))
     try:
@@ -81,7 +84,7 @@ def _lowered(builder: Builder, node: Node) -> list[Tensor] | None:
         return list(node.outputs)
 
 
-def _in_float(builder: Builder, node: Node, reason: str) -> list[Tensor] | None:
+def _in_float(builder: Builder, node: Node[operators.Operator], reason: str) -> list[Tensor] | None:
     builder.origins = tuple(replace(origin, fallback=reason) for origin in node.origins)
 
     def lowered(operator: operators.Operator, inputs: list[Tensor], result: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from tensorkiln.compiler.ir.fixed_point import Factor, rescale
 from tensorkiln.compiler.ir.formula import FormulaBuilder, clamp
 from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
 from tensorkiln.compiler.ir.layers import RescaledAdd, TabledAdd
+from tensorkiln.compiler.ir.operators import Pointwise
 from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.passes.lowering.checks import is_exact, output_of, require_types
 from tensorkiln.compiler.passes.lowering.formulas import by_byte, on_common_scale
@@ -22,7 +23,7 @@ _LEAST_COUNT = 256  # for fewer elements the table is not worth its kilobyte
 _CODES = np.arange(-128, 128), np.arange(256).astype(np.int8).astype(np.int64)[:, None]
 
 
-def add(builder: Builder, node: Node) -> Tensor:
+def add(builder: Builder, node: Node[Pointwise]) -> Tensor:
     """Or subtract."""
     (a, b), result, output = node.inputs, node.result, output_of(node)
     require_types("int8 int16", a, b, result)
@@ -69,7 +70,7 @@ def _broadcast(builder: Builder, line: TabledAdd, large: Tensor, small: Tensor) 
     return builder.elementwise("add", total, [large, terms], "int8")
 
 
-def _tabled(node: Node, results: Array, step: float) -> TabledAdd | None:
+def _tabled(node: Node[Pointwise], results: Array, step: float) -> TabledAdd | None:
     """`results` are those for all pairs of codes, before they are clamped. One more in the code
     along their last axis adds `step` to the real value."""
     first, second, scale = (each.scale for each in (*node.inputs, node.result))

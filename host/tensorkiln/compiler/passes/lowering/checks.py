@@ -4,14 +4,15 @@ import numpy as np
 
 from tensorkiln.compiler.ir.fixed_point import Factor, OutputRange
 from tensorkiln.compiler.ir.graph import Node, Tensor, require
+from tensorkiln.compiler.ir.operators import Operator
 
 
-def is_exact(node: Node) -> bool:
+def is_exact(node: Node[Operator]) -> bool:
     """Whether its bits must be TensorFlow Lite Micro's, even where those are far from the truth."""
     return bool(node.operation.arithmetic == "tflite")
 
 
-def output_of(node: Node) -> OutputRange:
+def output_of(node: Node[Operator]) -> OutputRange:
     return OutputRange.of(node.result, node.operation.limits)
 
 
@@ -28,7 +29,7 @@ def largest_step(tensor: Tensor) -> int:
     return max(codes.max - tensor.zero_point, tensor.zero_point - codes.min)
 
 
-def safe_factor(node: Node, real: float, largest: int) -> Factor:
+def safe_factor(node: Node[Operator], real: float, largest: int) -> Factor:
     """For values up to `largest`. Unless TFLite's bits are wanted, none of them may wrap."""
     factor = Factor.nearest(real)
     is_safe = largest << max(factor.shift, 0) < 2**31

@@ -9,6 +9,15 @@ from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.formula import clamp, mean
 from tensorkiln.compiler.ir.graph import UNLIMITED, Node, Tensor, require
 from tensorkiln.compiler.ir.matrix_layers import FloatSoftmax, RowReduction
+from tensorkiln.compiler.ir.operators import (
+    Convolution,
+    Dense,
+    MatMul,
+    Normalize,
+    Operator,
+    Pooling,
+    Reduce,
+)
 from tensorkiln.compiler.ir.window_layers import FloatConv, Pool
 from tensorkiln.compiler.ir.windows import Axis, Window
 from tensorkiln.compiler.passes.lowering.weighted import (
@@ -22,16 +31,16 @@ from tensorkiln.compiler.passes.lowering.weighted import (
 _LONG_ROW = 8  # shorter ones gain more from being fused with their neighbours
 
 
-def convolution(builder: Builder, node: Node) -> Tensor | None:
+def convolution(builder: Builder, node: Node[Convolution]) -> Tensor | None:
     window = node.operation.window
     return _weighted(builder, node, window, *node.inputs[:2]) if _has_layer(node) else None
 
 
-def dense(builder: Builder, node: Node) -> Tensor | None:
+def dense(builder: Builder, node: Node[Dense]) -> Tensor | None:
     return _weighted(builder, node, *as_dense(builder, node)) if _has_layer(node) else None
 
 
-def matmul(builder: Builder, node: Node) -> Tensor | None:
+def matmul(builder: Builder, node: Node[MatMul]) -> Tensor | None:
     are_float = all(t.dtype == "float32" and t.count and not t.stored for t in node.inputs)
     if not are_float or all(each.data is not None for each in node.inputs):
         return None
@@ -39,7 +48,7 @@ def matmul(builder: Builder, node: Node) -> Tensor | None:
     return product(builder, a, b, lambda _, total: clamp(total, *node.operation.limits))
 
 
-def normalize(builder: Builder, node: Node) -> Tensor | None:
+def normalize(builder: Builder, node: Node[Normalize]) -> Tensor | None:
     source, operator = node.source, node.operation
     is_softmax = operator.function == "softmax" and operator.gain > 0
     if not (is_softmax and (depth := _row_length(source, [operator.axis]))):
@@ -56,14 +65,14 @@ def _row_length(source: Tensor, axes: Sequence[int]) -> int:
     return count if is_last and is_activation else 0
 
 
-def _has_layer(node: Node) -> bool:
+def _has_layer(node: Node[Operator]) -> bool:
     is_typed = (node.source.dtype, node.result.dtype) in (("float32",) * 2, ("int16", "int32"))
     is_typed &= all(each.dtype == node.source.dtype and each.count for each in node.inputs)
     return is_typed and bool(node.result.count) and all(t.data is not None for t in node.inputs[1:])
 
 
 def _weighted(
-    builder: Builder, node: Node, window: Window, source: Tensor, weights: Tensor
+    builder: Builder, node: Node[Operator], window: Window, source: Tensor, weights: Tensor
 ) -> Tensor:
     """The weights stay as the file stores them, if a kernel can widen that form."""
     check_grouping(window, weights)
@@ -91,7 +100,7 @@ def _weighted(
     return builder.layer(layer, [source])
 
 
-def pooling(builder: Builder, node: Node) -> Tensor:
+def pooling(builder: Builder, node: Node[Pooling]) -> Tensor:
     pool, dtype = node.operation, node.source.dtype
     is_codes = dtype in ("int8", "uint8", "int16") and pool.reduction == "max"
     require(dtype == "float32" or is_codes, f"it is not supported on {dtype}")
@@ -100,7 +109,7 @@ def pooling(builder: Builder, node: Node) -> Tensor:
     return builder.layer(layer, node.inputs)
 
 
-def reduce(builder: Builder, node: Node) -> Tensor | None:
+def reduce(builder: Builder, node: Node[Reduce]) -> Tensor | None:
     """The mean of each channel of an image is a pool, which can stream."""
     shape, axes, function = node.source.shape, node.operation.axes, node.operation.function
     if (depth := _row_length(node.source, axes)) >= _LONG_ROW:

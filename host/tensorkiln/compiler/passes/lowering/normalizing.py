@@ -20,6 +20,7 @@ from tensorkiln.compiler.ir.fixed_point import (
 from tensorkiln.compiler.ir.formula import FormulaBuilder, Recipe, clamp, to_code
 from tensorkiln.compiler.ir.graph import Expr, Node, Quantization, Tensor, require
 from tensorkiln.compiler.ir.matrix_layers import Softmax
+from tensorkiln.compiler.ir.operators import Normalize, Pointwise
 from tensorkiln.compiler.passes.lowering import formulas
 from tensorkiln.compiler.passes.lowering.checks import is_exact, output_of, require_types
 from tensorkiln.compiler.tvm_adapter import ops
@@ -28,7 +29,7 @@ from tensorkiln.compiler.tvm_adapter.bridge import emit
 _ROOT_HALF, _FOURTH_ROOT_TWO = q31(math.sqrt(0.5)), 2**0.25
 
 
-def normalize(builder: Builder, node: Node) -> Tensor:
+def normalize(builder: Builder, node: Node[Normalize]) -> Tensor:
     """Along the last axis, where the layout pass has put it."""
     function = node.operation.function
     if not is_exact(node):
@@ -38,7 +39,7 @@ def normalize(builder: Builder, node: Node) -> Tensor:
     return rules[function](builder, node)
 
 
-def _softmax(builder: Builder, node: Node) -> Tensor:
+def _softmax(builder: Builder, node: Node[Normalize]) -> Tensor:
     source, result = node.source, node.result
     require_types("int8 int16", source)
     require_types(f"{source.dtype} int16", result)
@@ -55,7 +56,7 @@ def _softmax(builder: Builder, node: Node) -> Tensor:
     return builder.layer(layer, [source])
 
 
-def _softmax_at_any_scale(builder: Builder, node: Node) -> Tensor:
+def _softmax_at_any_scale(builder: Builder, node: Node[Normalize]) -> Tensor:
     """In 16 bits, which are then rounded. Each term of a row's sum is good to 2**-20."""
     source, result = node.source, node.result
     require_types("int8", source, result)
@@ -81,7 +82,7 @@ def _over_rows(builder: Builder, reduce: Callable[..., Expr], terms: Tensor) -> 
     return emit(builder, lambda x: reduce(x, -1, keepdims=True), terms)
 
 
-def divide(node: Node) -> Recipe:
+def divide(node: Node[Pointwise]) -> Recipe:
     """A zero divisor, for which the reference has no answer, saturates."""
     (top, bottom), output = node.inputs, output_of(node)
     require_types("int8", top, bottom, node.result)
@@ -123,7 +124,7 @@ def _root_shift(m: FormulaBuilder, total: Expr) -> Expr:
     return tirx.min(_pairs_of_spare_bits(m, total) - 11, 0)
 
 
-def inverse_root(node: Node) -> Recipe:
+def inverse_root(node: Node[Pointwise]) -> Recipe:
     """The reference stops at a negative input, for which this gives the largest code."""
     source, result = node.source, node.result
     require_types("int8 int16", source, result)
@@ -139,7 +140,7 @@ def inverse_root(node: Node) -> Recipe:
     return formula
 
 
-def _l2_normalization(builder: Builder, node: Node) -> Tensor:
+def _l2_normalization(builder: Builder, node: Node[Normalize]) -> Tensor:
     source = node.source
     require_types("int8", source, node.result)
     require(source.shape[-1] <= 8192, "rows of more than 8,192 values are not supported")
@@ -157,7 +158,7 @@ def _l2_normalization(builder: Builder, node: Node) -> Tensor:
     return builder.elementwise("normalize", normalized, [source, *factor], "int8")
 
 
-def _log_softmax(builder: Builder, node: Node) -> Tensor:
+def _log_softmax(builder: Builder, node: Node[Normalize]) -> Tensor:
     source, result = node.source, node.result
     require_types("int8", source, result)
     require((result.scale, result.zero_point) == (1 / 16, 127), "the output must span (-16, 0]")

@@ -13,6 +13,7 @@ from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.fixed_point import Factor, OutputRange, rescale, shift_rounded
 from tensorkiln.compiler.ir.formula import FormulaBuilder, Recipe, clamp, to_code
 from tensorkiln.compiler.ir.graph import Expr, Graph, Node, Tensor, require
+from tensorkiln.compiler.ir.operators import Chain, Convert, Operator, Pointwise
 from tensorkiln.compiler.passes.lowering import formulas, normalizing
 from tensorkiln.compiler.passes.lowering.addition import add
 from tensorkiln.compiler.passes.lowering.checks import (
@@ -26,7 +27,7 @@ from tensorkiln.compiler.tvm_adapter.bridge import evaluate
 from tensorkiln.tensors import Array, round_half_away
 
 
-def pointwise(builder: Builder, node: Node) -> Tensor:
+def pointwise(builder: Builder, node: Node[Pointwise]) -> Tensor:
     function = node.operation.function
     if function in ("add", "subtract"):
         return add(builder, node)
@@ -36,7 +37,7 @@ def pointwise(builder: Builder, node: Node) -> Tensor:
     return builder.elementwise(name, recipes[function](node), node.inputs, node.result.dtype)
 
 
-def convert(builder: Builder, node: Node) -> Tensor:
+def convert(builder: Builder, node: Node[Convert]) -> Tensor:
     source, result = node.source, node.result
     if source.dtype == "float32":
         rounding = "away" if is_exact(node) else "even"
@@ -48,7 +49,7 @@ def convert(builder: Builder, node: Node) -> Tensor:
     return builder.elementwise(name, recipe, [source], result.dtype)
 
 
-def requantized(builder: Builder, node: Node) -> Tensor:
+def requantized(builder: Builder, node: Node[Operator]) -> Tensor:
     source, output = node.source, output_of(node)
     require_types("int8 uint8 int16 uint16 int32", source)
     offset, codes = output.zero_point - source.zero_point, np.iinfo(source.dtype)
@@ -58,7 +59,7 @@ def requantized(builder: Builder, node: Node) -> Tensor:
     return builder.elementwise("requantize", _clip(node), [source], output.dtype)
 
 
-def chain(builder: Builder, node: Node) -> Tensor:
+def chain(builder: Builder, node: Node[Chain]) -> Tensor:
     """Any function of one int8 tensor is a table."""
     source, output, body = node.source, output_of(node), node.operation.body
     flat = {each.result: each.result.like((256,)) for each in body.nodes}
@@ -76,20 +77,20 @@ def chain(builder: Builder, node: Node) -> Tensor:
     return builder.elementwise("lookup", formulas.table(table), [source], output.dtype)
 
 
-def _binary(node: Node) -> tuple[Tensor, Tensor, tuple[int, int]]:
+def _binary(node: Node[Pointwise]) -> tuple[Tensor, Tensor, tuple[int, int]]:
     a, b = node.inputs
     require_types("int8 int16", a, b)
     return a, b, (a.zero_point, b.zero_point)
 
 
-def _multiply(node: Node) -> Recipe:
+def _multiply(node: Node[Pointwise]) -> Recipe:
     a, b, (a0, b0) = _binary(node)
     largest = largest_step(a) * largest_step(b)
     factor = safe_factor(node, a.scale * b.scale / node.result.scale, largest)
     return lambda m, x, y: m.requantized((x - a0) * (y - b0), factor, output_of(node))
 
 
-def _squared_difference(node: Node) -> Recipe:
+def _squared_difference(node: Node[Pointwise]) -> Recipe:
     a, b, zeros = _binary(node)
     headroom, common = 7 * (a.dtype == "int8"), 2 * max(a.scale, b.scale)
     last = Factor.nearest(common**2 / (4**headroom * node.result.scale))
@@ -101,14 +102,14 @@ def _squared_difference(node: Node) -> Recipe:
     return formulas.on_common_scale(zeros, factors, headroom, combine)
 
 
-def _comparison(relation: type, node: Node) -> Recipe:
+def _comparison(relation: type, node: Node[Pointwise]) -> Recipe:
     a, b, zeros = _binary(node)
     require(a.dtype == "int8" and max(a.scale, b.scale) < 1, "it takes int8 with scales below 1")
     factors = Factor.nearest(a.scale), Factor.nearest(b.scale)
     return formulas.on_common_scale(zeros, factors, 8, lambda _, x, y: relation(x, y))
 
 
-def _prelu(node: Node) -> Recipe:
+def _prelu(node: Node[Pointwise]) -> Recipe:
     source, alpha = node.inputs
     require_types("int8 int16", source, node.result)
     require_types("int8 int16", alpha)
@@ -119,7 +120,7 @@ def _prelu(node: Node) -> Recipe:
     return lambda m, x, slope: _two_slopes(m, node, x, up, down, slope - alpha.zero_point)
 
 
-def _leaky_relu(node: Node) -> Recipe:
+def _leaky_relu(node: Node[Pointwise]) -> Recipe:
     scale, alpha = node.source.scale, node.operation.parameters[0]
     require(alpha >= 0, "a negative alpha is not supported")
     up, down = (
@@ -129,12 +130,14 @@ def _leaky_relu(node: Node) -> Recipe:
     return lambda m, x: _two_slopes(m, node, x, up, down, 1)
 
 
-def _two_slopes(m: FormulaBuilder, node: Node, x: Expr, up: Factor, down: Factor, by: Expr) -> Expr:
+def _two_slopes(
+    m: FormulaBuilder, node: Node[Pointwise], x: Expr, up: Factor, down: Factor, by: Expr
+) -> Expr:
     x = m.let("x", x - node.source.zero_point)
     return to_code(tirx.Select(x >= 0, m.rescale(x, up), m.rescale(x * by, down)), output_of(node))
 
 
-def _clip(node: Node) -> Recipe:
+def _clip(node: Node[Operator]) -> Recipe:
     source = node.source
     if is_exact(node) and node.operation.limits == (0, 6):  # it ignores the output's quantization
         limits = OutputRange.of(source, (0, 6))
@@ -143,13 +146,13 @@ def _clip(node: Node) -> Recipe:
     return formulas.requantize(source.zero_point, factor, output_of(node))
 
 
-def _abs(node: Node) -> Recipe:
+def _abs(node: Node[Pointwise]) -> Recipe:
     source, result = node.source, node.result
     factor = safe_factor(node, source.scale / result.scale, largest_step(source))
     return lambda m, x: m.requantized(tirx.abs(x - source.zero_point), factor, output_of(node))
 
 
-def _sigmoidal(node: Node, is_tanh: bool) -> Recipe:
+def _sigmoidal(node: Node[Pointwise], is_tanh: bool) -> Recipe:
     source = node.source
     require_types("int8 int16", source, node.result)
     if source.dtype == "int16":
@@ -182,7 +185,7 @@ def _sigmoidal16(scale: float, is_tanh: bool) -> Recipe:
     return lambda m, x: function(m, x * multiplier + (1 << shift >> 1) >> shift)
 
 
-def _hard_swish(node: Node) -> Recipe:
+def _hard_swish(node: Node[Pointwise]) -> Recipe:
     """x * relu6(x + 3) / 6 in 16-bit fixed point."""
     fine_scale, fine = node.source.scale / 128, _centred(node.source) * 128
     out = Factor.nearest(fine_scale / node.result.scale)
@@ -203,11 +206,11 @@ def _hard_swish(node: Node) -> Recipe:
     return _table(shift_rounded(product, -out.shift) + node.result.zero_point)
 
 
-def _elu(node: Node) -> Recipe:
+def _elu(node: Node[Pointwise]) -> Recipe:
     return _tabulated(lambda x: np.where(x < 0, np.exp(x).astype(np.float32) - 1, x), node)
 
 
-def _tabulated(function: Callable[[Array], Array], node: Node) -> Recipe:
+def _tabulated(function: Callable[[Array], Array], node: Node[Pointwise]) -> Recipe:
     """Dequantizes and quantizes in float32, as the references do."""
     real = np.float32(node.source.scale) * _centred(node.source).astype(np.float32)
     with np.errstate(all="ignore"):
@@ -234,7 +237,7 @@ def _table(values: Array | list[int]) -> Recipe:
     return formulas.table(np.clip(values, -128, 127).astype(np.int8))
 
 
-RECIPES: dict[str, Callable[[Node], Recipe]] = {
+RECIPES: dict[str, Callable[[Node[Pointwise]], Recipe]] = {
     "abs": _abs,
     "clip": _clip,
     "leaky_relu": _leaky_relu,
@@ -242,7 +245,7 @@ RECIPES: dict[str, Callable[[Node], Recipe]] = {
     "prelu": _prelu,
 }
 # These hold the reference's own errors, or take its scales for granted.
-_TFLITE_RECIPES: dict[str, Callable[[Node], Recipe]] = {
+_TFLITE_RECIPES: dict[str, Callable[[Node[Pointwise]], Recipe]] = {
     "divide": normalizing.divide,
     "elu": _elu,
     "equal": partial(_comparison, tirx.EQ),

@@ -10,6 +10,7 @@ from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.fixed_point import ALL_OF_INT16, Factor, OutputRange, factors
 from tensorkiln.compiler.ir.formula import FormulaBuilder, clamp, to_code
 from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
+from tensorkiln.compiler.ir.operators import Lstm, Svdf
 from tensorkiln.compiler.ir.recurrence import over_time, with_newest
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.ir.windows import Window
@@ -24,7 +25,7 @@ from tensorkiln.tensors import Array
 _GATE_SCALE = 2.0**-12
 
 
-def lstm(builder: Builder, node: Node) -> list[Tensor]:
+def lstm(builder: Builder, node: Node[Lstm]) -> list[Tensor]:
     (source, hidden, cell, *weights), clip = node.inputs, node.operation.cell_limit
     require_types("int8", source, hidden)
     require_types("int16", cell)
@@ -82,7 +83,7 @@ def _dense(
     return Conv(window, matrix[:, None, None], sums, *rescaling, source.zero_point, output)
 
 
-def svdf(builder: Builder, node: Node) -> list[Tensor]:
+def svdf(builder: Builder, node: Node[Svdf]) -> list[Tensor]:
     source, memory, over_features, over_steps, *bias = node.inputs
     require_types("int8", source)
     require_types("int8 int16", memory)

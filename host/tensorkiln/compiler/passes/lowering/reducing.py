@@ -12,6 +12,7 @@ from tensorkiln.compiler.ir.fixed_point import Factor, OutputRange
 from tensorkiln.compiler.ir.graph import Node, Quantization, Tensor, require
 from tensorkiln.compiler.ir.layers import PixelSum
 from tensorkiln.compiler.ir.matrix_layers import RowReduction
+from tensorkiln.compiler.ir.operators import Pooling, Reduce, ResizeBilinear
 from tensorkiln.compiler.ir.window_layers import Pool
 from tensorkiln.compiler.passes.lowering import formulas
 from tensorkiln.compiler.passes.lowering.checks import (
@@ -27,7 +28,7 @@ from tensorkiln.compiler.tvm_adapter import ops
 from tensorkiln.compiler.tvm_adapter.bridge import emit, emit_te
 
 
-def pooling(builder: Builder, node: Node) -> Tensor:
+def pooling(builder: Builder, node: Node[Pooling]) -> Tensor:
     pool, source, result, window = node.operation, node.source, node.result, node.operation.window
     require_types("int8 int16" if is_exact(node) else "int8 uint8 int16", source, result)
     is_even = pool.reduction == "average" and (pool.counts_padding or not window.is_padded)
@@ -49,7 +50,7 @@ def pooling(builder: Builder, node: Node) -> Tensor:
     )
 
 
-def reduce(builder: Builder, node: Node) -> Tensor | None:
+def reduce(builder: Builder, node: Node[Reduce]) -> Tensor | None:
     source, result, function, axes = (
         node.source,
         node.result,
@@ -79,7 +80,7 @@ def reduce(builder: Builder, node: Node) -> Tensor | None:
     return builder.elementwise("rescale", recipe, [sums], result.dtype)
 
 
-def resize_bilinear(builder: Builder, node: Node) -> Tensor:
+def resize_bilinear(builder: Builder, node: Node[ResizeBilinear]) -> Tensor:
     """In 10-bit fixed point along each axis."""
     source, result, resize = node.source, node.result, node.operation
     require_types("int8", source, result)

@@ -11,6 +11,7 @@ from tensorkiln.compiler.ir import signals
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.formula import FormulaBuilder, clamp
 from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
+from tensorkiln.compiler.ir.operators import Dense
 from tensorkiln.compiler.ir.signal_layers import Banded, Fft, OverlappedSum, Peak
 
 _LEAST_BANDED_DEPTH = 16
@@ -29,7 +30,7 @@ def is_banded(weights: Tensor) -> bool:
     return weights.shape[1] >= _LEAST_BANDED_DEPTH and 0 < share <= _MOST_BANDED_SHARE
 
 
-def banded_dense(builder: Builder, node: Node) -> Tensor | None:
+def banded_dense(builder: Builder, node: Node[Dense]) -> Tensor | None:
     source, weights, *bias = node.inputs
     has_bias_by_filter = all(
         each.data is not None and each.count == weights.shape[0] for each in bias
@@ -43,11 +44,11 @@ def banded_dense(builder: Builder, node: Node) -> Tensor | None:
     return builder.layer(layer, [source])
 
 
-def _filter_bank(builder: Builder, node: Node) -> Tensor:
+def _filter_bank(builder: Builder, node: Node[signals.FilterBank]) -> Tensor:
     return builder.layer(Banded(1, node.inputs[1].known), [node.source])
 
 
-def _fourier(builder: Builder, node: Node) -> Tensor:
+def _fourier(builder: Builder, node: Node[signals.Fourier]) -> Tensor:
     fourier, source = node.operation, node.source
     require(source.dtype in ("float32", "float64", "int16", "int32"), f"it takes no {source.dtype}")
     rows = math.prod(source.shape[: -1 if fourier.is_real and not fourier.is_inverse else -2])
@@ -55,7 +56,7 @@ def _fourier(builder: Builder, node: Node) -> Tensor:
     return builder.layer(layer, [source])
 
 
-def _overlap_add(builder: Builder, node: Node) -> list[Tensor]:
+def _overlap_add(builder: Builder, node: Node[signals.OverlapAdd]) -> list[Tensor]:
     count, frames, size = node.source.shape
     layer = OverlappedSum(count, frames, size, node.operation.step, node.source.dtype)
     results = [each.like() for each in layer.results]
@@ -63,14 +64,14 @@ def _overlap_add(builder: Builder, node: Node) -> list[Tensor]:
     return results
 
 
-def _taper(builder: Builder, node: Node) -> Tensor:
+def _taper(builder: Builder, node: Node[signals.Taper]) -> Tensor:
     def recipe(_: FormulaBuilder, x: Expr, weight: Expr) -> Expr:
         return clamp(x * weight >> node.operation.shift, -(2**15), 2**15 - 1)
 
     return builder.elementwise("window", recipe, node.inputs, "int16")
 
 
-def _auto_scale(builder: Builder, node: Node) -> list[Tensor]:
+def _auto_scale(builder: Builder, node: Node[signals.AutoScale]) -> list[Tensor]:
     def spare_bits(m: FormulaBuilder, peak: Expr) -> Expr:
         return m.headroom(tirx.Select(peak > 0, peak, 2**14) << 16)
 
@@ -92,18 +93,18 @@ def _lower_word(value: Expr, shift: int) -> Expr:
     return (value >> shift).astype("uint32")
 
 
-def _root(builder: Builder, node: Node) -> Tensor:
+def _root(builder: Builder, node: Node[signals.IntegerRoot]) -> Tensor:
     def recipe(m: FormulaBuilder, x: Expr, bits: Expr) -> Expr:
         return m.square_root(x) >> (bits & 31).astype("uint32")
 
     return builder.elementwise("square_root", recipe, node.inputs, "uint32")
 
 
-def _noise_reduction(builder: Builder, node: Node) -> list[Tensor]:
+def _noise_reduction(builder: Builder, node: Node[signals.NoiseReduction]) -> list[Tensor]:
     reduction, (source, old) = node.operation, node.inputs
     fraction_bits, mean_bits = reduction.fraction_bits, reduction.mean_bits
     shares = [
-        Tensor.constant(np.resize(np.uint32(pair), source.shape))
+        Tensor.constant(np.resize(np.array(pair, np.uint32), source.count).reshape(source.shape))
         for pair in (reduction.gains, reduction.decays)
     ]
 
@@ -128,7 +129,7 @@ def _octave(m: FormulaBuilder, x: Expr, bits: int) -> tuple[Expr, Expr]:
     return octave, m.let("fraction", top.astype("int32") & 2**bits - 1)
 
 
-def _gain_control(builder: Builder, node: Node) -> Tensor:
+def _gain_control(builder: Builder, node: Node[signals.GainControl]) -> Tensor:
     table = node.inputs[2].known.ravel()
 
     def recipe(m: FormulaBuilder, x: Expr, noise: Expr) -> Expr:
@@ -144,7 +145,7 @@ def _gain_control(builder: Builder, node: Node) -> Tensor:
     return builder.elementwise("gain_control", recipe, node.inputs[:2], "uint32")
 
 
-def _log(builder: Builder, node: Node) -> Tensor:
+def _log(builder: Builder, node: Node[signals.IntegerLog]) -> Tensor:
     log, table = node.operation, _LOG2_BULGE.astype(np.int16)
 
     def recipe(m: FormulaBuilder, x: Expr) -> Expr:
@@ -161,7 +162,7 @@ def _log(builder: Builder, node: Node) -> Tensor:
     return builder.elementwise("log", recipe, node.inputs, "int16")
 
 
-RULES: dict[type, Callable[[Builder, Node], Any]] = {
+RULES: dict[type, Callable[[Builder, Node[Any]], Any]] = {
     signals.AutoScale: _auto_scale,
     signals.FilterBank: _filter_bank,
     signals.Fourier: _fourier,

@@ -10,6 +10,7 @@ from tensorkiln.compiler.ir.fixed_point import BARE_SUMS, factors, narrowed
 from tensorkiln.compiler.ir.formula import Formula, Recipe
 from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
 from tensorkiln.compiler.ir.matrix_layers import Product
+from tensorkiln.compiler.ir.operators import Convolution, Dense, MatMul, Operator
 from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.ir.windows import Window
@@ -27,17 +28,17 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.tensors import Array
 
 
-def convolution(builder: Builder, node: Node) -> Tensor:
+def convolution(builder: Builder, node: Node[Convolution]) -> Tensor:
     return weighted(builder, node, node.operation.window, *node.inputs[:2])
 
 
-def dense(builder: Builder, node: Node) -> Tensor:
+def dense(builder: Builder, node: Node[Dense]) -> Tensor:
     if node.inputs[1].data is None:
         return _products(builder, node, builder.transpose(node.inputs[1], (1, 0)), *node.inputs[2:])
     return weighted(builder, node, *as_dense(builder, node))
 
 
-def as_dense(builder: Builder, node: Node) -> tuple[Window, Tensor, Tensor]:
+def as_dense(builder: Builder, node: Node[Dense]) -> tuple[Window, Tensor, Tensor]:
     """The window, the input and the weights of the convolution that a dense layer is."""
     source, (filters, depth) = node.source, node.inputs[1].shape
     weights = builder.reshape(node.inputs[1], (filters, 1, 1, depth))
@@ -64,7 +65,7 @@ def int8_weights(weights: Tensor, may_widen: bool = False) -> tuple[Array, Array
 
 
 def weighted(
-    builder: Builder, node: Node, window: Window, image: Tensor, weights: Tensor
+    builder: Builder, node: Node[Operator], window: Window, image: Tensor, weights: Tensor
 ) -> Tensor:
     source, result, (codes, scales) = node.source, node.result, int8_weights(weights, True)
     require_types("int8 int16", source, result)
@@ -97,7 +98,7 @@ def integer_sums(window: Window, weights: Array) -> Conv:
     return Conv(window, codes, zeros, *factors(np.ones(1), len(codes)), 0, BARE_SUMS, "int16")
 
 
-def _in_units(node: Node, bias: Tensor, units: Array) -> Array:
+def _in_units(node: Node[Operator], bias: Tensor, units: Array) -> Array:
     if is_exact(node):
         allowed = ("int32",) if node.source.dtype == "int8" else ("int32", "int64")
         require(bias.dtype in allowed, f"a bias of {bias.dtype} is not supported")
@@ -126,11 +127,11 @@ def _widened(layer: Conv, bits: int) -> Conv:
     return layer if fits else replace(layer, sum_dtype="int64")
 
 
-def matmul(builder: Builder, node: Node) -> Tensor:
+def matmul(builder: Builder, node: Node[MatMul]) -> Tensor:
     return _products(builder, node, node.inputs[1])
 
 
-def _products(builder: Builder, node: Node, b: Tensor, *bias: Tensor) -> Tensor:
+def _products(builder: Builder, node: Node[Operator], b: Tensor, *bias: Tensor) -> Tensor:
     """Of two activations."""
     a, dtype = node.source, node.result.dtype
     require(is_exact(node) or not bias, "it has no integer kernel with a bias")
