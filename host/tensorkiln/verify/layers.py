@@ -20,6 +20,7 @@ from tensorkiln.model_file import ModelFile
 from tensorkiln.native import LoadedModel
 from tensorkiln.options import meaning_of
 from tensorkiln.tensors import Array, TensorSpec, round_half_away
+from tensorkiln.tflite_micro_gaps import JUDGED_IN_FLOAT
 from tensorkiln.verify.alignment import in_fixed_form, with_names
 from tensorkiln.verify.columns import Samples
 from tensorkiln.verify.comparison import Comparison, Leeway, Span
@@ -27,9 +28,6 @@ from tensorkiln.verify.reference import ask_reference
 from tensorkiln.verify.runtimes import MICRO
 from tensorkiln.verify.spectra import as_declared, spans, transforms
 
-# Both TFLite runtimes get the integer forms of the first three wrong at extreme scales, or have no
-# answer for some values, and mostly lack those of the others. The float forms are the reference.
-_DOUBTFUL = "DIV HARD_SWISH RSQRT CEIL COS FLOOR NEG POW ROUND SIGN SIN SQRT SQUARE".split()
 _BYTES_AT_ONCE = 2**27
 NARROW_WEIGHTS = 0.05  # of the largest value, for all that `--weights` rounds
 
@@ -46,7 +44,9 @@ class Twin:
 
 
 def doubtful(editor: Editor) -> list[Probe]:
-    return [probe for probe in editor.probes if probe.operator in _DOUBTFUL and probe.roundings]
+    return [
+        probe for probe in editor.probes if probe.operator in JUDGED_IN_FLOAT and probe.roundings
+    ]
 
 
 def judge_layers(

@@ -9,11 +9,9 @@ from flatbuffers import flexbuffers
 from tensorkiln.edits import tflite_schema as tfl
 from tensorkiln.model_file import ModelFile
 from tensorkiln.tensors import Array
+from tensorkiln.tflite_micro_gaps import WEIGHTED, gap_in
 
-_WEIGHTED = frozenset(
-    """BATCH_MATMUL BIDIRECTIONAL_SEQUENCE_LSTM CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED LSTM RNN
-    SVDF TRANSPOSE_CONV UNIDIRECTIONAL_SEQUENCE_LSTM UNIDIRECTIONAL_SEQUENCE_RNN""".split()
-)
+_TYPES = {code: name.lower() for name, code in vars(tfl.Type).items() if name.isupper()}
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ def _custom_kind(model: Any, operator: Any) -> str:
 
 def _hybrid_weights(model: Any, graph: Any, operator: Any) -> list[int]:
     """Their places among the operator's inputs."""
-    if tfl.kind(model, operator) not in _WEIGHTED:
+    if tfl.kind(model, operator) not in WEIGHTED:
         return []
     if graph.tensors[operator.outputs[0]].type != tfl.Type.FLOAT32:
         return []
@@ -104,18 +102,10 @@ def _obstacle(model: Any, graph: Any, operator: Any) -> str | None:
         return "it has no sparse weights"
     if not operator.outputs:
         return None
-    result = graph.tensors[operator.outputs[0]]
-    if kind in _WEIGHTED and result.type == tfl.Type.UINT8:
-        return f"it has no uint8 {kind}"
-    if kind in ("EXP", "GELU", "LOG", "REDUCE_PROD", "SQRT") and result.type != tfl.Type.FLOAT32:
-        return f"it has no integer {kind}"
-    if kind in ("REDUCE_MAX", "REDUCE_MIN") and result.type == tfl.Type.INT16:
-        return f"it has no int16 {kind}"
-    if model.operatorCodes[operator.opcodeIndex].customCode == b"TFLite_Detection_PostProcess":
+    if _custom_kind(model, operator) == "TFLite_Detection_PostProcess":
         return _obstacle_to_detection(graph, operator)
-    if kind in ("FILL", "SPACE_TO_BATCH_ND") and -1 in tfl.integers(result.shapeSignature):
-        return f"it does not work out the size of a {kind} that depends on an open axis"
-    return None
+    result = graph.tensors[operator.outputs[0]]
+    return gap_in(kind, _TYPES.get(result.type, ""), -1 in tfl.integers(result.shapeSignature))
 
 
 def _obstacle_to_detection(graph: Any, operator: Any) -> str | None:

@@ -145,16 +145,13 @@ def resize_bilinear(scope: Scope, op: FileOperator) -> Tensor:
     return scope.compute(op, resize, [scope[op.inputs[0]]], op.result.shape)
 
 
-def without_bits(scope: Scope, op: FileOperator) -> Tensor:
-    inputs = scope.operands(op)
+def in_float(scope: Scope, op: FileOperator) -> Tensor:
+    """For a quantized operator that TensorFlow Lite Micro has only in float."""
+    inputs, function = scope.operands(op), {"NEG": "negative", "POW": "power"}.get(op.kind)
     shape = np.broadcast_shapes(*(x.shape for x in inputs))
-    return scope.compute_real(op, Pointwise(WITHOUT_BITS[op.kind]), inputs, shape)
+    return scope.compute_real(op, Pointwise(function or op.kind.lower()), inputs, shape)
 
 
-# TensorFlow Lite Micro has no integer kernel for these.
-WITHOUT_BITS = {"NEG": "negative", "POW": "power"} | {
-    kind: kind.lower() for kind in "CEIL COS FLOOR ROUND SIGN SIN SQRT SQUARE".split()
-}
 _CLIP = Pointwise("clip")
 _POINTWISE = {
     "LOGISTIC": Pointwise("sigmoid"),

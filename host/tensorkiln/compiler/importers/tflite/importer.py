@@ -27,6 +27,7 @@ from tensorkiln.compiler.tvm_adapter.bridge import emit
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
+from tensorkiln.tflite_micro_gaps import FLOAT_ONLY
 
 
 def import_tflite(file: ModelFile, options: Options) -> Model:
@@ -95,8 +96,8 @@ def _converter(op: FileOperator) -> Converter:
         return complex_numbers.convert
     if converter := ANY_TYPE.get(op.kind) or tensor_lists.CONVERTERS.get(op.kind):
         return converter
-    if op.is_quantized and op.kind in arithmetic.WITHOUT_BITS:
-        return arithmetic.without_bits
+    if op.is_quantized and op.kind in FLOAT_ONLY:
+        return arithmetic.in_float
     if op.kind in movement.ON_RAW_CODES or not op.is_quantized:
         return unquantized.CONVERTERS.get(op.kind, convert_with_tvm)
     is_resize = op.kind == "RESIZE_BILINEAR"

@@ -14,6 +14,7 @@ from tensorkiln.compiler.ir.graph import UNLIMITED, Limits, Tensor, require
 from tensorkiln.compiler.ir.operators import Operator
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.tensors import Array, Shape
+from tensorkiln.tflite_micro_gaps import INT8_ONLY
 
 _ACTIVATION_LIMITS = {
     tflite.ActivationFunctionType.NONE: UNLIMITED,
@@ -22,8 +23,6 @@ _ACTIVATION_LIMITS = {
     tflite.ActivationFunctionType.RELU_N1_TO_1: (-1.0, 1.0),
 }
 _CONVERSIONS = ("DEQUANTIZE", "QUANTIZE")
-_INT8_ONLY = """DIV ELU EQUAL EXP GELU GREATER GREATER_EQUAL HARD_SWISH L2_NORMALIZATION LESS
-    LESS_EQUAL LOG LOG_SOFTMAX NOT_EQUAL RESIZE_BILINEAR""".split()
 
 
 class Scope:
@@ -55,7 +54,7 @@ class Scope:
     ) -> Tensor:
         """With TensorFlow Lite Micro's bits, where it defines any."""
         dtype = inputs[0].dtype if op.is_quantized and op.kind not in _CONVERSIONS else None
-        if dtype == "uint8" or (dtype == "int16" and op.kind in _INT8_ONLY):
+        if dtype == "uint8" or (dtype == "int16" and op.kind in INT8_ONLY):
             return self.compute_real(op, operator, inputs, shape)
         result = Tensor(op.result.dtype, shape, op.result.quantization)
         return self.builder.add(replace(operator, arithmetic="tflite"), inputs, result)
