@@ -13,7 +13,7 @@ from tensorkiln.compiler.ir.fixed_point import multiply_q31, shift_rounded
 from tensorkiln.compiler.ir.formula import Formula
 from tensorkiln.compiler.ir.graph import Expr, Graph, Node, Origins, Tensor
 from tensorkiln.compiler.ir.layers import Elementwise
-from tensorkiln.compiler.passes.lowering import formulas
+from tensorkiln.compiler.passes.lowering import lookup
 from tensorkiln.tensors import Array
 
 _LEAST_ELEMENTS = 256  # below which the table is not worth its flash
@@ -56,7 +56,7 @@ def tabulate(graph: Graph) -> Graph:
         if not isinstance(layer, Elementwise) or layer.dtype != "int8":
             continue
         varying = [each for each in node.inputs if each.data is None or each.count > 1]
-        sources = {t: known.get(t, (t, np.arange(-128, 128), ())) for t in varying}
+        sources = {t: known.get(t, (t, lookup.CODES, ())) for t in varying}
         roots = {root for root, _, _ in sources.values()}
         if len(roots) != 1 or (root := roots.pop()).dtype != "int8" or root.data is not None:
             continue
@@ -74,7 +74,7 @@ def tabulate(graph: Graph) -> Graph:
         origins = tuple(dict.fromkeys([*inner, *node.origins]))
         known[node.result] = root, values, origins
         if list(sources) != [root] or calls or operations > _LEAST_OPERATIONS:
-            recipe = formulas.table(values.astype(np.int8))
+            recipe = lookup.table(values.astype(np.int8))
             table = Elementwise.of("lookup", recipe, (root.like(node.result.shape),), "int8")
             nodes[-1] = Node(table, (root,), node.outputs, origins)
     return replace(graph, nodes=nodes).pruned()
@@ -106,6 +106,6 @@ def _evaluated(formula: Formula, operands: list[Array]) -> Array | None:
     try:
         for variable, value in formula.steps:
             values[variable] = value_of(value)
-        return np.broadcast_to(value_of(formula.result), 256)
+        return np.broadcast_to(value_of(formula.result), lookup.CODES.shape)
     except KeyError:
         return None

@@ -16,11 +16,12 @@ from tensorkiln.compiler.ir.layers import RescaledAdd, TabledAdd
 from tensorkiln.compiler.ir.operators import Pointwise
 from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.passes.lowering.checks import is_exact, output_of, require_types
-from tensorkiln.compiler.passes.lowering.formulas import by_byte, on_common_scale
+from tensorkiln.compiler.passes.lowering.formulas import on_common_scale
+from tensorkiln.compiler.passes.lowering.lookup import CODES, by_byte
 from tensorkiln.tensors import Array
 
 _LEAST_COUNT = 256  # for fewer elements the table is not worth its kilobyte
-_CODES = np.arange(-128, 128), np.arange(256).astype(np.int8).astype(np.int64)[:, None]
+_CODES = CODES, np.arange(256).astype(np.int8).astype(np.int64)[:, None]
 
 
 def add(builder: Builder, node: Node[Pointwise]) -> Tensor:

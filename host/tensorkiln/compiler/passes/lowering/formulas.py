@@ -75,16 +75,6 @@ def dequantize(scale: float, zero_point: int) -> Recipe:
     return lambda _, x: (x - zero_point).astype("float32") * tirx.const(scale, "float32")
 
 
-def table(values: Array) -> Recipe:
-    """For an int8 operand: `values` are the results for -128 to 127."""
-    return lambda m, x: by_byte(m, np.roll(values, 128), x)
-
-
-def by_byte(m: FormulaBuilder, values: Array, code: Expr) -> Expr:
-    """Indexes a table by an int8 code's bits, which takes no addition."""
-    return m.lookup(values, code.astype("uint8").astype("int32"))
-
-
 def _sigmoid_table() -> Array:
     """Q0.16 at steps of 1/24, each entry lifted by half of what a chord misses at its middle."""
     start, middle, end = (2**16 / (1 + np.exp(-(np.arange(255) + i) / 24)) for i in (0, 0.5, 1))

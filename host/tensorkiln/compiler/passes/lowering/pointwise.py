@@ -23,8 +23,9 @@ from tensorkiln.compiler.passes.lowering.checks import (
     require_types,
     safe_factor,
 )
+from tensorkiln.compiler.passes.lowering.lookup import centred_codes, real_table, table
 from tensorkiln.compiler.tvm_adapter.bridge import evaluate
-from tensorkiln.tensors import Array, round_half_away
+from tensorkiln.tensors import Array
 
 
 def pointwise(builder: Builder, node: Node[Pointwise]) -> Tensor:
@@ -61,20 +62,20 @@ def requantized(builder: Builder, node: Node[Operator]) -> Tensor:
 
 def chain(builder: Builder, node: Node[Chain]) -> Tensor:
     """Any function of one int8 tensor is a table."""
-    source, output, body = node.source, output_of(node), node.operation.body
-    flat = {each.result: each.result.like((256,)) for each in body.nodes}
-    flat[body.inputs[0]] = Tensor.constant((_centred(source) * source.scale).astype(np.float32))
-    nodes = [
-        replace(
-            each, inputs=tuple(flat.get(x, x) for x in each.inputs), outputs=(flat[each.result],)
-        )
-        for each in body.nodes
-    ]
-    real = evaluate(Graph(nodes, [], nodes[-1].outputs)).ravel()
-    with np.errstate(all="ignore"):
-        steps = np.nan_to_num(np.rint(real / np.float32(node.result.scale)), nan=-math.inf)
-    table = (steps + output.zero_point).clip(output.low, output.high).astype(output.dtype)
-    return builder.elementwise("lookup", formulas.table(table), [source], output.dtype)
+    body = node.operation.body
+
+    def evaluated(real: Array) -> Array:
+        flat = {each.result: each.result.like(real.shape) for each in body.nodes}
+        flat[body.inputs[0]] = Tensor.constant(real)
+        nodes = [
+            replace(n, inputs=tuple(flat.get(x, x) for x in n.inputs), outputs=(flat[n.result],))
+            for n in body.nodes
+        ]
+        return evaluate(Graph(nodes, [], nodes[-1].outputs)).ravel()
+
+    return builder.elementwise(
+        "lookup", real_table(evaluated, node), node.inputs, node.result.dtype
+    )
 
 
 def _binary(node: Node[Pointwise]) -> tuple[Tensor, Tensor, tuple[int, int]]:
@@ -169,7 +170,7 @@ def _sigmoidal(node: Node[Pointwise], is_tanh: bool) -> Recipe:
             return int(shift_rounded(fixed_point.tanh_q31(argument), 24))
         return int(shift_rounded(fixed_point.logistic_q31(argument), 23)) - 128
 
-    return _table([result(x) for x in _centred(source).tolist()])
+    return table(np.array([result(x) for x in centred_codes(source).tolist()]))
 
 
 def _sigmoidal16(scale: float, is_tanh: bool) -> Recipe:
@@ -187,7 +188,7 @@ def _sigmoidal16(scale: float, is_tanh: bool) -> Recipe:
 
 def _hard_swish(node: Node[Pointwise]) -> Recipe:
     """x * relu6(x + 3) / 6 in 16-bit fixed point."""
-    fine_scale, fine = node.source.scale / 128, _centred(node.source) * 128
+    fine_scale, fine = node.source.scale / 128, centred_codes(node.source) * 128
     out = Factor.nearest(fine_scale / node.result.scale)
     ramp = Factor.nearest(fine_scale / (3 / 32768))
     require(out.shift <= 0 and ramp.shift < 31, "the output's scale is too small")
@@ -203,21 +204,15 @@ def _hard_swish(node: Node[Pointwise]) -> Recipe:
     else:
         gate = shift_rounded(times(fine, ramp), -ramp.shift)
     product = np.trunc((gate + 2**15 >> 1) * times(fine, out) / 2**15).astype(np.int64)
-    return _table(shift_rounded(product, -out.shift) + node.result.zero_point)
+    return table(shift_rounded(product, -out.shift) + node.result.zero_point)
 
 
-def _elu(node: Node[Pointwise]) -> Recipe:
-    return _tabulated(lambda x: np.where(x < 0, np.exp(x).astype(np.float32) - 1, x), node)
+def _in_double(function: Callable[[Array], Array], node: Node[Pointwise]) -> Recipe:
+    return real_table(lambda x: function(x.astype(np.float64)), node)
 
 
-def _tabulated(function: Callable[[Array], Array], node: Node[Pointwise]) -> Recipe:
-    """Dequantizes and quantizes in float32, as the references do."""
-    real = np.float32(node.source.scale) * _centred(node.source).astype(np.float32)
-    with np.errstate(all="ignore"):
-        steps = function(real.astype(float)).astype(np.float32) * (
-            1 / np.float32(node.result.scale)
-        )
-    return _table(round_half_away(np.fmin(np.fmax(steps, -256), 256)) + node.result.zero_point)
+def _elu(x: Array) -> Array:
+    return np.where(x < 0, np.exp(x).astype(np.float32) - 1, x)
 
 
 def _gelu(x: Array) -> Array:
@@ -226,15 +221,6 @@ def _gelu(x: Array) -> Array:
 
 def _gelu_by_tanh(x: Array) -> Array:
     return np.asarray(x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
-
-
-def _centred(source: Tensor) -> Array:
-    require_types("int8", source)
-    return np.arange(-128, 128) - source.zero_point
-
-
-def _table(values: Array | list[int]) -> Recipe:
-    return formulas.table(np.clip(values, -128, 127).astype(np.int8))
 
 
 RECIPES: dict[str, Callable[[Node[Pointwise]], Recipe]] = {
@@ -247,17 +233,17 @@ RECIPES: dict[str, Callable[[Node[Pointwise]], Recipe]] = {
 # These hold the reference's own errors, or take its scales for granted.
 _TFLITE_RECIPES: dict[str, Callable[[Node[Pointwise]], Recipe]] = {
     "divide": normalizing.divide,
-    "elu": _elu,
+    "elu": partial(_in_double, _elu),
     "equal": partial(_comparison, tirx.EQ),
-    "exp": partial(_tabulated, np.exp),
+    "exp": partial(_in_double, np.exp),
     "greater": partial(_comparison, tirx.GT),
     "greater_equal": partial(_comparison, tirx.GE),
     "hard_swish": _hard_swish,
     "less": partial(_comparison, tirx.LT),
     "less_equal": partial(_comparison, tirx.LE),
-    "log": partial(_tabulated, np.log),
-    "nn.gelu": partial(_tabulated, _gelu),
-    "nn.gelu_tanh": partial(_tabulated, _gelu_by_tanh),
+    "log": partial(_in_double, np.log),
+    "nn.gelu": partial(_in_double, _gelu),
+    "nn.gelu_tanh": partial(_in_double, _gelu_by_tanh),
     "not_equal": partial(_comparison, tirx.NE),
     "rsqrt": normalizing.inverse_root,
     "sigmoid": partial(_sigmoidal, is_tanh=False),
