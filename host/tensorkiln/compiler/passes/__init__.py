@@ -35,6 +35,12 @@ def optimize(model: Model, options: Options) -> Model:
 
 
 def _optimized(options: Options, graph: Graph) -> Graph:
+    for run in passes_for(options):
+        graph = run(graph)
+    return graph
+
+
+def passes_for(options: Options) -> list[Callable[[Graph], Graph]]:
     passes: list[Callable[[Graph], Graph]] = [
         fuse_epilogues,
         absorb_conversions,
@@ -55,6 +61,4 @@ def _optimized(options: Options, graph: Graph) -> Graph:
     ]
     if options.keep_dead_channels or options.updatable:
         passes.remove(remove_dead_channels)
-    for run in passes:
-        graph = run(graph)
-    return graph
+    return passes
