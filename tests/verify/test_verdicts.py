@@ -10,7 +10,7 @@ from tensorkiln.batches import Batch
 from tensorkiln.model_file import ModelFile
 from tensorkiln.samples import seeded_inputs
 from tensorkiln.verify import Comparison, verify
-from tensorkiln.verify.comparison import Leeway
+from tensorkiln.verify.comparison import Tolerance
 from tests.support.onnx_models import onnx_model
 from tests.support.tflite_models import TfliteModel, reference, schema
 
@@ -71,7 +71,7 @@ def test_a_zeroed_last_layer_fails_and_shows_its_one_answer(deep, tmp_path):
 
 
 def test_no_leeway_excuses_a_device_that_ignores_its_input():
-    expected, leeway = 1 + np.arange(8, dtype="f4")[:, None] / 1000, Leeway(relative=0.05)
+    expected, leeway = 1 + np.arange(8, dtype="f4")[:, None] / 1000, Tolerance(relative=0.05)
     assert not Comparison.of("y", expected + 0.01, expected, leeway).differing
     assert Comparison.of("y", np.ones_like(expected), expected, leeway).differing == 7
 
@@ -164,7 +164,7 @@ def test_a_division_that_micro_has_no_answer_for_is_judged_in_float(tmp_path):
     assert not verdict_of(path, division(tmp_path / "other.tflite", 0.3), list(inputs)).agrees
 
 
-def test_a_fault_that_the_device_shares_with_its_twin_is_found_and_placed(
+def test_a_fault_that_the_device_shares_with_the_host_build_is_found_and_placed(
     deep, tmp_path, monkeypatch
 ):
     """As a fault of the compiler's would be: here it gets one weight of the last layer wrong."""

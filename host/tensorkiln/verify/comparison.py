@@ -9,13 +9,13 @@ from tensorkiln.tensors import Array
 # Float rounding: sums that cancel leave errors in proportion to their terms, not to their result,
 # so the tolerance is a share of the largest value in the same output of the same sample.
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-4, 1e-6
-_CLEARLY_VARIED = 4  # so many distinct answers are no flicker of the last bit
+_CLEARLY_VARIED = 4  # distinct answers, too many to come from rounding alone
 
 Span = tuple[Array, Array]  # the least and the greatest right value, by sample and element
 
 
 @dataclass(frozen=True)
-class Leeway:
+class Tolerance:
     wording: str = "to float rounding"
     absolute: float = 0
     relative: float = 0  # to the largest value of the same output and sample
@@ -24,7 +24,7 @@ class Leeway:
     span: Span | None = None  # the other tolerances come on top
 
 
-EXACT = Leeway()
+EXACT = Tolerance()
 
 
 @dataclass(frozen=True)
@@ -41,31 +41,33 @@ class Comparison:
     distinct_on_device: int = 0
 
     @classmethod
-    def of(cls, name: str, actual: Array, expected: Array, leeway: Leeway = EXACT) -> "Comparison":
+    def of(
+        cls, name: str, actual: Array, expected: Array, tolerance: Tolerance = EXACT
+    ) -> "Comparison":
         """Both have a leading axis of samples."""
         actual, expected = rows(actual), rows(expected)
         if actual.shape != expected.shape:
             size = f"its size: got {actual.shape[1]:,} values, expected {expected.shape[1]:,}"
             count = max(actual.size, expected.size)
-            return cls(name, leeway.wording, count, count, np.inf, 0, size)
-        is_exact = actual.dtype.kind != "f" and not (leeway.absolute or leeway.span)
+            return cls(name, tolerance.wording, count, count, np.inf, 0, size)
+        is_exact = actual.dtype.kind != "f" and not (tolerance.absolute or tolerance.span)
         distance, wanted = distances(actual, expected), expected.astype(np.float64)
         peak = np.abs(wanted).max(axis=1, keepdims=True, initial=0, where=np.isfinite(wanted))
-        least = ABSOLUTE_TOLERANCE + leeway.cancellation
+        least = ABSOLUTE_TOLERANCE + tolerance.cancellation
         rounding = (least + RELATIVE_TOLERANCE * peak) * (actual.dtype.kind == "f")
         on_device, distinct = (len({row.tobytes() for row in side}) for side in (actual, expected))
-        is_stuck = leeway.must_vary and on_device == 1 and distinct >= _CLEARLY_VARIED
-        tolerance = rounding + (0 if is_stuck else leeway.absolute + leeway.relative * peak)
+        is_stuck = tolerance.must_vary and on_device == 1 and distinct >= _CLEARLY_VARIED
+        allowed = rounding + (0 if is_stuck else tolerance.absolute + tolerance.relative * peak)
         excess = distance
-        if leeway.span and not is_stuck:
-            beyond = distances(actual, np.clip(actual, *leeway.span))
+        if tolerance.span and not is_stuck:
+            beyond = distances(actual, np.clip(actual, *tolerance.span))
             excess = np.where(np.isnan(actual) | np.isnan(wanted), distance, beyond)
-        wrong = np.argwhere(actual != expected if is_exact else excess > tolerance)
+        wrong = np.argwhere(actual != expected if is_exact else excess > allowed)
         first = None
         if len(wrong):
             at = tuple(wrong[0])
             first = f"sample {at[0]}, element {at[1]}: got {actual[at]}, expected {expected[at]}"
-        agreement = "bit for bit" if is_exact else leeway.wording
+        agreement = "bit for bit" if is_exact else tolerance.wording
         largest = float(distance.max(initial=0))
         return cls(name, agreement, actual.size, len(wrong), largest, distinct, first, on_device)
 

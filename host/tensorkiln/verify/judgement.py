@@ -15,8 +15,8 @@ from tensorkiln.samples import seeded_inputs
 from tensorkiln.tensors import Array
 from tensorkiln.verify.alignment import aligned, with_names
 from tensorkiln.verify.columns import Column
-from tensorkiln.verify.comparison import EXACT, Comparison, Leeway, Verdict, distances, rows
-from tensorkiln.verify.layers import NARROW_WEIGHTS, Twin, doubtful, judge_layers
+from tensorkiln.verify.comparison import EXACT, Comparison, Tolerance, Verdict, distances, rows
+from tensorkiln.verify.layers import NARROW_WEIGHTS, LayerwiseResult, judge_layers, judged_in_float
 from tensorkiln.verify.reference import ask_reference, require_references
 from tensorkiln.verify.runtimes import MICRO
 from tensorkiln.verify.spectra import transforms
@@ -56,54 +56,68 @@ def _judge(
         answers = ask_reference(model, with_names(device.inputs, inputs), samples, **options)
         answers = replace(answers, outputs=aligned(answers, device.outputs))
     except ModelError:
-        if not doubtful(editor):
+        if not judged_in_float(editor):
             raise
         answers = None
     device.reset()
     steps = _steps(editor, len(device.outputs))
     actual = [array.reshape(samples, array.size // samples) for array in device.run_batch(batch)]
 
-    def compared(expected: Sequence[Array], leeways: Sequence[Leeway]) -> list[Comparison]:
+    def compared(expected: Sequence[Array], tolerances: Sequence[Tolerance]) -> list[Comparison]:
         return [
             Comparison.of(
-                spec.name, spec.dequantize(got) if wanted.dtype.kind == "f" else got, wanted, leeway
+                spec.name,
+                spec.dequantize(got) if wanted.dtype.kind == "f" else got,
+                wanted,
+                tolerance,
             )
-            for spec, got, wanted, leeway in zip(
-                device.outputs, actual, expected, leeways, strict=True
+            for spec, got, wanted, tolerance in zip(
+                device.outputs, actual, expected, tolerances, strict=True
             )
         ]
 
     if answers:
         rounds_otherwise = answers.runtime != MICRO and any(p.roundings for p in editor.probes)
-        leeways = [_direct_leeway(step * rounds_otherwise, weights) for step in steps]
+        tolerances = [_direct_tolerance(step * rounds_otherwise, weights) for step in steps]
         if model.format == "onnx":
             from tensorkiln.verify.classical import cancellation  # ONNX is slow to import
 
             error = cancellation(model)
-            leeways = [replace(leeway, cancellation=error) for leeway in leeways]
+            tolerances = [replace(tolerance, cancellation=error) for tolerance in tolerances]
         direct = Verdict(
-            answers.runtime, samples, compared(answers.outputs, leeways), answers.notes
+            answers.runtime, samples, compared(answers.outputs, tolerances), answers.notes
         )
-        if direct.agrees or not (rounds_otherwise or doubtful(editor) or transforms(editor)):
+        if direct.agrees or not (rounds_otherwise or judged_in_float(editor) or transforms(editor)):
             return direct
 
-    twin = judge_layers(editor, inputs, samples, options)
-    if twin.fault:
-        verdict = direct if answers else Verdict(twin.runtime, samples, [twin.fault], twin.notes)
-        note = f"Given the same inputs on both sides, {twin.fault}"
-        return replace(verdict, notes=[*verdict.notes, note], first_differing_layer=twin.fault.name)
+    layerwise = judge_layers(editor, inputs, samples, options)
+    if layerwise.fault:
+        verdict = (
+            direct
+            if answers
+            else Verdict(layerwise.runtime, samples, [layerwise.fault], layerwise.notes)
+        )
+        note = f"Given the same inputs on both sides, {layerwise.fault}"
+        return replace(
+            verdict, notes=[*verdict.notes, note], first_differing_layer=layerwise.fault.name
+        )
     is_quantized = any(probe.roundings for probe in editor.probes)
-    leeways = _twin_leeways(steps, twin, answers.outputs if answers and is_quantized else None)
-    leeways = [
-        replace(leeway, wording=_SPECTRAL, span=span) if span else leeway
-        for leeway, span in zip(leeways, twin.spans, strict=True)
+    tolerances = _layerwise_tolerances(
+        steps, layerwise, answers.outputs if answers and is_quantized else None
+    )
+    tolerances = [
+        replace(tolerance, wording=_SPECTRAL, span=span) if span else tolerance
+        for tolerance, span in zip(tolerances, layerwise.spans, strict=True)
     ]
-    outputs, bound = compared(twin.outputs, leeways), "one step" if is_quantized else "rounding"
+    outputs, bound = (
+        compared(layerwise.outputs, tolerances),
+        "one step" if is_quantized else "rounding",
+    )
     note = (
-        f"A build for this machine has each of {twin.layers} layers within {bound} of the "
+        f"A build for this machine has each of {layerwise.layers} layers within {bound} of the "
         "reference, given the same inputs. The device was compared with that build."
     )
-    return Verdict(twin.runtime, samples, outputs, [*twin.notes, note])
+    return Verdict(layerwise.runtime, samples, outputs, [*layerwise.notes, note])
 
 
 def _steps(editor: Editor, outputs: int) -> list[float]:
@@ -114,19 +128,23 @@ def _steps(editor: Editor, outputs: int) -> list[float]:
     )
 
 
-def _direct_leeway(step: float, weights: str | None) -> Leeway:
+def _direct_tolerance(step: float, weights: str | None) -> Tolerance:
     if weights:
-        return Leeway(f"within {weights}'s rounding", step, NARROW_WEIGHTS)
-    return Leeway("within one step", step) if step else EXACT
+        return Tolerance(f"within {weights}'s rounding", step, NARROW_WEIGHTS)
+    return Tolerance("within one step", step) if step else EXACT
 
 
-def _twin_leeways(steps: list[float], twin: Twin, reference: list[Array] | None) -> list[Leeway]:
+def _layerwise_tolerances(
+    steps: list[float], layerwise: LayerwiseResult, reference: list[Array] | None
+) -> list[Tolerance]:
     """Integers are the same on every core. With floats among them, the device may be as far from
-    its twin as that is from the reference, since both pairs differ by their rounding alone."""
-    if not (twin.has_float_layers and reference):
-        return [Leeway("layer by layer")] * len(twin.outputs)
-    drifts = [distances(rows(a), rows(b)) for a, b in zip(twin.outputs, reference, strict=True)]
+    the host build as that is from the reference, since both pairs differ by rounding alone."""
+    if not (layerwise.has_float_layers and reference):
+        return [Tolerance("layer by layer")] * len(layerwise.outputs)
+    drifts = [
+        distances(rows(a), rows(b)) for a, b in zip(layerwise.outputs, reference, strict=True)
+    ]
     return [
-        Leeway("layer by layer", max(step, drift.max(initial=0, where=np.isfinite(drift))))
+        Tolerance("layer by layer", max(step, drift.max(initial=0, where=np.isfinite(drift))))
         for step, drift in zip(steps, drifts, strict=True)
     ]

@@ -49,7 +49,7 @@ def ask_reference(
         obstacle = survey.obstacle_to_micro
         if options.get("shapes") and survey.has_open_inputs:
             obstacle = "it cannot resize an input"
-        if survey.computes_codes and not obstacle:
+        if survey.has_quantized_activations and not obstacle:
             if sys.platform != "linux":
                 obstacle = "it is published only for Linux"
             else:
@@ -58,7 +58,7 @@ def ask_reference(
                     return _ask(MICRO, model, inputs, samples, options)
                 except _RuntimeFailedError as error:
                     obstacle = error.log
-        if survey.computes_codes:
+        if survey.has_quantized_activations:
             runtime = LITERT
             notes.append(f"{LITERT} stands in for {MICRO}, which cannot run this: {obstacle}.")
         if survey.has_hybrid_layers:

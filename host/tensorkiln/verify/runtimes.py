@@ -120,7 +120,7 @@ def reference_for(model: ModelFile) -> str:
     from tensorkiln.verify.survey import Survey
 
     survey = Survey.of(model)
-    suits_micro = survey.computes_codes and not survey.obstacle_to_micro
+    suits_micro = survey.has_quantized_activations and not survey.obstacle_to_micro
     return MICRO if suits_micro or survey.has_signal_operators else LITERT
 
 

@@ -1,4 +1,4 @@
-"""What decides a TFLite model's reference. Every subgraph counts."""
+"""Looks through all subgraphs of a TFLite model for what decides its reference runtime."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -16,7 +16,7 @@ _TYPES = {code: name.lower() for name, code in vars(tfl.Type).items() if name.is
 
 @dataclass(frozen=True)
 class Survey:
-    computes_codes: bool
+    has_quantized_activations: bool
     has_signal_operators: bool  # which only TensorFlow Lite Micro runs
     has_hybrid_layers: bool  # with quantized weights and float activations
     has_open_inputs: bool  # beyond the batch axis

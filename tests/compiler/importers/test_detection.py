@@ -185,7 +185,7 @@ def test_a_quantized_detector_is_judged_layer_by_layer_with_its_count(tmp_path):
     numbers = integers(one=[1], two=[2], limit=[30]) | {"step": F32(1 / 64), "zero": np.int8(0)}
     path = onnx_model(tmp_path / "m.onnx", graph, high=F32([0.9]), **numbers)
     inputs = [coarse(32, 1, BOXES, 4)]
-    twin = judge_layers(editor_for(ModelFile.read(path)), inputs, SAMPLES, {})
-    assert twin.fault is None
-    for got, wanted in zip(twin.outputs, assert_agrees(path, inputs), strict=True):
+    layerwise = judge_layers(editor_for(ModelFile.read(path)), inputs, SAMPLES, {})
+    assert layerwise.fault is None
+    for got, wanted in zip(layerwise.outputs, assert_agrees(path, inputs), strict=True):
         np.testing.assert_array_equal(got, wanted)

@@ -76,7 +76,7 @@ class Schedule:
 
     def layers(self) -> list[LayerEntry]:
         steps = zip(
-            each_step(self._plan.program.units), self._plan.timeline.loads[1:], strict=False
+            each_step(self._plan.program.units), self._plan.timeline.live_bytes[1:], strict=False
         )
         return [
             self._entry(step, times, load) for (step, times), load in steps if not step.is_chore
@@ -119,7 +119,7 @@ class Schedule:
                 "bytes": buffer.nbytes,
                 "layers": [layers[life[0]], layers[life[-1]]],
             }
-            for buffer, life in self._plan.timeline.lives.items()
+            for buffer, life in self._plan.timeline.live_ranges.items()
             if buffer in names
         ]
 

@@ -1,4 +1,4 @@
-"""What one compile may spend on folding constants, so that a small file cannot run away with it."""
+"""Limits constant folding, so that a small file cannot take unbounded time or memory."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -24,12 +24,12 @@ def start() -> None:
 
 
 def allow_for(elements: int) -> None:
-    """For a constant that the file holds."""
+    """Raises the limit for a constant of that size in the file."""
     _LEFT.get().elements += _COPIES * elements
 
 
 def spend(elements: int, work: int = 0) -> None:
-    """Before the work is done."""
+    """Call it before the work is done."""
     left = _LEFT.get()
     left.elements, left.work = left.elements - elements, left.work - max(work, elements)
     if min(left.elements, left.work) < 0:

@@ -1,4 +1,4 @@
-"""Layers of models that are no networks: trees and support vector machines."""
+"""Layers of models other than neural networks: trees and support vector machines."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -45,7 +45,7 @@ class Forest(Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class Duels(Layer):
+class OneVsOne(Layer):
     """From an SVM's kernel values, a score for each pair of classes, and the class that wins most.
 
     A score above 0 is a win for the first of the pair.

@@ -56,7 +56,7 @@ class FormulaBuilder:
         return self.tables.setdefault((table.dtype.name, table.tobytes()), (fresh, table))[0]
 
     def headroom(self, positive: Expr) -> Expr:
-        """How often it can be doubled."""
+        """How often an int32 can be doubled before it overflows."""
         return tirx.call_extern("int32", "headroom", positive)
 
     def reciprocal(self, half: Expr) -> Expr:

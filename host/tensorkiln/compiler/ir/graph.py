@@ -174,7 +174,7 @@ class Origin:
     index: int
     operator: str
     name: str
-    fallback: str = field(default="", compare=False)  # why it runs in float, among integers
+    fallback: str = field(default="", compare=False)  # why it runs in float in a quantized model
 
     def __str__(self) -> str:
         return f"#{self.index} {self.operator} {self.name!r}"

@@ -26,7 +26,7 @@ class Layer(Operation):
 
     @property
     def results(self) -> Tensors:
-        """Those of what it writes."""
+        """The types and sizes of what it writes."""
         raise NotImplementedError
 
     @property
@@ -39,7 +39,7 @@ class Layer(Operation):
         return ()
 
     def by_rows(self, rows: int | None) -> RowForm | None:
-        """How it can be cut, if at all. `rows` are its inputs', if an earlier layer made any."""
+        """Its form for one row, if it has one. `rows` is its inputs' height, if that is known."""
         return None
 
     def reading_rows_of(self, length: int) -> "Layer":

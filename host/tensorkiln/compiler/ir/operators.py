@@ -25,7 +25,7 @@ class Operator(Operation):
     arithmetic: Literal["tflite", "real"] = field(default="real", kw_only=True)
 
     def selected(self, count: int) -> range:
-        """Which of so many inputs it only picks elements from, as it can without their scale."""
+        """Of `count` inputs, those whose elements it only copies, and so needs no scale for."""
         return range(0)
 
     def transposed(self, order: Order) -> Self | None:

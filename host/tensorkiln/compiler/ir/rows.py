@@ -1,4 +1,4 @@
-"""What a layer is when it makes one row of its output at a time, so that a chain can stream."""
+"""A layer's form that computes one output row at a time, so that a chain can stream."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING

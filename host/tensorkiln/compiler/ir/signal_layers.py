@@ -134,7 +134,7 @@ class OverlappedSum(Layer):
 
 
 @dataclass(frozen=True)
-class Excerpt(Layer):
+class FrameCopy(Layer):
     """Takes signals and the number of a turn, and copies that turn's frame of each."""
 
     dtype: str

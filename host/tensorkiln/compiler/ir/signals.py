@@ -29,7 +29,7 @@ class Frames(Move):
 
 
 def reflected(index: Expr, length: int) -> Expr:
-    """Where a signal's mirror images, which do not repeat its ends, have that sample from."""
+    """Maps an index in the padding into the signal, as NumPy's mode "reflect" does."""
     return tirx.min(tirx.max(index, 0 - index), 2 * (length - 1) - index)
 
 
@@ -55,7 +55,7 @@ class Fourier(Operator):
 
 
 @dataclass(frozen=True, eq=False)
-class Taper(Operator):
+class ApplyWindow(Operator):
     """Takes int16 rows and a window. Their product is shifted down, and saturates."""
 
     shift: int

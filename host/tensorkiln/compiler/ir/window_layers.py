@@ -199,7 +199,7 @@ class Conv(Weighted):
 
     @property
     def products_fit_int32(self) -> bool:
-        """Whether all sums over raw codes do, without the bias."""
+        """Whether every sum of products of raw codes fits, without the bias."""
         return bool(np.abs(self.matrix).sum(axis=1).max() * -np.iinfo(self.input_dtype).min < 2**31)
 
     def may_overflow(self) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import Item, Layer, Pad, Rearrange, Tensors, flat
-from tensorkiln.compiler.ir.signal_layers import Excerpt
+from tensorkiln.compiler.ir.signal_layers import FrameCopy
 from tensorkiln.compiler.ir.signals import reflected
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.movers import Mover
@@ -83,7 +83,7 @@ def _copy(layer: Copy, mover: Mover) -> Kernel:
     return k.finish("copy", "copies its input")
 
 
-def _excerpt(layer: Excerpt, mover: Mover) -> Kernel:
+def _excerpt(layer: FrameCopy, mover: Mover) -> Kernel:
     k, length, size = KernelBuilder(), layer.length, layer.size
     source = Place(k.tensor("input", layer.dtype, layer.signals * length))
     turn = k.tensor("turn", "int32", 1)
@@ -198,7 +198,7 @@ def emit_pad(k: KernelBuilder, layer: Pad, mover: Mover, source: Place, result: 
 
 MOVES: dict[type[Layer], Callable[[Any, Mover], Kernel]] = {
     Copy: _copy,
-    Excerpt: _excerpt,
+    FrameCopy: _excerpt,
     Fill: _fill,
     Item: _item,
     Rearrange: _rearrange,

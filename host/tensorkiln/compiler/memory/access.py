@@ -1,7 +1,7 @@
 """The order in which a kernel reads one input and writes its output, read off its TIR.
 
 Loops are run for all their turns at once, on arrays. Every value is a pair of bounds, so that what
-depends on data, or a loop with too many turns, makes the answer cautious and never wrong.
+depends on data, or a loop with too many turns, makes the answer conservative and never wrong.
 """
 
 import functools
@@ -39,7 +39,7 @@ class Trace:
         return bool(self.writes.any() and (self.reads < NO_READ).any())
 
     def merged(self) -> "Trace":
-        """As few events as keep it cautious: if it has both, then the writes come first."""
+        """One event, or two if it reads and writes: all writes first, which is the worst case."""
         reads, writes = self.reads.min(0, keepdims=True), self.writes.max(0, keepdims=True)
         if not self.has_both:
             return Trace(reads, writes)

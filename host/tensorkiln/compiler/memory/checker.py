@@ -1,4 +1,7 @@
-"""Plays a plan, noting whose each byte of the arena is. It knows nothing of lives or leads."""
+"""Simulates a plan, and tracks which buffer owns each byte of the arena.
+
+It uses neither the planner's live ranges nor its overlap distances, so it finds faults in both.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -22,7 +25,7 @@ def check_plan(program: Program, offsets: Mapping[Buffer, int], size: int) -> No
     arena = _Arena(offsets, size)
     for buffer in program.given:
         arena.write(Part.of(buffer), "the inputs")
-    arena.play(program.units)
+    arena.simulate(program.units)
     for buffer in program.kept:
         arena.read(Part.of(buffer), "the outputs")
 
@@ -39,7 +42,7 @@ class _Arena:
                     "the memory plan has a buffer that is misaligned or outside the arena"
                 )
 
-    def play(self, units: Sequence[Unit]) -> None:
+    def simulate(self, units: Sequence[Unit]) -> None:
         for unit in units:
             if isinstance(unit, Step):
                 self._step(unit, 0)
@@ -52,7 +55,7 @@ class _Arena:
                 outer = set(self._filled)
                 for _ in range(2):  # the second turn stands for all later ones
                     self._filled = {b: each for b, each in self._filled.items() if b in outer}
-                    self.play(unit.body)
+                    self.simulate(unit.body)
 
     def read(self, part: Part, who: str) -> None:
         """Bytes that were never written cannot have been overwritten."""
@@ -90,21 +93,24 @@ class _Arena:
             self.read(part, step.label)
         for position, written in enumerate(outputs + scratch):
             for other in (outputs + scratch)[:position]:
-                self._require(not self._meet(written, other), step)
+                self._require(not self._overlap(written, other), step)
             for index, part in inputs.items():
-                if self._meet(written, part):
+                if self._overlap(written, part):
                     is_only_output = len(outputs) == 1 and position == 0 and step.turns is None
-                    self._require(is_only_output and self._trails(step, index, written, part), step)
+                    self._require(
+                        is_only_output and self._writes_behind_reads(step, index, written, part),
+                        step,
+                    )
             self.write(written, step.label)
 
     def _start(self, part: Part) -> int:
         return self._offsets[part.buffer] + part.offset
 
-    def _meet(self, a: Part, b: Part) -> bool:
+    def _overlap(self, a: Part, b: Part) -> bool:
         starts = self._start(a), self._start(b)
         return max(starts) < min(starts[0] + a.nbytes, starts[1] + b.nbytes)
 
-    def _trails(self, step: Step, index: int, output: Part, source: Part) -> bool:
+    def _writes_behind_reads(self, step: Step, index: int, output: Part, source: Part) -> bool:
         """Whether each read is above all that has been written before it."""
         if isinstance(step.layer, Relocate):
             return self._start(output) >= self._start(source) + Relocate.BLOCK

@@ -15,7 +15,7 @@ from tensorkiln.compiler.kernels.program import (
     buffers_written,
     each_step,
 )
-from tensorkiln.compiler.memory.overlap import leads, saving
+from tensorkiln.compiler.memory.overlap import overlap_distances, saving
 
 _BEAM, _CHOICES = 24, 6
 
@@ -96,7 +96,7 @@ class _Search:
         }
         sources = frozenset(dying.difference(writes))
         if (key := (index, tuple(born), sources)) not in self._savings:
-            self._savings[key] = saving(leads(unit, born, list(sources)))
+            self._savings[key] = saving(overlap_distances(unit, born, list(sources)))
         live = prefix.live + sum(buffer.nbytes for buffer in born)
         peak = live + scratch_bytes(unit) - self._savings[key]
         freed = (each for each in self._followers[index] if not self.needs[each] & ~done)

@@ -1,4 +1,4 @@
-"""How far an output must start below an input, if it is to grow over it."""
+"""Overlap distances: how far below an input an output must start, to overwrite it safely."""
 
 import itertools
 import weakref
@@ -19,7 +19,7 @@ from tensorkiln.compiler.kernels.program import (
 )
 from tensorkiln.compiler.memory.access import NO_READ, Trace, trace
 
-Leads = dict[tuple[Buffer, Buffer], int]  # by output and input
+OverlapDistances = dict[tuple[Buffer, Buffer], int]  # by output and input
 
 _TRACES = weakref.WeakKeyDictionary[Candidate, dict[int, Trace]]()
 
@@ -32,13 +32,15 @@ def step_trace(step: Step, operand: int) -> Trace:
     return known[operand]
 
 
-def leads(unit: Unit, outputs: Sequence[Buffer], sources: Sequence[Buffer]) -> Leads:
+def overlap_distances(
+    unit: Unit, outputs: Sequence[Buffer], sources: Sequence[Buffer]
+) -> OverlapDistances:
     """For the pairs that can overlap."""
-    every = {pair: _lead(unit, *pair) for pair in itertools.product(outputs, sources)}
+    every = {pair: _distance(unit, *pair) for pair in itertools.product(outputs, sources)}
     return {pair: distance for pair, distance in every.items() if distance < pair[0].nbytes}
 
 
-def saving(found: Leads) -> int:
+def saving(found: OverlapDistances) -> int:
     """The most bytes that overlapping can save."""
     hidden: dict[Buffer, int] = {}
     for (output, _), distance in found.items():
@@ -46,7 +48,7 @@ def saving(found: Leads) -> int:
     return min(sum(hidden.values()), sum(b.nbytes for b in {source for _, source in found}))
 
 
-def _lead(unit: Unit, output: Buffer, source: Buffer) -> int:
+def _distance(unit: Unit, output: Buffer, source: Buffer) -> int:
     """The least distance. The output's size means that they cannot overlap."""
     if isinstance(unit, Step):
         traces = _of_step(unit, output, source)

@@ -1,4 +1,4 @@
-"""Searches for offsets. Buffers that live together stay apart, or overlap as their lead allows."""
+"""Searches for offsets. Buffers that are live together overlap only at a safe distance."""
 
 import itertools
 from collections.abc import Container, Iterator, Sequence
@@ -48,30 +48,33 @@ def arena_bytes(offsets: Offsets) -> int:
 
 class _Placer:
     def __init__(self, timeline: Timeline, states: Sequence[Buffer]) -> None:
-        self._lives, self._leads, self._loads = timeline.lives, timeline.leads, timeline.loads
+        self._live_ranges, self._live_bytes = timeline.live_ranges, timeline.live_bytes
+        self._distances = timeline.distances
         self._fixed: Offsets = {}
         for state in states:
             self._fixed[state] = round_up(end_of(self._fixed), state.alignment)
-        self._buffers = [buffer for buffer in self._lives if buffer not in self._fixed]
+        self._buffers = [buffer for buffer in self._live_ranges if buffer not in self._fixed]
         self._born: dict[int, list[Buffer]] = {}
-        for buffer in sorted(self._buffers, key=lambda b: (self._lives[b].start, -b.nbytes)):
-            self._born.setdefault(self._lives[buffer].start, []).append(buffer)
-        self._live: list[list[Buffer]] = [[] for _ in timeline.loads]
-        for buffer, life in self._lives.items():
-            for time in life:
+        for buffer in sorted(self._buffers, key=lambda b: (self._live_ranges[b].start, -b.nbytes)):
+            self._born.setdefault(self._live_ranges[buffer].start, []).append(buffer)
+        self._live: list[list[Buffer]] = [[] for _ in timeline.live_bytes]
+        for buffer, live_range in self._live_ranges.items():
+            for time in live_range:
                 self._live[time].append(buffer)
 
     def orders(self) -> Iterator[list[Buffer]]:
-        lives = self._lives
+        live_ranges = self._live_ranges
         yield sorted(self._buffers, key=lambda b: -b.nbytes)
-        yield sorted(self._buffers, key=lambda b: -b.nbytes * len(lives[b]))
-        yield sorted(self._buffers, key=lambda b: (-lives[b].stop, -b.nbytes))
+        yield sorted(self._buffers, key=lambda b: -b.nbytes * len(live_ranges[b]))
+        yield sorted(self._buffers, key=lambda b: (-live_ranges[b].stop, -b.nbytes))
 
     def first_fit(self, order: Sequence[Buffer]) -> Placement:
         offsets = dict(self._fixed)
         for buffer in order:
-            rivals = {b for time in self._lives[buffer] for b in self._live[time] if b in offsets}
-            placed = [(rival, offsets[rival]) for rival in rivals]
+            interfering = {
+                b for time in self._live_ranges[buffer] for b in self._live[time] if b in offsets
+            }
+            placed = [(other, offsets[other]) for other in interfering]
             offsets[buffer] = next(
                 self._places(buffer, placed, end_of(offsets) + buffer.nbytes + ARENA_ALIGNMENT)
             )
@@ -79,7 +82,7 @@ class _Placer:
 
     def smallest(self, best: Placement, movable: Container[Buffer]) -> Placement:
         """Tries sizes from the lower bound up, and then bisects."""
-        too_small, step = round_up(max(self._loads), ARENA_ALIGNMENT) - ARENA_ALIGNMENT, 1
+        too_small, step = round_up(max(self._live_bytes), ARENA_ALIGNMENT) - ARENA_ALIGNMENT, 1
         while (room := (best.size - too_small) // ARENA_ALIGNMENT) > 1:
             size = too_small + ARENA_ALIGNMENT * min(step, room // 2)
             if found := self._within(size, movable):
@@ -92,12 +95,14 @@ class _Placer:
         """A beam search through time. Only what is still live tells two layouts apart."""
         live, layouts = list(self._fixed), _Layouts({tuple(self._fixed.values()): None})
         for time, born in self._born.items():
-            stays = [self._lives[buffer].stop > time for buffer in live]
+            stays = [self._live_ranges[buffer].stop > time for buffer in live]
             live = list(itertools.compress(live, stays))
             before = {tuple(itertools.compress(at, stays)): past for at, past in layouts.items()}
             layouts = self._added(before, live, born, size)
             for source in [] if layouts else live:
-                if source in movable and any((buffer, source) in self._leads for buffer in born):
+                if source in movable and any(
+                    (buffer, source) in self._distances for buffer in born
+                ):
                     before = self._relocated(before, live, source, size)
                     layouts = layouts or self._added(before, live, born, size)
             if not layouts:
@@ -112,14 +117,16 @@ class _Placer:
     def _added(
         self, layouts: _Layouts, live: list[Buffer], born: list[Buffer], size: int
     ) -> _Layouts:
-        def clutter(at: tuple[int, ...]) -> int:
+        def fragmentation(at: tuple[int, ...]) -> int:
             return sum(min(x, size - x - b.nbytes) for b, x in zip(every, at, strict=False))
 
         every = live + born
         for buffer in born:
             layouts = {
                 (*at, offset): (False, buffer, offset, layouts[at])
-                for at in sorted(layouts, key=clutter)[: max(_EFFORT // (len(every) + 3) ** 2, 2)]
+                for at in sorted(layouts, key=fragmentation)[
+                    : max(_EFFORT // (len(every) + 3) ** 2, 2)
+                ]
                 for offset in self._places(buffer, list(zip(every, at, strict=False)), size)
             }
         return layouts
@@ -130,7 +137,7 @@ class _Placer:
         index, relocated = live.index(source), dict(layouts)
         for at, past in layouts.items():
             others = [(b, x) for b, x in zip(live, at, strict=True) if b is not source]
-            # A stand-in, which has no leads over the others.
+            # A stand-in, which may overlap none of the others.
             for offset in self._places(Buffer(source.nbytes, source.alignment), others, size):
                 if offset >= at[index] + Relocate.BLOCK:
                     moved = (*at[:index], offset, *at[index + 1 :])
@@ -141,8 +148,8 @@ class _Placer:
         """Both ends of each gap, from the lowest up."""
         barred = sorted(  # each is an open interval
             (
-                offset - self._leads.get((buffer, other), buffer.nbytes),
-                offset + self._leads.get((other, buffer), other.nbytes),
+                offset - self._distances.get((buffer, other), buffer.nbytes),
+                offset + self._distances.get((other, buffer), other.nbytes),
             )
             for other, offset in placed
         )

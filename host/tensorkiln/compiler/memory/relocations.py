@@ -1,4 +1,4 @@
-"""Outputs that trail their inputs drift down the arena. A relocation copies a tensor back up."""
+"""Each output that overlaps its input starts lower in the arena. A relocation copies it back up."""
 
 from dataclasses import replace
 

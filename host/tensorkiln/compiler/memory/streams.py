@@ -1,6 +1,6 @@
 """Runs a chain of layers row by row, with line buffers in place of the tensors between them.
 
-A stream is one loop. Each tensor gets a row at a steady beat, and each layer runs as soon as the
+A stream is one loop. Each tensor gets a row every so many turns, and each layer runs as soon as the
 rows under its next window are there. A line buffer slides up to take a row at its bottom, and holds
 the padding too, so a stage is an ordinary kernel for a layer that is one row high.
 """
@@ -53,7 +53,7 @@ class _Tensor:
         return (start - self.start) // self.period
 
 
-class _Lines:
+class _LineBuffer:
     """The last few rows of a tensor, for those of its readers that cannot use it whole."""
 
     def __init__(self, tensor: _Tensor) -> None:
@@ -116,7 +116,7 @@ class Streamer:
         if any(not t.is_whole and not t.readers for t in tensors.values()):
             return None
         lines = {
-            buffer: _Lines(tensor)
+            buffer: _LineBuffer(tensor)
             for buffer, tensor in tensors.items()
             if not tensor.is_whole or any(r.fill is not None for r, _, _ in tensor.readers)
         }
@@ -162,7 +162,7 @@ class _Writer:
         self,
         best: Callable[[Layer], Candidate],
         tensors: dict[Buffer, _Tensor],
-        lines: dict[Buffer, _Lines],
+        lines: dict[Buffer, _LineBuffer],
     ) -> None:
         self._best, self._tensors, self._lines = best, tensors, lines
         self._before: list[Step] = []
@@ -190,7 +190,7 @@ class _Writer:
                 self._step(Fill(result.dtype, result.count, 0), step.origins, [], place)
             )
         elif whole.buffer in self._lines and not self._tensors[whole.buffer].is_whole:
-            place = self._tend(self._lines[whole.buffer])
+            place = self._make_room(self._lines[whole.buffer])
         candidate = self._best(layer)
         self._body.append(
             Step(candidate, step.origins, tuple(inputs), (place,), layer=layer, turns=turns)
@@ -212,14 +212,14 @@ class _Writer:
         if source not in self._fed:
             copy, place = (
                 Copy(lines.dtype, lines.count, pitch=lines.length, start=lines.left),
-                self._tend(lines),
+                self._make_room(lines),
             )
             row, turns = Part(source, 0, size, size), tensor.turns(0, tensor.rows)
             self._body.append(self._step(copy, lines.origins, [row], place, turns))
         return lines.window(reading, start), lines.length
 
-    def _tend(self, lines: _Lines) -> Part:
-        """Adds the chores that come before a row arrives, and returns where it goes."""
+    def _make_room(self, lines: _LineBuffer) -> Part:
+        """Adds the steps that slide and pad a line buffer, and returns where the next row goes."""
         tensor, origins, buffer = lines.tensor, lines.origins, lines.buffer
         self._fed.add(tensor.buffer)
         value = next(iter(lines.fills), None)

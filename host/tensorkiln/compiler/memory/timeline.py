@@ -13,25 +13,25 @@ from tensorkiln.compiler.kernels.program import (
     buffers_written,
     in_arena,
 )
-from tensorkiln.compiler.memory.overlap import Leads, leads, saving
+from tensorkiln.compiler.memory.overlap import OverlapDistances, overlap_distances, saving
 
 
 @dataclass(frozen=True)
 class Timeline:
     """Time 0 is before the run, step i is at time i + 1, and outputs outlive the last."""
 
-    lives: dict[Buffer, range]
-    leads: Leads
-    loads: list[int]  # the least bytes that each time needs, so no arena is below the largest
+    live_ranges: dict[Buffer, range]
+    distances: OverlapDistances
+    live_bytes: list[int]  # at each time, less what overlapping saves
 
 
 def timeline(program: Program) -> Timeline:
-    lives = dict.fromkeys(program.given, range(1))
+    live_ranges = dict.fromkeys(program.given, range(1))
     spans: list[tuple[Unit, range]] = []
 
     def touch(buffer: Buffer, times: range) -> None:
-        old = lives.get(buffer, times)
-        lives[buffer] = range(min(old.start, times.start), max(old.stop, times.stop))
+        old = live_ranges.get(buffer, times)
+        live_ranges[buffer] = range(min(old.start, times.start), max(old.stop, times.stop))
 
     def walk(units: Sequence[Unit], time: int, is_streamed: bool) -> int:
         for unit in units:
@@ -42,7 +42,7 @@ def timeline(program: Program) -> Timeline:
             else:
                 span = range(time, walk(unit.body, time, unit.is_stream))
                 for buffer in (*buffers_read(unit), *buffers_written(unit)):
-                    if unit.is_stream or lives[buffer].start < time:  # needed in every turn
+                    if unit.is_stream or live_ranges[buffer].start < time:  # needed in every turn
                         touch(buffer, span)
             if not is_streamed and not (isinstance(unit, Repeat) and not unit.is_stream):
                 spans.append((unit, span))
@@ -53,15 +53,21 @@ def timeline(program: Program) -> Timeline:
     for buffer in program.kept:
         touch(buffer, range(end, end + 1))
 
-    loads, overlaps = [0] * (end + 1), Leads()
-    for buffer, life in lives.items():
-        for time in life:
-            loads[time] += buffer.nbytes
+    live_bytes, overlaps = [0] * (end + 1), OverlapDistances()
+    for buffer, live_range in live_ranges.items():
+        for time in live_range:
+            live_bytes[time] += buffer.nbytes
     for unit, span in spans:
         written = buffers_written(unit)
-        outputs = [b for b in written if lives[b].start == span.start and lives[b].stop > span.stop]
-        sources = [b for b in buffers_read(unit) if lives[b].stop == span.stop and b not in written]
-        overlaps |= (found := leads(unit, outputs, sources))
+        outputs = [
+            b
+            for b in written
+            if live_ranges[b].start == span.start and live_ranges[b].stop > span.stop
+        ]
+        sources = [
+            b for b in buffers_read(unit) if live_ranges[b].stop == span.stop and b not in written
+        ]
+        overlaps |= (found := overlap_distances(unit, outputs, sources))
         for time in span:
-            loads[time] -= saving(found)
-    return Timeline(lives, overlaps, loads)
+            live_bytes[time] -= saving(found)
+    return Timeline(live_ranges, overlaps, live_bytes)

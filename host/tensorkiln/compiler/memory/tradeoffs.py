@@ -18,7 +18,7 @@ from tensorkiln.compiler.kernels.program import (
     each_step,
 )
 from tensorkiln.compiler.memory.order import scratch_bytes
-from tensorkiln.compiler.memory.overlap import leads, saving
+from tensorkiln.compiler.memory.overlap import overlap_distances, saving
 from tensorkiln.compiler.memory.streams import Streamer
 
 _LONGEST_CHAIN = 20
@@ -113,7 +113,7 @@ class Tradeoffs:
         born = [buffer for buffer in written if self._first.get(buffer, start) >= start]
         outputs = [b for b in buffers_written(main) if b in born and self._last.get(b, 0) >= stop]
         sources = [b for b in buffers_read(main) if b not in written and self._last[b] < stop]
-        saved = saving(leads(main, outputs, sources))
+        saved = saving(overlap_distances(main, outputs, sources))
         tensors = self._live[start] + sum(b.nbytes for b in born)
         scratch = scratch_bytes(main)
         while True:
@@ -125,7 +125,7 @@ class Tradeoffs:
             if scratch == (scratch := max(map(scratch_bytes, units))):
                 return
             if isinstance(main, Step):  # how far its output must trail depends on its kernel
-                saved = saving(leads(units[0], outputs, sources))
+                saved = saving(overlap_distances(units[0], outputs, sources))
 
     def _lighter(self, unit: Unit, most: int) -> Unit:
         """With the fastest kernels that take no more scratch, or else the lightest."""

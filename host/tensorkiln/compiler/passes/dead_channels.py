@@ -28,14 +28,14 @@ class _Flow:
 
 def remove_dead_channels(graph: Graph) -> Graph:
     pruner = _Pruner(graph)
-    sources = [node for node in graph.nodes if _mixes(node.operation)]
+    sources = [node for node in graph.nodes if _mixes_channels(node.operation)]
     # Each removal can expose others, both upstream and downstream.
     while [node for node in sources if pruner.prune(node)]:
         sources.reverse()
     return replace(graph, nodes=list(map(pruner.pruned, graph.nodes)))
 
 
-def _mixes(layer: Operation) -> TypeGuard[Conv]:
+def _mixes_channels(layer: Operation) -> TypeGuard[Conv]:
     return isinstance(layer, Conv) and layer.is_int8 and layer.groups == 1
 
 
@@ -84,7 +84,7 @@ class _Pruner:
             if reader is None:
                 return False
             layer = self._layers[reader]
-            if _mixes(layer) and layer.window.channels % flow.channels == 0:
+            if _mixes_channels(layer) and layer.window.channels % flow.channels == 0:
                 flow.ends.append((reader, codes))
                 continue
             if isinstance(layer, View):

@@ -17,9 +17,9 @@ def with_quantized_ends(model: Model) -> Model:
     coded: dict[Tensor, Tensor] = {}
 
     def wanted(tensor: Tensor) -> Tensor | None:
-        wishes = [wanted_by(reader) for reader in readers[tensor]]
-        first = wishes[0] if wishes else None
-        return first if first and all(w and w.is_quantized_like(first) for w in wishes) else None
+        requests = [wanted_by(reader) for reader in readers[tensor]]
+        first = requests[0] if requests else None
+        return first if first and all(w and w.is_quantized_like(first) for w in requests) else None
 
     def wanted_by(node: Node | None) -> Tensor | None:
         if node and isinstance(node.operation, _PICKS):
@@ -27,7 +27,7 @@ def with_quantized_ends(model: Model) -> Model:
         return node.result if node and isinstance(node.operation, Convert) else None
 
     def codes_of(tensor: Tensor) -> Tensor | None:
-        """Adds the nodes that make them, where they are not made yet."""
+        """The quantized tensor behind a float one. Adds the nodes that it needs."""
         node = producers.get(tensor)
         if not node or tensor in coded:
             return coded.get(tensor)

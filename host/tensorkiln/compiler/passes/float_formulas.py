@@ -96,7 +96,7 @@ def _scalar(tensor: Tensor) -> float | None:
 
 
 def _apart_from_other_operators(graph: Graph) -> set[Node]:
-    """An operand that is broadcast is no reason: fusing would compute it again and again."""
+    """Leaves out what TVM can fuse, but not a broadcast operand, which it would recompute."""
     producers, readers = graph.producers(), graph.readers()
     ours = set(filter(_has_formula, graph.nodes))
     others = [n for n in graph.nodes if n not in ours and not isinstance(n.operation, Layer)]

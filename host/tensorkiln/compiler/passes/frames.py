@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tensorkiln.compiler.ir import operators
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import Graph, Node, Tensor, does
-from tensorkiln.compiler.ir.signal_layers import Excerpt
+from tensorkiln.compiler.ir.signal_layers import FrameCopy
 from tensorkiln.compiler.ir.signals import Fourier, Frames, Mirror
 from tensorkiln.compiler.passes.lowering.signals import is_banded
 from tensorkiln.tensors import Shape
@@ -33,7 +33,7 @@ _WORKS_BY_FRAME = (
 
 
 class _Place(NamedTuple):
-    """Where a tensor counts its frames. A reshape may have merged that axis with others."""
+    """The axis along which a tensor has its frames. A reshape may have merged it with others."""
 
     axis: int
     minor: int = 1  # the steps along the axis from one frame to the next
@@ -67,7 +67,7 @@ def _varying(node: Node) -> list[Tensor]:
 
 
 def _regions(graph: Graph, spectra: Tensor) -> Iterator[_Region]:
-    """Those that hold the transform and more. The first starts earliest and has the most frames."""
+    """The regions with the transform and at least one more step, the earliest start first."""
     producers, chain = graph.producers(), [spectra]
     if spectra not in producers or not isinstance(producers[spectra].operation, Fourier):
         return  # it is in another's loop already
@@ -78,8 +78,8 @@ def _regions(graph: Graph, spectra: Tensor) -> Iterator[_Region]:
     for source in chain[:-1]:
         axes = sorted(range(len(source.shape)), key=lambda axis: -source.shape[axis])
         is_cut = False
-        if does(cutter := producers.get(source), Frames):
-            axes, is_cut = [cutter.operation.axis], True
+        if does(framer := producers.get(source), Frames):
+            axes, is_cut = [framer.operation.axis], True
         for axis in (each for each in axes if source.shape[each] > 1):
             region = _grown(graph, source, axis)
             steps = sum(not isinstance(each.operation, operators.Reshape) for each in region.nodes)
@@ -147,18 +147,18 @@ def _reshaped(pitch: int, frames: int, shape: Shape) -> _Place | None:
 def _looped(graph: Graph, region: _Region) -> Graph:
     builder, readers, members = Builder(), graph.readers(), set(region.nodes)
     results = [node.result for node in region.nodes if not members.issuperset(readers[node.result])]
-    cutting = _Cutting.of(graph, region)
+    framing = _Framing.of(graph, region)
 
     def body(inner: Builder, turn: Tensor, _: list[Tensor], given: list[Tensor]) -> Any:
-        values = {region.source: cutting.frame(inner, given[0], turn)}
+        values = {region.source: framing.frame(inner, given[0], turn)}
         for node in region.nodes:
             inner.origins, shape = node.origins, region.frame_shape(node.result)
             inputs = [values.get(each, each) for each in node.inputs]
             values[node.result] = _on_one_frame(inner, node, inputs, shape, region)
         return [], [values[each] for each in results]
 
-    builder.origins = (cutting.nodes[-1:] or region.nodes)[0].origins
-    _, stacks = builder.loop(region.frames, [], [cutting.signal], body)
+    builder.origins = (framing.nodes[-1:] or region.nodes)[0].origins
+    _, stacks = builder.loop(region.frames, [], [framing.signal], body)
     builder.origins = region.nodes[-1].origins
     for stack, result in zip(stacks, results, strict=True):
         (axis, minor), shape = region.places[result], region.frame_shape(result)
@@ -187,16 +187,16 @@ def _on_one_frame(
 
 
 @dataclass(frozen=True)
-class _Cutting:
-    """How a turn gets its frame."""
+class _Framing:
+    """How each iteration of the loop gets its frame."""
 
     signal: Tensor
-    excerpt: Excerpt
+    frame_copy: FrameCopy
     shape: Shape
     nodes: list[Node]  # from the signal to all the frames
 
     @classmethod
-    def of(cls, graph: Graph, region: _Region) -> "_Cutting":
+    def of(cls, graph: Graph, region: _Region) -> "_Framing":
         """What mirrors the signal or converts it, as from PCM, is done to each frame instead."""
         producers, readers, signal = graph.producers(), graph.readers(), region.source
         frames, nodes = Frames(region.places[signal].axis, region.frames, 1, 1), []
@@ -204,20 +204,20 @@ class _Cutting:
             frames, nodes, signal = node.operation, [node], node.source
         length, inner = (math.prod(signal.shape[frames.axis + skip :]) for skip in (0, 1))
         size, step, start = (count * inner for count in (frames.size, frames.step, frames.start))
-        excerpt = Excerpt(signal.dtype, signal.count // length, length, size, step, start)
+        frame_copy = FrameCopy(signal.dtype, signal.count // length, length, size, step, start)
         while (node := producers.get(signal)) and len(readers[signal]) == 1:
-            may_mirror = not excerpt.is_mirrored and signal.shape[-1:] == (length,)
+            may_mirror = not frame_copy.is_mirrored and signal.shape[-1:] == (length,)
             if isinstance(node.operation, Mirror) and may_mirror:
-                start, length = excerpt.start - node.operation.before, node.source.shape[-1]
-                excerpt = replace(excerpt, length=length, start=start, is_mirrored=True)
+                start, length = frame_copy.start - node.operation.before, node.source.shape[-1]
+                frame_copy = replace(frame_copy, length=length, start=start, is_mirrored=True)
             elif not _converts(node):
                 break
             nodes, (signal,) = [node, *nodes], _varying(node)
-        excerpt = replace(excerpt, dtype=signal.dtype)
-        return cls(signal, excerpt, region.frame_shape(region.source), nodes)
+        frame_copy = replace(frame_copy, dtype=signal.dtype)
+        return cls(signal, frame_copy, region.frame_shape(region.source), nodes)
 
     def frame(self, builder: Builder, signal: Tensor, turn: Tensor) -> Tensor:
-        value = builder.layer(self.excerpt, [signal, turn])
+        value = builder.layer(self.frame_copy, [signal, turn])
         value = builder.reinterpret(value, self.signal.like(self.shape))
         for node in self.nodes:
             if isinstance(node.operation, _ON_ELEMENTS):

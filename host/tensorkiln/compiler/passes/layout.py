@@ -68,7 +68,7 @@ class _Layouts:
         return self._placed.get(tensor) or _Placed(tensor, tuple(range(len(tensor.shape))))
 
     def _view(self, tensor: Tensor, order: Order | None = None) -> Tensor:
-        """The tensor so transposed, and really stored so."""
+        """The tensor with its axes in that order in memory. This may add a transposition."""
         builder, placed, origins = self._builder, self._where(tensor), self._builder.origins
         key = placed.stored, tuple(placed.order[i] for i in order) if order else placed.order
         if key not in self._views:
@@ -116,7 +116,7 @@ class _Layouts:
         return _Placed(builder.add(moved, inputs, result), _inverse(order))
 
     def _best_order(self, node: Node) -> tuple[int, ...]:
-        """That in which its largest transposed input is stored, or none."""
+        """The order in which its largest input is stored, or () if that is the plain one."""
         operator, rank = node.operation, len(node.result.shape)
         if isinstance(operator, operators.Normalize) and node.result.quantization:
             stored = _inverse(self._where(node.source).order)  # its kernels work along rows

@@ -53,17 +53,19 @@ def _wanted(graph: Graph) -> dict[Tensor, Tensor]:
 
     Quantizing keeps the order of values, so it can be done before an operator that only selects.
     """
-    wishes: dict[Tensor, Tensor | None] = dict.fromkeys(graph.outputs)
+    requests: dict[Tensor, Tensor | None] = dict.fromkeys(graph.outputs)
     for node in reversed(graph.nodes):
         for index, source in enumerate(node.inputs):
-            wish = None
+            request = None
             if _is_conversion(node) and source.is_float:
-                wish = _signed(node.result)
+                request = _signed(node.result)
             elif index in _selected(node):
-                wish = wishes.get(node.result)
-            other = wishes.get(source, wish)
-            wishes[source] = wish if wish and other and wish.is_quantized_like(other) else None
-    return {tensor: wish.like(tensor.shape) for tensor, wish in wishes.items() if wish}
+                request = requests.get(node.result)
+            other = requests.get(source, request)
+            requests[source] = (
+                request if request and other and request.is_quantized_like(other) else None
+            )
+    return {tensor: request.like(tensor.shape) for tensor, request in requests.items() if request}
 
 
 class _Absorber:

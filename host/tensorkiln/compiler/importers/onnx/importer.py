@@ -78,7 +78,7 @@ def import_onnx(file: ModelFile, options: Options) -> Model:
 
 
 def _inferred_types(model: onnx.ModelProto, inputs: list[TensorSpec]) -> dict[str, TensorSpec]:
-    """ONNX's own opinion on the values that are used, to hold TVM's against."""
+    """The types that ONNX infers for the values in use, against which ours are checked."""
     bare = onnx.ModelProto()
     bare.CopyFrom(model)
     del bare.graph.value_info[:], bare.graph.output[:]  # declared shapes may be stale
@@ -191,7 +191,7 @@ class _Importer:
             try:
                 if is_ready or not problems:
                     self._convert(node, self._opset, depth=0)
-                elif node.op_type not in OUR_OWN:  # an earlier problem hides all but its kind
+                elif node.op_type not in OUR_OWN:  # after a refusal, only its kind can be checked
                     check_known(node)
             except UnsupportedError as error:
                 problems.append((str(origin), str(error)))

@@ -50,8 +50,8 @@ def _gru(d: _Direction, x: Expr, h: Expr) -> list[Expr]:
     )
     is_late = d.attributes.get("linear_before_reset")
     remembered = reset * d.from_state(2, h) if is_late else d.from_state(2, reset * h)
-    news = ops.bound(d.activate(1, d.from_input(2, x) + remembered))
-    return [ops.bound(news + update * (h - news))]
+    candidate = ops.bound(d.activate(1, d.from_input(2, x) + remembered))
+    return [ops.bound(candidate + update * (h - candidate))]
 
 
 def _lstm(d: _Direction, x: Expr, h: Expr, c: Expr) -> list[Expr]:
@@ -59,9 +59,9 @@ def _lstm(d: _Direction, x: Expr, h: Expr, c: Expr) -> list[Expr]:
         total = d.from_input(index, x) + d.from_state(index, h)
         return ops.bound(d.activate(0, total + d.peepholes[index] * cell if d.peepholes else total))
 
-    admit, news = gate(0, c), d.activate(1, d.from_input(3, x) + d.from_state(3, h))
-    kept = c - admit * c if d.attributes.get("input_forget") else gate(2, c) * c
-    c = ops.bound(kept + admit * news)
+    input_gate, candidate = gate(0, c), d.activate(1, d.from_input(3, x) + d.from_state(3, h))
+    kept = c - input_gate * c if d.attributes.get("input_forget") else gate(2, c) * c
+    c = ops.bound(kept + input_gate * candidate)
     return [ops.bound(gate(1, c) * d.activations[2](c)), c]
 
 

@@ -160,7 +160,9 @@ def _window(call: _Call) -> Tensor:
     fits = len(weights.shape) == 1 and weights.count and source.count % weights.count == 0
     require(fits, "its weights do not match the input")
     rows = call.builder.reshape(source, (source.count // weights.count, weights.count))
-    result = call.compute(signals.Taper(call.setting("shift", 0, 31)), [rows, weights], "int16")
+    result = call.compute(
+        signals.ApplyWindow(call.setting("shift", 0, 31)), [rows, weights], "int16"
+    )
     return call.builder.reshape(result, source.shape)
 
 

@@ -1,4 +1,4 @@
-"""Operators that remember: resource variables, the fused LSTM and SVDF."""
+"""Operators with state: resource variables, the fused LSTM and SVDF."""
 
 from typing import Any
 
@@ -84,10 +84,10 @@ def _float_steps(weights: list[Tensor], clip: float) -> tuple[Any, Any]:
 
     def step(x: Expr, hidden: Expr, cell: Expr, r: Expr) -> list[Expr]:
         gates = ops.bound(ops.split(x + ops.matmul(hidden, r), 4, axis=1))
-        admit, keep, news, show = (gates[index] for index in range(4))
-        cell = ops.sigmoid(keep) * cell + ops.sigmoid(admit) * ops.tanh(news)
+        input_gate, forget_gate, candidate, output_gate = (gates[index] for index in range(4))
+        cell = ops.sigmoid(forget_gate) * cell + ops.sigmoid(input_gate) * ops.tanh(candidate)
         cell = ops.bound(ops.clip(cell, -clip, clip) if clip else cell)
-        return [ops.sigmoid(show) * ops.tanh(cell), cell]
+        return [ops.sigmoid(output_gate) * ops.tanh(cell), cell]
 
     return (
         lambda builder, x: emit(builder, lambda x, w, b: ops.matmul(x, w) + b, x, forward, bias),

@@ -1,6 +1,6 @@
 """Kernels in plain C99, for any core. Every layer has one."""
 
-from tensorkiln.compiler.ir.classical import Coupling, Duels, Forest
+from tensorkiln.compiler.ir.classical import Coupling, Forest, OneVsOne
 from tensorkiln.compiler.ir.detection import ClassSuppression, Detections, Suppression
 from tensorkiln.compiler.ir.layers import (
     Elementwise,
@@ -30,7 +30,7 @@ from tensorkiln.compiler.kernels.portable.scans import running_sum, top
 from tensorkiln.compiler.kernels.portable.softmax import float_softmax, softmax
 from tensorkiln.compiler.kernels.portable.softmax16 import softmax16
 from tensorkiln.compiler.kernels.portable.suppression import class_suppression, suppression
-from tensorkiln.compiler.kernels.portable.svm import coupling, duels
+from tensorkiln.compiler.kernels.portable.svm import coupling, one_vs_one
 from tensorkiln.compiler.kernels.program import Kernel
 
 _CONVOLUTIONS = [depthwise(Mover()), tiled(plain_tiles(Mover(), taken=3))]
@@ -46,7 +46,7 @@ PORTABLE = Family(
         Conv: _CONVOLUTIONS,
         Coupling: [only("portable", coupling)],
         Detections: [only("portable", detections)],
-        Duels: [only("portable", duels)],
+        OneVsOne: [only("portable", one_vs_one)],
         FloatConv: _CONVOLUTIONS,
         FloatSoftmax: [only("portable", float_softmax)],
         Elementwise: [only("portable", elementwise)],

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from tvm import tirx
 
-from tensorkiln.compiler.ir.classical import Coupling, Duels
+from tensorkiln.compiler.ir.classical import Coupling, OneVsOne
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.kernels.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.program import Kernel
@@ -15,7 +15,7 @@ from tensorkiln.compiler.kernels.program import Kernel
 _MOST_ROUNDS, _TOLERANCE = 100, 0.005
 
 
-def duels(layer: Duels) -> Kernel:
+def one_vs_one(layer: OneVsOne) -> Kernel:
     k, classes, length = KernelBuilder(), len(layer.vectors), sum(layer.vectors)
     values = k.tensor("input", "float32", layer.rows * length)
     scores = k.tensor("scores", "float32", layer.results[0].count)
@@ -46,7 +46,7 @@ def duels(layer: Duels) -> Kernel:
         with k.loop("i", classes) as i, k.when(wins[i] > wins[best[0]]):
             k.store(best, 0, i)
         k.store(winners, row, best[0])
-    return k.finish("duels", "each class against each other", layer.multiply_adds)
+    return k.finish("one_vs_one", "each class against each other", layer.multiply_adds)
 
 
 def coupling(layer: Coupling) -> Kernel:

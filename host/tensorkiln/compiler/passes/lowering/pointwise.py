@@ -230,7 +230,7 @@ RECIPES: dict[str, Callable[[Node[Pointwise]], Recipe]] = {
     "multiply": _multiply,
     "prelu": _prelu,
 }
-# These hold the reference's own errors, or take its scales for granted.
+# These reproduce TensorFlow Lite Micro's rounding errors or assume its scales, so ONNX has none.
 _TFLITE_RECIPES: dict[str, Callable[[Node[Pointwise]], Recipe]] = {
     "divide": normalizing.divide,
     "elu": partial(_in_double, _elu),

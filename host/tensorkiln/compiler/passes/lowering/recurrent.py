@@ -41,16 +41,20 @@ def lstm(builder: Builder, node: Node[Lstm]) -> list[Tensor]:
     ) -> Expr:
         return m.requantized(a * b, Factor.nearest(scale), to)
 
-    def next_cell(m: FormulaBuilder, admit: Expr, keep: Expr, news: Expr, old: Expr) -> Expr:
-        kept = m.let("kept", product(m, logistic16(m, 3 * keep), old, 2.0**-15))
-        added = product(m, logistic16(m, 3 * admit), tanh16(m, 3 * news), 2.0**-30 / cell.scale)
+    def next_cell(
+        m: FormulaBuilder, input_gate: Expr, forget_gate: Expr, candidate: Expr, old: Expr
+    ) -> Expr:
+        kept = m.let("kept", product(m, logistic16(m, 3 * forget_gate), old, 2.0**-15))
+        added = product(
+            m, logistic16(m, 3 * input_gate), tanh16(m, 3 * candidate), 2.0**-30 / cell.scale
+        )
         return clamp(kept + added, -limit, limit) if clip else to_code(kept + added, ALL_OF_INT16)
 
-    def next_hidden(m: FormulaBuilder, show: Expr, new: Expr) -> Expr:
+    def next_hidden(m: FormulaBuilder, output_gate: Expr, new: Expr) -> Expr:
         left, right = max(power + 12, 0), max(-power - 12, 0)
         squashed = tanh16(m, new * (3 << left) + (1 << right >> 1) >> right)
         scale, output = 2.0**-30 / hidden.scale, OutputRange.of(hidden)
-        return product(m, squashed, logistic16(m, 3 * show), scale, output)
+        return product(m, squashed, logistic16(m, 3 * output_gate), scale, output)
 
     def project(inner: Builder, x: Tensor) -> Tensor:
         return inner.layer(replace(forward, window=Window.dense(*x.shape)), [x])
@@ -60,9 +64,11 @@ def lstm(builder: Builder, node: Node[Lstm]) -> list[Tensor]:
         sums = inner.elementwise(
             "add", lambda _, a, b: to_code(a + b, ALL_OF_INT16), parts, "int16"
         )
-        *gates, show = (inner.along(sums, 1, range(i * units, (i + 1) * units)) for i in range(4))
+        *gates, output_gate = (
+            inner.along(sums, 1, range(i * units, (i + 1) * units)) for i in range(4)
+        )
         c = inner.elementwise("lstm_cell", next_cell, [*gates, c], "int16")
-        return [inner.elementwise("lstm_output", next_hidden, [show, c], "int8"), c]
+        return [inner.elementwise("lstm_output", next_hidden, [output_gate, c], "int8"), c]
 
     return over_time(builder, source, node.operation.time_axis, [hidden, cell], project, step)
 

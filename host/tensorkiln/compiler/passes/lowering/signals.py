@@ -64,7 +64,7 @@ def _overlap_add(builder: Builder, node: Node[signals.OverlapAdd]) -> list[Tenso
     return results
 
 
-def _taper(builder: Builder, node: Node[signals.Taper]) -> Tensor:
+def _apply_window(builder: Builder, node: Node[signals.ApplyWindow]) -> Tensor:
     def recipe(_: FormulaBuilder, x: Expr, weight: Expr) -> Expr:
         return clamp(x * weight >> node.operation.shift, -(2**15), 2**15 - 1)
 
@@ -171,5 +171,5 @@ RULES: dict[type, Callable[[Builder, Node[Any]], Any]] = {
     signals.IntegerRoot: _root,
     signals.NoiseReduction: _noise_reduction,
     signals.OverlapAdd: _overlap_add,
-    signals.Taper: _taper,
+    signals.ApplyWindow: _apply_window,
 }

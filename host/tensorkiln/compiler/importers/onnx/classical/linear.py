@@ -10,7 +10,7 @@ from tensorkiln.compiler.importers.onnx.classical import scores
 from tensorkiln.compiler.importers.onnx.classical.scores import listed, number
 from tensorkiln.compiler.importers.onnx.converters import Call
 from tensorkiln.compiler.ir import operators
-from tensorkiln.compiler.ir.classical import Coupling, Duels
+from tensorkiln.compiler.ir.classical import Coupling, OneVsOne
 from tensorkiln.compiler.ir.graph import Expr, Tensor, require
 from tensorkiln.compiler.tvm_adapter import ops
 from tensorkiln.compiler.tvm_adapter.bridge import emit_one
@@ -33,7 +33,7 @@ def linear_classifier(call: Call) -> list[Tensor]:
 def svm_classifier(call: Call) -> list[Tensor]:
     counts, classes = listed(call.attributes, "vectors_per_class"), len(scores.class_labels(call))
     require(len(counts) == classes > 1, "it needs the support vectors of two classes or more")
-    margins, winners = _duels(call, counts.tolist())
+    margins, winners = _one_vs_one(call, counts.tolist())
     if len(call.attributes.get("prob_a", [])):
         results = scores.transformed(call, _probabilities(call, margins, classes))
     elif classes == 2:
@@ -45,7 +45,7 @@ def svm_classifier(call: Call) -> list[Tensor]:
 
 def svm_regressor(call: Call) -> Tensor:
     if count := call.attributes.get("n_supports", 0):
-        value, _ = _duels(call, [count, 0])
+        value, _ = _one_vs_one(call, [count, 0])
     else:
         rows = scores.rows_of(call)
         value = _dense(
@@ -104,7 +104,7 @@ def _kernel_values(call: Call, kind: str, rows: Tensor, vectors: Array) -> Tenso
     return emit_one(call.builder, power if kind == "POLY" else ops.tanh, products)
 
 
-def _duels(call: Call, counts: list[int]) -> tuple[Tensor, ...]:
+def _one_vs_one(call: Call, counts: list[int]) -> tuple[Tensor, ...]:
     rows, kind = scores.rows_of(call), call.attributes.get("kernel_type", b"LINEAR").decode()
     vectors, others = _vectors(call, "support_vectors", rows), len(counts) - 1
     coefficients, offsets = (
@@ -113,7 +113,7 @@ def _duels(call: Call, counts: list[int]) -> tuple[Tensor, ...]:
     sizes = len(vectors), coefficients.size, offsets.size
     fits = sizes == (sum(counts), others * sum(counts), others * len(counts) // 2)
     require(fits and min(counts) >= 0, "its coefficients and rho do not match its support vectors")
-    layer = Duels(rows.shape[0], tuple(counts), coefficients.reshape(others, -1), offsets)
+    layer = OneVsOne(rows.shape[0], tuple(counts), coefficients.reshape(others, -1), offsets)
     if kind == "LINEAR" and offsets.size < len(vectors):
         layer, vectors = _with_one_vector_for_each_pair(layer, vectors)
     results = layer.results
@@ -121,7 +121,7 @@ def _duels(call: Call, counts: list[int]) -> tuple[Tensor, ...]:
     return results
 
 
-def _with_one_vector_for_each_pair(layer: Duels, vectors: Array) -> tuple[Duels, Array]:
+def _with_one_vector_for_each_pair(layer: OneVsOne, vectors: Array) -> tuple[OneVsOne, Array]:
     """Under a linear kernel, the weighted sum of a pair's vectors does the work of them all."""
     classes, ends = len(layer.vectors), np.cumsum(layer.vectors[:-1])
     weights = np.split(layer.coefficients.astype(np.float64), ends, axis=1)

@@ -34,7 +34,7 @@ _UNSUPPORTED = "it computes on strings, which can only be classes and categories
 
 
 class Names:
-    """Rewrites the graph as it is made."""
+    """Its constructor rewrites the graph in place."""
 
     def __init__(self, graph: onnx.GraphProto) -> None:
         self._groups: dict[str, set[str]] = {}  # the values that share each one's names
