@@ -3,7 +3,7 @@
 import math
 
 from tensorkiln.compiler.ir.builder import Builder
-from tensorkiln.compiler.ir.graph import Tensor, require
+from tensorkiln.compiler.ir.graph import Tensor, axis_of, require
 from tensorkiln.compiler.ir.scans import RunningSum, Top
 
 
@@ -27,6 +27,5 @@ def top(
 
 
 def _around(value: Tensor, axis: int) -> tuple[int, int, int]:
-    shape = value.shape
-    require(-len(shape) <= axis < len(shape), "its axis is out of range")
-    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis:][1:])
+    shape, axis = value.shape, axis_of(value.shape, axis)
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])

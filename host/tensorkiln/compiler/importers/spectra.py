@@ -4,7 +4,7 @@ import numpy as np
 
 from tensorkiln.compiler.ir import signals
 from tensorkiln.compiler.ir.builder import Builder
-from tensorkiln.compiler.ir.graph import Tensor, require
+from tensorkiln.compiler.ir.graph import Tensor, axis_of, require
 from tensorkiln.compiler.ir.operators import Pointwise
 
 
@@ -21,7 +21,7 @@ def gathered_frames(builder: Builder, source: Tensor, places: Tensor, axis: int)
     """For a gather that only cuts frames, which is how exporters write that."""
     if places.data is None or len(places.shape) != 2 or min(places.shape) < 2:
         return None
-    axis, (count, size) = range(len(source.shape))[axis], places.shape
+    axis, (count, size) = axis_of(source.shape, axis), places.shape
     first, second = places.data[:2, 0].tolist()
     frames = signals.Frames(axis, count, size, second - first, first)
     is_inside = 0 <= first < second and places.data.max() < source.shape[axis]

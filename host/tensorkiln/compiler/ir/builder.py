@@ -9,11 +9,22 @@ import numpy as np
 
 from tensorkiln.compiler.ir import budget, operators
 from tensorkiln.compiler.ir.formula import Recipe
-from tensorkiln.compiler.ir.graph import Graph, Node, Operation, Origins, Tensor, moved, require
+from tensorkiln.compiler.ir.graph import (
+    Graph,
+    Node,
+    Operation,
+    Origins,
+    Tensor,
+    axis_of,
+    moved,
+    require,
+)
 from tensorkiln.compiler.ir.layers import Elementwise, Layer, Loop
 from tensorkiln.compiler.ir.operators import Operator, Order
 from tensorkiln.model_file import MAX_NESTING
 from tensorkiln.tensors import Array
+
+_MOST_AXES = 64  # as in NumPy
 
 # Takes a builder, the turn's number, the carried values and the invariant ones.
 LoopBody = Callable[
@@ -79,6 +90,7 @@ class Builder:
 
     def reshape(self, value: Tensor, shape: Sequence[int]) -> Tensor:
         require(value.count == math.prod(shape), "the sizes do not match")
+        require(len(shape) <= _MOST_AXES, f"it gives more than {_MOST_AXES} axes")
         if value.shape == tuple(shape):
             return value
         return self.on_codes(operators.Reshape(tuple(shape)), [value], value.like(shape))
@@ -116,6 +128,7 @@ class Builder:
 
     def pad_with_itself(self, value: Tensor, widths: Array, mode: Any) -> Tensor:
         """`mode` is one of NumPy's that repeat elements, such as "edge" or "reflect"."""
+        require(value.count, "empty tensors are not supported")
         value.like((widths.sum(axis=1) + value.shape).tolist())  # refuses one that is too large
         for axis in np.flatnonzero(widths.any(axis=1)).tolist():
             value = self.take(value, np.pad(range(value.shape[axis]), widths[axis], mode), axis)
@@ -124,8 +137,8 @@ class Builder:
     def concatenate(self, values: Sequence[Tensor], axis: int) -> Tensor:
         if len(values) == 1:
             return values[0]
-        axis, shape = range(len(values[0].shape))[axis], list(values[0].shape)
-        others = {(each.dtype, each.shape[:axis], each.shape[axis + 1 :]) for each in values}
+        axis, shape = axis_of(values[0].shape, axis), list(values[0].shape)
+        others = {(t.dtype, len(t.shape), t.shape[:axis], t.shape[axis + 1 :]) for t in values}
         require(len(others) == 1, "its inputs differ in type or shape")
         shape[axis] = sum(each.shape[axis] for each in values)
         result = Tensor(values[0].dtype, tuple(shape))
@@ -133,8 +146,9 @@ class Builder:
 
     def pad(self, value: Tensor, widths: Sequence[Sequence[int]], fill: float) -> Tensor:
         """`fill` is a code, if the value is quantized."""
+        require(np.shape(widths) == (len(value.shape), 2), "it needs two widths for each axis")
         pairs = tuple((int(before), int(after)) for before, after in widths)
-        require(np.min(pairs) >= 0, "negative padding is not supported")
+        require(np.min(pairs, initial=0) >= 0, "negative padding is not supported")
         shape = [size + sum(pair) for size, pair in zip(value.shape, pairs, strict=True)]
         if not np.any(pairs):
             return value

@@ -45,6 +45,17 @@ def refusing(reason: str = INVALID) -> Iterator[None]:
         raise UnsupportedError(reason) from error
 
 
+def broadcast(*shapes: Shape) -> Shape:
+    with refusing("the shapes of its inputs do not broadcast"):
+        return np.broadcast_shapes(*shapes)
+
+
+def axis_of(shape: Shape, axis: int) -> int:
+    """Counted from the front."""
+    require(-len(shape) <= axis < len(shape), "its axis is out of range")
+    return int(axis) % len(shape)
+
+
 @dataclass(frozen=True, eq=False)
 class Quantization:
     """real = scales * (code - zero_points). Both broadcast against the tensor."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.compiler.ir.fixed_point import OutputRange
 from tensorkiln.compiler.ir.formula import Formula, Recipe
-from tensorkiln.compiler.ir.graph import Graph, Operation, Tensor
+from tensorkiln.compiler.ir.graph import Graph, Operation, Tensor, broadcast
 from tensorkiln.compiler.ir.rows import Reading, RowForm
 from tensorkiln.compiler.ir.windows import Axis
 from tensorkiln.tensors import Array, Shape
@@ -74,7 +74,7 @@ class Elementwise(Layer):
 
     @property
     def results(self) -> Tensors:
-        return (Tensor(self.dtype, np.broadcast_shapes(*(each.shape for each in self.inputs))),)
+        return (Tensor(self.dtype, broadcast(*(each.shape for each in self.inputs))),)
 
     @property
     def parameters(self) -> tuple[Array, ...]:

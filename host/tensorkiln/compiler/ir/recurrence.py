@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tensorkiln.compiler.ir.builder import Builder
-from tensorkiln.compiler.ir.graph import Tensor
+from tensorkiln.compiler.ir.graph import Tensor, require
 from tensorkiln.compiler.ir.layers import Item
 
 _MOST_STEPS_AT_ONCE = 8  # more would take RAM, and gain next to nothing
@@ -25,6 +25,7 @@ def over_time(
     `step` takes a builder, one step's products, the states and the invariant values, and gives the
     next states.
     """
+    require(sequence.count, "empty tensors are not supported")
     sequence = builder.transpose(sequence, (1, 0, 2)) if time_axis else sequence
     (turns, batch, depth), count = sequence.shape, len(states)
     span = max(n for n in range(1, _MOST_STEPS_AT_ONCE + 1) if turns % n == 0)

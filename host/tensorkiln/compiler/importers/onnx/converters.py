@@ -12,7 +12,7 @@ import onnx
 from tensorkiln.compiler.importers import scans, spectra
 from tensorkiln.compiler.ir import operators
 from tensorkiln.compiler.ir.builder import Builder
-from tensorkiln.compiler.ir.graph import Quantization, Tensor, require
+from tensorkiln.compiler.ir.graph import Quantization, Tensor, axis_of, require
 from tensorkiln.compiler.ir.layers import Overwrite
 from tensorkiln.compiler.ir.signals import Mirror
 from tensorkiln.compiler.ir.windows import Axis, Window
@@ -48,8 +48,11 @@ def _quantization(call: Call) -> Quantization | None:
         return None
     shape = [1] * len(source.shape) if scale.count > 1 else []
     if shape:
-        shape[call.attributes.get("axis", 1)] = source.shape[call.attributes.get("axis", 1)]
+        axis = axis_of(source.shape, call.attributes.get("axis", 1))
+        shape[axis] = source.shape[axis]
     zeros = zero.known if zero else 0 * scale.known
+    fits = scale.count == zeros.size == math.prod(shape)
+    require(fits, "it needs one scale and zero point, or one of each for every channel")
     return Quantization.of(scale.known.reshape(shape), zeros.reshape(shape))
 
 
@@ -171,6 +174,7 @@ def _filters(call: Call, weights: Tensor) -> list[Tensor]:
 
 def _conv(call: Call) -> Tensor | None:
     source, weights = call.inputs[:2]
+    require(len(source.shape) == len(weights.shape) > 2, "the weights do not match the input")
     fits = source.shape[1] == weights.shape[1] * call.attributes.get("group", 1)
     require(fits, "the weights do not match the input's channels")
     axes = [_slid(call, *each) for each in _axes(call, weights.shape[2:])]
@@ -260,7 +264,7 @@ def _gather(call: Call) -> Tensor | None:
     (source, places), builder = call.inputs, call.builder
     if places.data is None or not places.count:
         return None
-    axis = range(len(source.shape))[call.attributes.get("axis", 0)]
+    axis = axis_of(source.shape, call.attributes.get("axis", 0))
     size, wanted = source.shape[axis], places.data.ravel()
     require(-size <= wanted.min() <= wanted.max() < size, f"its indices must lie within {size}")
     if frames := spectra.gathered_frames(builder, source, places, axis):

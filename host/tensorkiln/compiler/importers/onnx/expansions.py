@@ -129,7 +129,10 @@ def _linear_regressor(s: Expansion) -> str:
     require(
         s.attributes.get("post_transform", b"NONE") == b"NONE", "post_transform is not supported"
     )
-    weights = np.reshape(s.attributes["coefficients"], (s.attributes.get("targets", 1), -1))
+    coefficients, targets = s.attributes.get("coefficients", []), s.attributes.get("targets", 1)
+    fits = coefficients and targets > 0 and len(coefficients) % targets == 0
+    require(fits, "its coefficients do not match its targets")
+    weights = np.reshape(coefficients, (targets, -1))
     rows = s("Reshape", _floats(s), s.constant([-1, weights.shape[1]], np.int64))
     product = s("MatMul", rows, s.constant(weights.T))
     return s("Add", product, s.constant(s.attributes.get("intercepts", 0)))

@@ -250,6 +250,7 @@ class _Importer:
         for inner in branch.node:
             self._convert(inner, self._opset, depth + 1)
         self._counted.rename([value.name for value in branch.output], node.output)
+        require(all(v.name in self._values for v in branch.output), "its branch lacks an output")
         return [self._values[value.name] for value in branch.output]
 
     def _bind(self, names: Sequence[str], values: list[Any]) -> None:

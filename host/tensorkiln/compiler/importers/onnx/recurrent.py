@@ -75,6 +75,8 @@ CELLS: dict[str, tuple[Callable[..., list[Expr]], int, list[bytes]]] = {
 
 def convert_recurrent(builder: Builder, node: onnx.NodeProto, inputs: list[Any]) -> list[Tensor]:
     inputs = (inputs + [None] * 8)[:8]
+    ranks = zip(inputs, (3, 3, 3, 2, 1, 3, 3, 2), strict=True)
+    require(all(not t or len(t.shape) == rank for t, rank in ranks), "an input has the wrong rank")
     x, _, recurrent, _, lengths, *initial, _ = inputs
     attributes, (directions, _, units) = attributes_of(node), recurrent.shape
 

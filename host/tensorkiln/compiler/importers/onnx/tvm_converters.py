@@ -16,6 +16,7 @@ KNOWN = onnx_frontend.OPERATORS - {
     "MeanVarianceNormalization",  # it divides by zero on a constant input
 }
 _GIVE_SEQUENCES = "SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SplitToSequence"
+_TAKE_LISTS = "Concat Einsum Max Mean Min SequenceConstruct Sum"
 _MOST_PIECES = 1000
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 
@@ -72,6 +73,8 @@ def convert_with_tvm(builder: Builder, node: onnx.NodeProto, inputs: list[Any], 
 
 
 def _check_use(node: onnx.NodeProto, inputs: list[Any]) -> None:
+    if node.op_type in _TAKE_LISTS.split():  # TVM crashes on a gap in one
+        require(all(node.input), "one of its inputs is left out")
     what, applies = _MISREAD.get(node.op_type, ("", lambda *_: False))
     require(not applies(attributes_of(node), inputs), f"{what} is not supported")
     if node.op_type == "SplitToSequence":

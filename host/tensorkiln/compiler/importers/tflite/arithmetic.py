@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-import numpy as np
 import tflite
 
 from tensorkiln.compiler.importers.tflite.reader import FileOperator
@@ -18,14 +17,14 @@ from tensorkiln.compiler.importers.tflite.scope import (
     required_options,
 )
 from tensorkiln.compiler.ir import operators
-from tensorkiln.compiler.ir.graph import Tensor, require
+from tensorkiln.compiler.ir.graph import Tensor, axis_of, broadcast, require
 from tensorkiln.compiler.ir.operators import Normalize, Operator, Pointwise
 from tensorkiln.compiler.ir.windows import Axis, Window
 
 
 def _on_elements(operator: Operator, scope: Scope, op: FileOperator) -> Tensor:
     inputs = scope.operands(op)
-    return scope.compute(op, operator, inputs, np.broadcast_shapes(*(x.shape for x in inputs)))
+    return scope.compute(op, operator, inputs, broadcast(*(x.shape for x in inputs)))
 
 
 def _activated(function: str, options: str, scope: Scope, op: FileOperator) -> Tensor:
@@ -111,7 +110,7 @@ def _pool(reduction: Literal["average", "max"], scope: Scope, op: FileOperator) 
 def _fully_connected(scope: Scope, op: FileOperator) -> Tensor:
     (source, weights, *bias), options = scope.operands(op), op.options("FullyConnectedOptions")
     require(not (options and options.WeightsFormat()), "shuffled weights are not supported")
-    require(len(weights.shape) == 2, "the weights must have two axes")
+    require(weights.count, "the weights must not be empty")
     filters, depth = weights.shape
     rows = scope.builder.reshape(source, (source.count // depth, depth))
     dense = operators.Dense(limits=activation_limits(options))
@@ -126,13 +125,13 @@ def _batch_matmul(scope: Scope, op: FileOperator) -> Tensor:
         *batch, rows, columns = range(len(side.shape))
         sides.append(scope.builder.transpose(side, [*batch, columns, rows]) if is_flipped else side)
     a, b = (side.shape for side in sides)
-    shape = (*np.broadcast_shapes(a[:-2], b[:-2]), a[-2], b[-1])
+    shape = (*broadcast(a[:-2], b[:-2]), a[-2], b[-1])
     return scope.compute(op, operators.MatMul(), sides, shape)
 
 
 def _reduce(function: str, scope: Scope, op: FileOperator) -> Tensor:
     source = scope[op.inputs[0]]
-    axes = tuple(sorted({int(axis) % len(source.shape) for axis in known(op.inputs[1]).flat}))
+    axes = tuple(sorted({axis_of(source.shape, axis) for axis in known(op.inputs[1]).flat}))
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
     result = scope.compute(op, operators.Reduce(function, axes), [source], shape)
     return scope.builder.reshape(result, op.result.shape)
@@ -148,7 +147,7 @@ def resize_bilinear(scope: Scope, op: FileOperator) -> Tensor:
 def in_float(scope: Scope, op: FileOperator) -> Tensor:
     """For a quantized operator that TensorFlow Lite Micro has only in float."""
     inputs, function = scope.operands(op), {"NEG": "negative", "POW": "power"}.get(op.kind)
-    shape = np.broadcast_shapes(*(x.shape for x in inputs))
+    shape = broadcast(*(x.shape for x in inputs))
     return scope.compute_real(op, Pointwise(function or op.kind.lower()), inputs, shape)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from flatbuffers import flexbuffers
 
 from tensorkiln.compiler.importers.tflite.reader import FileOperator, FileTensor
-from tensorkiln.compiler.importers.tflite.scope import Converter, Scope, known
+from tensorkiln.compiler.importers.tflite.scope import Converter, Scope, known_number
 from tensorkiln.compiler.ir import operators
 from tensorkiln.compiler.ir.detection import Detections, Suppression
 from tensorkiln.compiler.ir.graph import Tensor, refusing, require
@@ -25,7 +25,7 @@ def _suppression(scope: Scope, op: FileOperator) -> list[Tensor]:
     require(all(each.count == 1 for each in given[2:]), "its thresholds must be single numbers")
     if given[4:] and given[4].data is not None and not given[4].data:
         del given[4]  # a sigma of 0 is hard suppression
-    rows = int(known(limit).item())
+    rows = int(known_number(limit))
     require(rows > 0, "its limit must be positive")
     results = Tensor("int32", (rows,)), Tensor("float32", (rows,)), Tensor("int32", ())
     scope.builder.add(Suppression(tuple(given), results), given, *results)
@@ -101,7 +101,10 @@ def _shaped(op: FileOperator, results: list[Tensor]) -> list[Tensor]:
 def with_counts(scope: Scope, specs: list[TensorSpec]) -> list[TensorSpec]:
     """Notes the outputs of which another says how many rows are filled."""
     ops, specs = scope.subgraph.operators, list(specs)
-    sources = {op.result: op.inputs[0] for op in ops if op.kind in ("DEQUANTIZE", "QUANTIZE")}
+    conversions = (op for op in ops if op.kind in ("DEQUANTIZE", "QUANTIZE"))
+    sources = {
+        new: old for op in conversions for new, old in zip(op.outputs, op.inputs, strict=False)
+    }
     origins = [sources.get(tensor, tensor) for tensor in scope.subgraph.outputs]
     for node in scope.builder.nodes:
         if not isinstance(layer := node.operation, Detections | Suppression):

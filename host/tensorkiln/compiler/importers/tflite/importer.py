@@ -64,7 +64,8 @@ def _convert_all(scope: Scope, inputs: list[Tensor]) -> list[Tensor]:
                 open_shapes.settle_results(op)
             results = convert(scope, op)
             results = results if isinstance(results, list) else [results]
-            for tensor, value in zip(op.outputs, results, strict=bool(results)):
+            require(len(results) in (0, len(op.outputs)), f"it has {len(results)} output(s)")
+            for tensor, value in zip(op.outputs, results, strict=False):
                 scope.values[tensor.index] = _as_declared(builder, tensor, value)
         except UnsupportedError as error:
             _refuse(scope, op, str(error) + open_shapes.hint(scope.subgraphs[0].inputs))
@@ -115,8 +116,12 @@ def _as_declared(builder: Builder, tensor: FileTensor, value: Tensor) -> Tensor:
 
 def _while(scope: Scope, op: FileOperator) -> list[Tensor]:
     options = required_options(op, "WhileOptions")
-    condition, index = scope.subgraphs[options.CondSubgraphIndex()], options.BodySubgraphIndex()
-    body, values = scope.subgraphs[index], [scope[tensor] for tensor in op.inputs]
+    condition, index = scope.subgraph_at(options.CondSubgraphIndex()), options.BodySubgraphIndex()
+    body, values = scope.subgraph_at(index), [scope[tensor] for tensor in op.inputs]
+    counts = {len(each) for each in (values, condition.inputs, body.inputs, body.outputs)}
+    require(len(counts) == len(condition.outputs) == 1, "its subgraphs do not match its inputs")
+    for each in condition.operators + body.operators:  # which are read before they are converted
+        check_signature(each)
     initial = [tensor.data for tensor in op.inputs]
     turns = trip_count(condition, body, initial)
     body = replace(body, operators=tensor_lists.with_row_updates(body))

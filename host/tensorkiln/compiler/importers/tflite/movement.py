@@ -7,8 +7,14 @@ import tflite
 from tvm import tirx
 
 from tensorkiln.compiler.importers.tflite.reader import FileOperator, FileTensor
-from tensorkiln.compiler.importers.tflite.scope import Converter, Scope, known, required_options
-from tensorkiln.compiler.ir.graph import Tensor, require
+from tensorkiln.compiler.importers.tflite.scope import (
+    Converter,
+    Scope,
+    known,
+    known_number,
+    required_options,
+)
+from tensorkiln.compiler.ir.graph import Tensor, axis_of, require
 from tensorkiln.compiler.tvm_adapter import ops
 from tensorkiln.compiler.tvm_adapter.bridge import emit_te
 from tensorkiln.tensors import round_half_away
@@ -37,7 +43,7 @@ def _concatenation(scope: Scope, op: FileOperator) -> Tensor:
 
 def _pieces(scope: Scope, op: FileOperator, source: FileTensor, axis: int) -> list[Tensor]:
     """The outputs' own shapes say how the input is cut."""
-    pieces, start = [], 0
+    pieces, start, axis = [], 0, axis_of(source.shape, axis)
     for result in op.outputs:
         size = result.shape[axis] if len(result.shape) == len(source.shape) else 1
         part, start = range(start, start + size), start + size
@@ -56,6 +62,7 @@ def slice_ranges(op: FileOperator) -> list[range]:
     """What a STRIDED_SLICE takes of each axis of its input."""
     source, options = op.inputs[0], required_options(op, "StridedSliceOptions")
     begins, ends, strides = (known(tensor).tolist() for tensor in op.inputs[1:])
+    require(len(begins) == len(ends) == len(strides), "its bounds and strides differ in length")
     ranges: list[range] = []
     for index, (begin, end, stride) in enumerate(zip(begins, ends, strides, strict=True)):
         bit = 1 << index
@@ -65,15 +72,16 @@ def slice_ranges(op: FileOperator) -> list[range]:
         elif not options.NewAxisMask() & bit:
             start = None if options.BeginMask() & bit else begin
             stop = None if options.EndMask() & bit else end + begin * options.Offset()
-            axis = range(source.shape[len(ranges)])
+            axis = range(source.shape[axis_of(source.shape, len(ranges))])
             shrinks = options.ShrinkAxisMask() & bit
+            require(stride or shrinks, "a stride is 0")
             ranges.append(axis[start:][:1] if shrinks else axis[start:stop:stride])
     return [*ranges, *map(range, source.shape[len(ranges) :])]
 
 
 def _pad(scope: Scope, op: FileOperator) -> Tensor:
     source, widths, *fill = op.inputs
-    value = known(fill[0]).item() if fill else op.result.declared().zero_point
+    value = known_number(fill[0]) if fill else op.result.declared().zero_point
     return scope.builder.pad(scope[source], known(widths).tolist(), value)
 
 
@@ -93,16 +101,26 @@ def _resize_nearest(scope: Scope, op: FileOperator) -> Tensor:
 def _mirror_pad(scope: Scope, op: FileOperator) -> Tensor:
     (source, widths), options = op.inputs, op.options("MirrorPadOptions")
     repeats_edge = options and options.Mode() == tflite.MirrorPadMode.SYMMETRIC
+    require(widths.shape == (len(source.shape), 2), "it needs two widths for each axis")
     for size, width in zip(source.shape, known(widths), strict=True):
         require(0 <= width.min() <= width.max() <= size, "the padding is out of range")
     mode = "symmetric" if repeats_edge else "reflect"
     return scope.builder.pad_with_itself(scope[source], known(widths), mode)
 
 
+def block_sizes(op: FileOperator) -> list[int]:
+    """Of a SPACE_TO_BATCH_ND or a BATCH_TO_SPACE_ND."""
+    source, blocks, margins = op.inputs
+    sizes: list[int] = known(blocks).tolist()
+    fits = 0 < len(sizes) < len(source.shape) and margins.shape == (len(sizes), 2)
+    require(fits and min(sizes) > 0, "its blocks do not match its input")
+    return sizes
+
+
 def _space_to_batch(scope: Scope, op: FileOperator) -> Tensor:
     """Pads with a real zero, as LiteRT does. TensorFlow Lite Micro leaves that value unset."""
-    (source, blocks, widths), builder = op.inputs, scope.builder
-    block = known(blocks).tolist()
+    (source, _, widths), builder = op.inputs, scope.builder
+    block = block_sizes(op)
     everywhere = np.pad(known(widths), [(1, len(source.shape) - len(block) - 1), (0, 0)])
     padded = builder.pad(scope[source], everywhere.tolist(), op.result.declared().zero_point)
     batch, *sizes = padded.shape
@@ -113,8 +131,8 @@ def _space_to_batch(scope: Scope, op: FileOperator) -> Tensor:
 
 
 def _batch_to_space(scope: Scope, op: FileOperator) -> Tensor:
-    (source, blocks, crops), builder = op.inputs, scope.builder
-    block, (batch, *sizes) = known(blocks).tolist(), source.shape
+    (source, _, crops), builder = op.inputs, scope.builder
+    block, (batch, *sizes) = block_sizes(op), source.shape
     count, batch = len(block), batch // int(np.prod(block))
     grid = builder.reshape(scope[source], [*block, batch, *sizes])
     woven = [axis for i in range(count) for axis in (count + 1 + i, i)]
@@ -127,6 +145,8 @@ def _batch_to_space(scope: Scope, op: FileOperator) -> Tensor:
 
 
 def updated(scope: Scope, whole: Tensor, piece: Tensor, corner: Tensor) -> Tensor:
+    require(len(whole.shape) == len(piece.shape) == corner.count, "its inputs differ in rank")
+
     def compute(x: Any, update: Any, starts: Any) -> Any:
         def element(*at: Any) -> Any:
             inner = [
@@ -146,6 +166,7 @@ def updated(scope: Scope, whole: Tensor, piece: Tensor, corner: Tensor) -> Tenso
 
 def _slice(scope: Scope, op: FileOperator) -> Tensor:
     source, corner, sizes = (scope[tensor] for tensor in op.inputs)
+    require(len(source.shape) == corner.count == sizes.count, "its inputs differ in rank")
     is_sized = sizes.data is not None and (corner.data is not None or sizes.data.min() >= 0)
     require(is_sized, "the shape of its result depends on the data")
     if corner.data is not None:
@@ -180,8 +201,8 @@ CONVERTERS: dict[str, Converter] = {
     "RESIZE_NEAREST_NEIGHBOR": _resize_nearest,
     "SLICE": _slice,
     "SPACE_TO_BATCH_ND": _space_to_batch,
-    "SPLIT": lambda scope, op: _pieces(scope, op, op.inputs[1], known(op.inputs[0]).item()),
-    "SPLIT_V": lambda scope, op: _pieces(scope, op, op.inputs[0], known(op.inputs[2]).item()),
+    "SPLIT": lambda scope, op: _pieces(scope, op, op.inputs[1], known_number(op.inputs[0])),
+    "SPLIT_V": lambda scope, op: _pieces(scope, op, op.inputs[0], known_number(op.inputs[2])),
     "SQUEEZE": _reshape,
     "STRIDED_SLICE": _strided_slice,
     "UNPACK": lambda scope, op: _pieces(

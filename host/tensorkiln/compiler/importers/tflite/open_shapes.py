@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.compiler.importers.tflite.movement import slice_ranges
+from tensorkiln.compiler.importers.tflite.movement import block_sizes, slice_ranges
 from tensorkiln.compiler.importers.tflite.reader import FileOperator, FileTensor
-from tensorkiln.compiler.importers.tflite.scope import Scope, known, required_options
+from tensorkiln.compiler.importers.tflite.scope import Scope, known, known_number, required_options
 from tensorkiln.compiler.ir import budget
-from tensorkiln.compiler.ir.graph import require
+from tensorkiln.compiler.ir.graph import axis_of, refusing, require
 from tensorkiln.errors import InputError
 from tensorkiln.model_file import MAX_ELEMENTS
 from tensorkiln.tensors import Shape
@@ -66,14 +66,16 @@ def fold(scope: Scope, op: FileOperator) -> bool:
     elif kind == "FILL" and are_known:
         settle(op.result, known(op.inputs[0]).tolist())
         budget.spend(math.prod(op.result.shape))
+        require(math.prod(op.inputs[1].shape) == 1, "it fills with a single number")
         data = np.full(op.result.shape, operands[1])
     elif kind in _ARITHMETIC and are_known and any(t.is_folded for t in op.inputs):
         if op.result.is_quantized or "int" not in op.result.dtype:
             return False
-        with np.errstate(all="raise"):
+        with np.errstate(all="raise"), refusing():
             data = np.asarray(_ARITHMETIC[kind](op, *operands))
     else:
         return False
+    require(data.size == math.prod(op.result.shape), "the sizes do not match")
     op.result.data, op.result.is_folded = (
         data.astype(op.result.dtype).reshape(op.result.shape),
         True,
@@ -101,10 +103,11 @@ def _shape(op: FileOperator, result: FileTensor) -> Shape | None:
     kind, source = op.kind, op.inputs[0].shape if op.inputs else ()
     count = math.prod(source)
     if kind == "RESHAPE" and len(op.inputs) > 1:
-        sizes = known(op.inputs[1]).tolist()
+        sizes = known(op.inputs[1]).ravel().tolist()
+        require(all(sizes) or -1 not in sizes, "the sizes do not match")
         return tuple(count // -math.prod(sizes) if size == -1 else size for size in sizes)
     if kind == "EXPAND_DIMS":
-        axis = known(op.inputs[1]).item() % (len(source) + 1)
+        axis = known_number(op.inputs[1]) % (len(source) + 1)
         return (*source[:axis], 1, *source[axis:])
     if kind == "SQUEEZE":
         options = required_options(op, "SqueezeOptions")
@@ -116,9 +119,11 @@ def _shape(op: FileOperator, result: FileTensor) -> Shape | None:
         return _without(source, [required_options(op, "UnpackOptions").Axis()], False)
     if kind == "FULLY_CONNECTED":
         filters, depth = op.inputs[1].shape
-        return (*source[:-1], filters) if len(result.shape) > 2 else (count // depth, filters)
+        return (
+            (*source[:-1], filters) if len(result.shape) > 2 else (count // max(depth, 1), filters)
+        )
     if kind in ("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"):
-        blocks, margins = known(op.inputs[1]), known(op.inputs[2]).sum(axis=1)
+        blocks, margins = np.array(block_sizes(op)), known(op.inputs[2]).sum(axis=1)
         image, rest = np.array(source[1 : 1 + len(blocks)]), source[1 + len(blocks) :]
         if kind == "SPACE_TO_BATCH_ND":
             return (source[0] * blocks.prod(), *(image + margins) // blocks, *rest)
@@ -132,11 +137,11 @@ def _shape(op: FileOperator, result: FileTensor) -> Shape | None:
         mask = required_options(op, "StridedSliceOptions").ShrinkAxisMask()
         return tuple(size for axis, size in enumerate(sizes) if not mask >> axis & 1)
     if kind == "SPLIT":
-        axis, whole = known(op.inputs[0]).item() % len(result.shape), op.inputs[1].shape
+        axis, whole = axis_of(op.inputs[1].shape, known_number(op.inputs[0])), op.inputs[1].shape
         return (*whole[:axis], whole[axis] // len(op.outputs), *whole[axis + 1 :])
     return source if kind == "SPLIT_V" else None
 
 
 def _without(shape: Shape, axes: Any, keeps_rank: bool) -> Shape:
-    gone = {int(axis) % len(shape) for axis in axes}
+    gone = {axis_of(shape, axis) for axis in axes}
     return tuple(1 if i in gone else n for i, n in enumerate(shape) if keeps_rank or i not in gone)

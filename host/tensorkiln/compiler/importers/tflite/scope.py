@@ -42,6 +42,10 @@ class Scope:
         require(tensor.data is not None, f"tensor {tensor.name!r} is read, but nothing computes it")
         return Tensor.constant(tensor.data, tensor.quantization)
 
+    def subgraph_at(self, index: int) -> Subgraph:
+        require(0 <= index < len(self.subgraphs), f"there is no subgraph {index}")
+        return self.subgraphs[index]
+
     def real(self, tensor: FileTensor) -> Tensor:
         """As floats, for an operator whose weights alone are quantized."""
         return self[tensor].widened() if tensor.is_quantized else self[tensor]
@@ -73,7 +77,9 @@ class Scope:
             require(not self.builder.depth, "state inside a loop is not supported")
             self.first[state] = self.latest[state] = value = like.like()
             blank = np.full(like.shape, value.zero_point, like.dtype)
-            self.initial[state] = self.initial.get(state, blank).reshape(like.shape)
+            initial = self.initial.get(state, blank)
+            require(initial.size == like.count, "its variable's initial value has another size")
+            self.initial[state] = initial.reshape(like.shape)
         return self.latest[state]
 
     def write(self, state: Any, like: FileTensor, value: Tensor) -> None:
@@ -88,6 +94,11 @@ def known(tensor: FileTensor) -> Array:
     if tensor.data is None:
         raise UnsupportedError(f"its input {tensor.name!r} must be a constant")
     return tensor.data
+
+
+def known_number(tensor: FileTensor) -> Any:
+    require(known(tensor).size == 1, f"its input {tensor.name!r} must be a single number")
+    return known(tensor).item()
 
 
 def required_options(op: FileOperator, kind: str) -> Any:

@@ -6,7 +6,7 @@ from tensorkiln.compiler.importers.tflite.reader import FileOperator, FileTensor
 from tensorkiln.errors import UnsupportedError
 
 # A tensor is written as its rank, and then "i" if it holds integers or "x" if not. Each pattern is
-# a regular expression for "inputs > outputs". TVM checks the operators that are left to it.
+# a regular expression for "inputs > outputs". Any other operator only needs an output.
 _PATTERNS = {
     ".. > ..": """ABS BUCKETIZE CAST CEIL COMPLEX_ABS COS DENSIFY DEQUANTIZE ELU EXP FLOOR GELU
         HARD_SWISH IMAG L2_NORMALIZATION LEAKY_RELU LOG LOG_SOFTMAX LOGISTIC NEG QUANTIZE
@@ -26,7 +26,8 @@ _PATTERNS = {
     ".. 1i 1i > ..": "SLICE",
     ".. 1i 1i 1i > ..": "STRIDED_SLICE",
     ".. .. 1i > ..": "DYNAMIC_UPDATE_SLICE SCATTER_ND",
-    ".. 2i (.. )?> ..": "MIRROR_PAD PAD PADV2",
+    ".. 2i > ..": "MIRROR_PAD",
+    ".. 2i (.. )?> ..": "PAD PADV2",
     "[3-9]. 1i 2i > ..": "BATCH_TO_SPACE_ND SPACE_TO_BATCH_ND",
     ".i [^0]. >( ..)+": "SPLIT",
     "[^0]. .i .i >( ..)+": "SPLIT_V",
@@ -39,6 +40,7 @@ _PATTERNS = {
     "[2-9]. [2-9]. > ..": "BATCH_MATMUL",
     "2. 2. 2. (1. )?.. > ..": "SVDF",
     "3. (2. )+(.. )+2. 2. (1. )*> ..": "UNIDIRECTIONAL_SEQUENCE_LSTM",
+    ">": "CALL_ONCE",
     "> ..": "VAR_HANDLE",
     ".. .. >": "ASSIGN_VARIABLE",
     "(.. ){5}> .. ..": "NON_MAX_SUPPRESSION_V4",
@@ -50,9 +52,11 @@ _SIGNATURES = {kind: pattern for pattern, kinds in _PATTERNS.items() for kind in
 
 def check_signature(op: FileOperator) -> None:
     written = " ".join([*map(_word, op.inputs), ">", *map(_word, op.outputs)])
-    if not re.fullmatch(_SIGNATURES.get(op.kind, ".*"), written):
+    if not re.fullmatch(_SIGNATURES.get(op.kind, ".*> .+"), written):
         inputs = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in op.inputs)
-        raise UnsupportedError(f"it is not valid on ({inputs}) with {len(op.outputs)} output(s)")
+        raise UnsupportedError(
+            f"{op.kind} is not valid on ({inputs}) with {len(op.outputs)} output(s)"
+        )
 
 
 def _word(tensor: FileTensor) -> str:

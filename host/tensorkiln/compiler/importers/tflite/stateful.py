@@ -13,6 +13,7 @@ from tensorkiln.compiler.importers.tflite.scope import (
     known,
     required_options,
 )
+from tensorkiln.compiler.importers.tflite.signatures import check_signature
 from tensorkiln.compiler.ir import operators
 from tensorkiln.compiler.ir.graph import Expr, Tensor, moved, require
 from tensorkiln.compiler.ir.recurrence import over_time, with_newest
@@ -25,6 +26,11 @@ def _variable_name(op: FileOperator) -> tuple[bytes, bytes]:
     return options.Container() or b"", options.SharedName() or b""
 
 
+def _variable(handles: dict[int, tuple[bytes, bytes]], op: FileOperator) -> tuple[bytes, bytes]:
+    require(op.inputs[0].index in handles, "its first input is no variable's handle")
+    return handles[op.inputs[0].index]
+
+
 def _var_handle(scope: Scope, op: FileOperator) -> list[Tensor]:
     scope.handles[op.result.index] = _variable_name(op)
     return []
@@ -32,26 +38,25 @@ def _var_handle(scope: Scope, op: FileOperator) -> list[Tensor]:
 
 def _call_once(scope: Scope, op: FileOperator) -> list[Tensor]:
     """What it assigns becomes the state's initial value."""
-    names = {}
-    for step in scope.subgraphs[
-        required_options(op, "CallOnceOptions").InitSubgraphIndex()
-    ].operators:
+    index, names = required_options(op, "CallOnceOptions").InitSubgraphIndex(), {}
+    for step in scope.subgraph_at(index).operators:
+        check_signature(step)
         if step.kind == "VAR_HANDLE":
             names[step.result.index] = _variable_name(step)
         else:
             require(step.kind == "ASSIGN_VARIABLE", "it may only assign constants")
-            scope.initial[names[step.inputs[0].index]] = known(step.inputs[1])
+            scope.initial[_variable(names, step)] = known(step.inputs[1])
     return []
 
 
 def _read_variable(scope: Scope, op: FileOperator) -> Tensor:
-    state = scope.read(scope.handles[op.inputs[0].index], op.result.declared())
+    state = scope.read(_variable(scope.handles, op), op.result.declared())
     return scope.builder.reshape(state, op.result.shape)
 
 
 def _assign_variable(scope: Scope, op: FileOperator) -> list[Tensor]:
-    handle, value = op.inputs
-    scope.write(scope.handles[handle.index], value, scope[value])
+    value = op.inputs[1]
+    scope.write(_variable(scope.handles, op), value, scope[value])
     return []
 
 
@@ -63,6 +68,9 @@ def _lstm(scope: Scope, op: FileOperator) -> Tensor:
     is_tanh = options.FusedActivationFunction() == tflite.ActivationFunctionType.TANH
     require(is_tanh, "an activation other than tanh is not supported")
     source, *weights, hidden, cell = scope.operands(op)
+    units, depth = hidden.shape[1], source.shape[2]
+    shapes = [(units, depth)] * 4 + [(units, units)] * 4 + [(units,)] * 4
+    require([each.shape for each in weights] == shapes, "the weights do not match the input")
     time_axis, clip = int(not options.TimeMajor()), max(options.CellClip(), 0)
     if op.is_quantized:
         results = [hidden.like((*source.shape[:2], hidden.shape[1])), hidden.like(), cell.like()]
@@ -100,6 +108,7 @@ def _svdf(scope: Scope, op: FileOperator) -> Tensor:
     options, builder = required_options(op, "SVDFOptions"), scope.builder
     source, over_features, over_steps, *bias, memory = scope.operands(op)
     (batch, _), (filters, length), rank = source.shape, over_steps.shape, options.Rank()
+    require(rank > 0 and length and filters % rank == 0, "its rank does not match its weights")
     memory = builder.reshape(memory, (batch, filters, length))
     if op.is_quantized:  # the reference ignores the activation here
         result, history = op.result.declared().like((batch, filters // rank)), memory.like()

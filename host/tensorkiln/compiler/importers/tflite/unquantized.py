@@ -6,9 +6,15 @@ import numpy as np
 
 from tensorkiln.compiler.importers import scans, spectra
 from tensorkiln.compiler.importers.tflite.reader import FileOperator
-from tensorkiln.compiler.importers.tflite.scope import Converter, Scope, known, required_options
+from tensorkiln.compiler.importers.tflite.scope import (
+    Converter,
+    Scope,
+    known,
+    known_number,
+    required_options,
+)
 from tensorkiln.compiler.importers.tflite.tvm_converters import convert_with_tvm
-from tensorkiln.compiler.ir.graph import Expr, Tensor, require
+from tensorkiln.compiler.ir.graph import Expr, Tensor, axis_of, require
 from tensorkiln.compiler.tvm_adapter import ops
 from tensorkiln.compiler.tvm_adapter.bridge import emit, emit_one
 
@@ -31,7 +37,7 @@ def _bucketize(scope: Scope, op: FileOperator) -> Tensor:
 def _cumsum(scope: Scope, op: FileOperator) -> Tensor:
     (source, axis), options = op.inputs, op.options("CumsumOptions")
     exclusive, reverse = (options.Exclusive(), options.Reverse()) if options else (False, False)
-    return scans.running_sum(scope.builder, scope[source], known(axis).item(), exclusive, reverse)
+    return scans.running_sum(scope.builder, scope[source], known_number(axis), exclusive, reverse)
 
 
 def _embedding_lookup(scope: Scope, op: FileOperator) -> Tensor:
@@ -70,7 +76,9 @@ def _gather_nd(scope: Scope, op: FileOperator) -> Tensor:
 def _reverse(scope: Scope, op: FileOperator) -> Tensor:
     value = scope[op.inputs[0]]
     for axis in known(op.inputs[1]).flat:
-        value = scope.builder.along(value, axis, range(value.shape[axis])[::-1])
+        value = scope.builder.along(
+            value, axis, range(value.shape[axis_of(value.shape, axis)])[::-1]
+        )
     return value
 
 
@@ -97,7 +105,7 @@ def _square(scope: Scope, op: FileOperator) -> Tensor:
 
 def _top(scope: Scope, op: FileOperator) -> list[Tensor]:
     source, count = op.inputs
-    return scans.top(scope.builder, scope[source], known(count).item(), -1, True, "int32")
+    return scans.top(scope.builder, scope[source], known_number(count), -1, True, "int32")
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -117,7 +117,7 @@ def _listed_nodes(attributes: Mapping[str, Any], kind: str) -> _Nodes:
         if mode == b"LEAF":
             nodes.leaves[tree, node] = defaultdict(float)
         else:
-            mode = mode.decode().removeprefix("BRANCH_")
+            mode = mode.decode(errors="replace").removeprefix("BRANCH_")
             nodes.branches[tree, node] = _Branch(
                 mode, feature, [value], nan_is_true, (tree, yes), (tree, no)
             )
