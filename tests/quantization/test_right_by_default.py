@@ -13,6 +13,7 @@ from tensorkiln.tensors import Counted, TensorSpec
 from tensorkiln.verify.runtimes import litert, onnx_runtime
 from tests.support import DIGITS, shared
 from tests.support.onnx_models import onnx_model
+from tests.support.optional import only_in_sweep
 from tests.support.tflite_models import TfliteModel
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -137,6 +138,18 @@ def test_boxes_scores_and_class_numbers_in_one_output(tmp_path):
     np.testing.assert_array_equal(answers(result.path, X)[:, 8], X.argmax(axis=2)[:, 0])
 
 
+@only_in_sweep
+def test_a_spectrogram_made_of_convolutions(tmp_path):
+    graph = """(float[1,1,256] x) => (float[1,3,15] y) {
+        re = Conv<strides=[16]>(x, cos) im = Conv<strides=[16]>(x, sin) a = Mul(re, re)
+        b = Mul(im, im) power = Add(a, b) logs = Log(power) y = Conv(logs, w) }"""
+    angles = (np.arange(1, 9)[:, None, None] * np.arange(32) * np.pi / 16).astype("f4")
+    constants = {"cos": np.cos(angles), "sin": np.sin(angles), "w": normal(3, 8, 1)}
+    samples = normal(60, 1, 1, 256) * np.geomspace(1e-3, 1, 60, dtype="f4").reshape(-1, 1, 1, 1)
+    result = quantized(onnx_model(tmp_path / "m.onnx", graph, **constants), samples)
+    assert list(result.reasons.values()) == ["as they compute a spectrogram"] * 6
+
+
 def test_where_after_a_dense_layer(tmp_path):
     graph = "(float[1,4] x) => (float[1,4] y) { t = Gemm(x, w) y = Where(m, zero, t) }"
     constants = {"w": normal(4, 4), "m": np.array([True, False] * 2), "zero": np.array(0, "f4")}
@@ -240,3 +253,24 @@ def test_exported_models(tmp_path, name, reason):
     result = tk.quantize(model, model.with_suffix(".npy"), tmp_path / "q.onnx", cpu="generic")
     assert (set(result.reasons.values()), result.failures) == (reason, [])
     assert not any(title.startswith(("Conv", "Gemm")) for title in result.left_in_float)
+
+
+@FORMATS
+def test_a_kept_output_is_exact_though_it_shares_its_input_and_weights(tmp_path, suffix):
+    path, weights = tmp_path / f"m{suffix}", normal(4, 4)
+    if suffix == ".onnx":
+        graph = """(float[1,4] x) => (float[1,4] kept, float[1,4] other) {
+            kept = Gemm(x, w) t = Add(x, x) other = Gemm(t, w) }"""
+        onnx_model(path, graph, w=weights)
+    else:
+        m = TfliteModel()
+        x, w = m.input((1, 4), "float32"), m.constant(weights)
+        kept, t, other = (m.tensor((1, 4), "float32", name=n) for n in ("kept", "t", "other"))
+        m.operator("FULLY_CONNECTED", [x, w, -1], kept, "FullyConnectedOptions")
+        m.operator("ADD", [x, x], t, "AddOptions")
+        m.operator("FULLY_CONNECTED", [t, w, -1], other, "FullyConnectedOptions")
+        m.save(path, kept, other)
+    result = quantized(path, keep_float=["kept"])
+    assert len(result.left_in_float) == 1
+    np.testing.assert_allclose(answers(result.path, X), answers(path, X), atol=1e-5)
+    np.testing.assert_allclose(answers(result.path, X, 1), answers(path, X, 1), atol=0.2)

@@ -28,9 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         logger.setLevel(logging.INFO)
     try:
         with own_faults():
-            from tensorkiln.cli.parser import make_parser  # here, as Ctrl-C may come while it loads
+            from tensorkiln.cli import parser  # here, as Ctrl-C may come while it loads
 
-            options = make_parser().parse_args(arguments)
+            options = parser.make_parser().parse_args(parser.with_channels_joined(arguments))
             return int(options.command(options, report) or 0)
     except KilnError as error:
         if isinstance(error, InternalError):
