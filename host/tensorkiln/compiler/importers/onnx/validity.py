@@ -19,7 +19,8 @@ def output_types(node: onnx.NodeProto, inputs: Sequence[Any], opset: int) -> lis
     data = {
         name: onnx.numpy_helper.from_array(x.data)
         for name, x in given.items()
-        if isinstance(x, Tensor) and x.data is not None and x.count <= _MOST_SETTINGS
+        if isinstance(x, Tensor) and x.data is not None
+        if x.count <= _MOST_SETTINGS and x.dtype != "object"
     }
     types = {name: _type(x) for name, x in given.items()}
     schema = onnx.defs.get_schema(node.op_type, opset, domain_of(node))

@@ -81,7 +81,8 @@ def _strided_slice(scope: Scope, op: FileOperator) -> Tensor:
 
 
 def _transpose(scope: Scope, op: FileOperator) -> Tensor:
-    order = known(op.inputs[1])
+    order, axes = known(op.inputs[1]), list(range(len(op.inputs[0].shape) - 1))
+    require(sorted(order % max(len(axes), 1)) == axes, "its perm is no order of the input's axes")
     return scope.builder.transpose(
         scope[op.inputs[0]], [*(order % len(order)).tolist(), len(order)]
     )
