@@ -1,12 +1,14 @@
 """A model as a list of nodes over tensors. All of it is immutable: a pass makes a new graph."""
 
+import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeGuard
 
 import numpy as np
+from typing_extensions import TypeVar
 
 from tensorkiln.compiler.ir.trained import trained
 from tensorkiln.errors import KilnError, UnsupportedError
@@ -21,6 +23,7 @@ DEVICE_TYPES = frozenset(
     ["bool", "float32", "float64"]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 )
+INVALID = "its inputs or settings are invalid, or of an unsupported form"
 
 
 def require(condition: object, reason: str) -> None:
@@ -28,12 +31,29 @@ def require(condition: object, reason: str) -> None:
         raise UnsupportedError(reason)
 
 
-def reason_for(error: Exception) -> str:
-    """TVM and the formats' libraries raise whatever comes to hand, in words that help no user."""
-    is_ours = isinstance(error, KilnError)
-    return (
-        str(error) if is_ours else "its inputs or settings are invalid, or of an unsupported form"
-    )
+@contextlib.contextmanager
+def refusing(reason: str = INVALID) -> Iterator[None]:
+    """Around a library that is given part of the file, and rejects it with any exception at all.
+
+    Keep our own logic outside, or its faults would be blamed on the model.
+    """
+    try:
+        yield
+    except KilnError:
+        raise
+    except Exception as error:
+        raise UnsupportedError(reason) from error
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    with refusing("the shapes of its inputs do not broadcast"):
+        return np.broadcast_shapes(*shapes)
+
+
+def axis_of(shape: Shape, axis: int) -> int:
+    """Counted from the front."""
+    require(-len(shape) <= axis < len(shape), "its axis is out of range")
+    return int(axis) % len(shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,7 +185,7 @@ class Origin:
     index: int
     operator: str
     name: str
-    fallback: str = field(default="", compare=False)  # why it runs in float, among integers
+    fallback: str = field(default="", compare=False)  # why it runs in float in a quantized model
 
     def __str__(self) -> str:
         return f"#{self.index} {self.operator} {self.name!r}"
@@ -178,9 +198,12 @@ class Operation:
     """What a node does: an `Operator` as importers give it, or a `Layer` once it is lowered."""
 
 
+_Kind = TypeVar("_Kind", bound=Operation, default=Operation, covariant=True)
+
+
 @dataclass(frozen=True, eq=False)
-class Node:
-    operation: Any  # an Operation, whose class is known to the rule that it selects
+class Node(Generic[_Kind]):
+    operation: _Kind
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     origins: Origins
@@ -192,6 +215,11 @@ class Node:
     @property
     def result(self) -> Tensor:
         return self.outputs[0]
+
+
+def does(node: Node | None, kind: type[_Kind]) -> TypeGuard[Node[_Kind]]:
+    """Whether the node's operation is of that class, in a way that narrows the node's type."""
+    return node is not None and isinstance(node.operation, kind)
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,8 +32,9 @@ def _is_conversion(node: Node) -> bool:
 
 
 def _selected(node: Node) -> range:
-    is_operator = isinstance(node.operation, Operator) and len(node.outputs) == 1
-    return node.operation.selected(len(node.inputs)) if is_operator else range(0)
+    if isinstance(node.operation, Operator) and len(node.outputs) == 1:
+        return node.operation.selected(len(node.inputs))
+    return range(0)
 
 
 def _signed(tensor: Tensor) -> Tensor:
@@ -52,17 +53,19 @@ def _wanted(graph: Graph) -> dict[Tensor, Tensor]:
 
     Quantizing keeps the order of values, so it can be done before an operator that only selects.
     """
-    wishes: dict[Tensor, Tensor | None] = dict.fromkeys(graph.outputs)
+    requests: dict[Tensor, Tensor | None] = dict.fromkeys(graph.outputs)
     for node in reversed(graph.nodes):
         for index, source in enumerate(node.inputs):
-            wish = None
+            request = None
             if _is_conversion(node) and source.is_float:
-                wish = _signed(node.result)
+                request = _signed(node.result)
             elif index in _selected(node):
-                wish = wishes.get(node.result)
-            other = wishes.get(source, wish)
-            wishes[source] = wish if wish and other and wish.is_quantized_like(other) else None
-    return {tensor: wish.like(tensor.shape) for tensor, wish in wishes.items() if wish}
+                request = requests.get(node.result)
+            other = requests.get(source, request)
+            requests[source] = (
+                request if request and other and request.is_quantized_like(other) else None
+            )
+    return {tensor: request.like(tensor.shape) for tensor, request in requests.items() if request}
 
 
 class _Absorber:
@@ -127,14 +130,13 @@ class _Absorber:
         operator, inputs, builder = node.operation, list(node.inputs), self._builder
         chosen = [self._coded(inputs[index]) for index in _selected(node)]
         is_alike = chosen[0].quantization and all(map(chosen[0].is_quantized_like, chosen))
-        is_pad, wanted = isinstance(operator, Padding), self._wanted.get(node.result)
-        is_exact = is_alike and not (is_pad and node.result.is_float and operator.fill)
-        like = chosen[0] if is_exact else wanted
+        adds_value = isinstance(operator, Padding) and node.result.is_float and operator.fill
+        like = chosen[0] if is_alike and not adds_value else self._wanted.get(node.result)
         if not like or not any(node.inputs[index] in self._codes for index in _selected(node)):
             return None
         for index, source in zip(_selected(node), chosen, strict=True):
             inputs[index] = builder.convert(source, like)
-        if is_pad:
+        if isinstance(operator, Padding):
             steps = operator.fill - node.source.zero_point
             steps = (
                 np.rint(np.float32(steps) / np.float32(like.scale))

@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from tvm import relax, te, tirx
+from tvm import tirx
 
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.fixed_point import Factor, OutputRange
 from tensorkiln.compiler.ir.graph import Node, Quantization, Tensor, require
 from tensorkiln.compiler.ir.layers import PixelSum
 from tensorkiln.compiler.ir.matrix_layers import RowReduction
-from tensorkiln.compiler.ir.relax_bridge import emit, emit_te
+from tensorkiln.compiler.ir.operators import Pooling, Reduce, ResizeBilinear
 from tensorkiln.compiler.ir.window_layers import Pool
 from tensorkiln.compiler.passes.lowering import formulas
 from tensorkiln.compiler.passes.lowering.checks import (
@@ -24,9 +24,11 @@ from tensorkiln.compiler.passes.lowering.checks import (
 )
 from tensorkiln.compiler.passes.lowering.pointwise import requantized
 from tensorkiln.compiler.passes.lowering.weighted import weighted
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit, emit_te
 
 
-def pooling(builder: Builder, node: Node) -> Tensor:
+def pooling(builder: Builder, node: Node[Pooling]) -> Tensor:
     pool, source, result, window = node.operation, node.source, node.result, node.operation.window
     require_types("int8 int16" if is_exact(node) else "int8 uint8 int16", source, result)
     is_even = pool.reduction == "average" and (pool.counts_padding or not window.is_padded)
@@ -48,7 +50,7 @@ def pooling(builder: Builder, node: Node) -> Tensor:
     )
 
 
-def reduce(builder: Builder, node: Node) -> Tensor | None:
+def reduce(builder: Builder, node: Node[Reduce]) -> Tensor | None:
     source, result, function, axes = (
         node.source,
         node.result,
@@ -73,14 +75,12 @@ def reduce(builder: Builder, node: Node) -> Tensor | None:
         layer = RowReduction(source.count // count, count, source.dtype, "sum")
         sums = builder.layer(layer, [source])
     else:
-        sums = emit(
-            builder, lambda x: relax.op.sum(relax.op.astype(x, "int32"), list(axes)), source
-        )
+        sums = emit(builder, lambda x: ops.sum(ops.astype(x, "int32"), list(axes)), source)
     recipe = formulas.requantize(source.zero_point * count, factor, output_of(node))
     return builder.elementwise("rescale", recipe, [sums], result.dtype)
 
 
-def resize_bilinear(builder: Builder, node: Node) -> Tensor:
+def resize_bilinear(builder: Builder, node: Node[ResizeBilinear]) -> Tensor:
     """In 10-bit fixed point along each axis."""
     source, result, resize = node.source, node.result, node.operation
     require_types("int8", source, result)
@@ -99,8 +99,8 @@ def resize_bilinear(builder: Builder, node: Node) -> Tensor:
             pairs = [(row, column) for row in neighbours(1, y) for column in neighbours(2, x)]
             return sum(image[n, r, q, c].astype("int32") * a * b for (r, a), (q, b) in pairs)
 
-        sums = te.compute(result.shape, blended, "blended")
-        return te.compute(
+        sums = ops.compute(result.shape, blended, "blended")
+        return ops.compute(
             sums.shape,
             lambda *at: (sums[at] + 2**19 - (sums[at] < 0).astype("int32") >> 20).astype("int8"),
         )

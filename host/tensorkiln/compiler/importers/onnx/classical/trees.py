@@ -15,7 +15,7 @@ from tensorkiln.compiler.importers.onnx.classical.scores import listed, number
 from tensorkiln.compiler.importers.onnx.converters import Call
 from tensorkiln.compiler.ir.classical import Forest, Split, Tree
 from tensorkiln.compiler.ir.graph import Tensor, require
-from tensorkiln.compiler.ir.relax_bridge import emit_one
+from tensorkiln.compiler.tvm_adapter.bridge import emit_one
 from tensorkiln.errors import UnsupportedError
 
 _MODES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")  # as TreeEnsemble numbers them
@@ -117,7 +117,7 @@ def _listed_nodes(attributes: Mapping[str, Any], kind: str) -> _Nodes:
         if mode == b"LEAF":
             nodes.leaves[tree, node] = defaultdict(float)
         else:
-            mode = mode.decode().removeprefix("BRANCH_")
+            mode = mode.decode(errors="replace").removeprefix("BRANCH_")
             nodes.branches[tree, node] = _Branch(
                 mode, feature, [value], nan_is_true, (tree, yes), (tree, no)
             )
