@@ -36,5 +36,5 @@ def test_each_layer_that_matters(network, cpu, tmp_path):
     estimates = [n * getattr(step.candidate.cost, part) for step, n in steps if not step.is_chore]
     for estimate, cycles in zip(estimates, measured.layers, strict=True):
         if cycles > 0.05 * measured.cycles:
-            assert estimate == pytest.approx(cycles, rel=0.25)
+            assert estimate == pytest.approx(cycles, rel=0.15)
     assert sum(estimates) == pytest.approx(measured.cycles, rel=0.15)

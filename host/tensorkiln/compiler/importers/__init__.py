@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from tensorkiln.compiler.importers.onnx.importer import import_onnx
 from tensorkiln.compiler.importers.tflite.importer import import_tflite
 from tensorkiln.compiler.ir import budget
 from tensorkiln.compiler.ir.graph import Model
@@ -12,8 +11,12 @@ from tensorkiln.options import Options
 
 
 def import_model(file: ModelFile, options: Options) -> Model:
-    importer = {"onnx": import_onnx, "tflite": import_tflite}[file.format]
     budget.start()
-    model = importer(file, options)
+    if file.format == "onnx":  # which is slow to import
+        from tensorkiln.compiler.importers.onnx.importer import import_onnx
+
+        model = import_onnx(file, options)
+    else:
+        model = import_tflite(file, options)
     inputs, outputs = described(file, model.inputs, model.outputs)
     return replace(model, inputs=inputs, outputs=outputs)

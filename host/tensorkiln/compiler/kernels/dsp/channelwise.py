@@ -51,7 +51,9 @@ def channelwise(layer: Conv, machine: Machine) -> Iterator[Candidate]:
             machine,
         )
 
-    yield from along_each_axis(candidate, bands, range(3, _MOST_PIXELS + 1))
+    shapes, length = range(3, _MOST_PIXELS + 1), width if width > 1 else bands[-1]
+    even = {max(-(-length // -(-length // most)), 3) for most in shapes[1:]}  # cuts of a row
+    yield from along_each_axis(candidate, bands, shapes, sorted(even))
 
 
 class _Routine:

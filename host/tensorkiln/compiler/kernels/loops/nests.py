@@ -46,6 +46,7 @@ def tiled(tiles: Callable[[L, Machine], Iterator[Tile]]) -> Generator:
             # A tile with half the sums of another loads too much to be the fastest.
             sums = {tile: tile.pixels * form.group_filters / tile.blocks for tile in usable}
             large = [tile for tile in usable if 2 * sums[tile] > max(sums.values())]
+            large = [tile for tile in large if tile.pixels > 1] or large  # they share each weight
             work = {tile: _Nest(tile, min(tile.shares)).cost(parts).work for tile in large}
             large.sort(key=work.__getitem__)
             promising = [tile for tile in large[:2] if work[tile] < _CLOSE * work[large[0]]]

@@ -68,13 +68,16 @@ def estimated(
 
 
 def along_each_axis(
-    candidate: Callable[[int, int], Candidate], sizes: Sequence[int], shapes: Sequence[int]
+    candidate: Callable[[int, int], Candidate],
+    sizes: Sequence[int],
+    shapes: Sequence[int],
+    likely: Sequence[int] = (),
 ) -> Iterator[Candidate]:
     """For each size of buffer with each shape of inner loop. The best shape hardly depends on the
-    size, so it is found for one, and only tuning tries the other shapes."""
+    size, so it is found for one, among the `likely` if any. Only tuning tries the others."""
     every = {pair: candidate(*pair) for pair in itertools.product(sizes, shapes)}
     by_key = {each.key: each for each in every.values()}
-    best = min(shapes, key=lambda shape: by_key[every[sizes[-1], shape].key].cycles)
+    best = min(likely or shapes, key=lambda shape: by_key[every[sizes[-1], shape].key].cycles)
     prospects = {every[size, best].key: Prospect.LIGHTER for size in sizes}
     prospects |= {every[size, best].key: Prospect.FASTEST for size in sizes[-4:]}
     for key, each in by_key.items():
