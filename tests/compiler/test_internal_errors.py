@@ -83,7 +83,18 @@ def test_the_command_line_prints_a_traceback(tmp_path):
         from tensorkiln.compiler import passes
         passes.fold_padding = lambda graph: graph.misspelled
         raise SystemExit(cli.main())"""
-    command = [sys.executable, "-c", program, "compile", DIGITS, "-o", tmp_path / "out", "--json"]
+    command = [
+        sys.executable,
+        "-c",
+        program,
+        "compile",
+        DIGITS,
+        "--cpu",
+        "generic",
+        "-o",
+        tmp_path / "out",
+        "--json",
+    ]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 3
     assert "Traceback" in result.stderr

@@ -45,18 +45,22 @@ def test_no_two_live_buffers_can_come_closer(tmp_path, goal):
     plan = planned(
         n.model.save(tmp_path / "m.tflite"), optimize=goal, hardware={"flash_wait_states": 0}
     )
-    lives, leads, roomy = plan.timeline.lives, plan.timeline.leads, 2**16
-    assert any(0 < lead < output.nbytes for (output, _), lead in leads.items())
-    apart = {buffer: (index + 1) * roomy for index, buffer in enumerate(lives)}
-    for a, b in itertools.permutations(lives, 2):
-        if set(lives[a]) & set(lives[b]):
-            distance = -(-leads.get((a, b), a.nbytes) // 4) * 4
-            check_plan(plan.program, apart | {a: apart[b] - distance}, roomy * (len(lives) + 1))
+    live_ranges, distances, roomy = plan.timeline.live_ranges, plan.timeline.distances, 2**16
+    assert any(0 < lead < output.nbytes for (output, _), lead in distances.items())
+    apart = {buffer: (index + 1) * roomy for index, buffer in enumerate(live_ranges)}
+    for a, b in itertools.permutations(live_ranges, 2):
+        if set(live_ranges[a]) & set(live_ranges[b]):
+            distance = -(-distances.get((a, b), a.nbytes) // 4) * 4
+            check_plan(
+                plan.program, apart | {a: apart[b] - distance}, roomy * (len(live_ranges) + 1)
+            )
             is_streamed = any(isinstance(unit, Repeat) for unit in plan.program.units)
-            if distance and ((a, b) in leads or not is_streamed):
+            if distance and ((a, b) in distances or not is_streamed):
                 with pytest.raises(PlanError):
                     check_plan(
-                        plan.program, apart | {a: apart[b] - distance + 4}, roomy * (len(lives) + 1)
+                        plan.program,
+                        apart | {a: apart[b] - distance + 4},
+                        roomy * (len(live_ranges) + 1),
                     )
 
 
@@ -91,7 +95,7 @@ def test_offsets_for_any_graph_are_safe_and_near_the_bound(random):
     times = timeline(graph)
     found = place(times, [], ())
     check_plan(graph, found.offsets, found.size)
-    assert max(times.loads) <= found.size <= 1.15 * max(times.loads) + 16
+    assert max(times.live_bytes) <= found.size <= 1.15 * max(times.live_bytes) + 16
 
 
 def test_a_chain_needs_only_its_largest_pair():

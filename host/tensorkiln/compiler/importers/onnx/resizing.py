@@ -80,7 +80,7 @@ def _scales_and_sizes(
     require(factors is not None and wanted is not None, "a shape depends on the data")
     old = np.array(inputs[0].shape, np.float32)
     axes, scales, sizes = attributes.get("axes", slice(None)), np.ones_like(old), old.copy()
-    factors = attributes.get("scales", factors)
+    factors = np.asarray(attributes.get("scales", factors))
     length = np.size(wanted if wanted is not None and wanted.size else factors)
     require(length in (1, old[axes].size), "it needs a scale or a size for each axis")
     if wanted is not None and wanted.size:
