@@ -31,8 +31,8 @@ def unshared(path, folder):
     options = Options.resolve(model, "generic", name="m")
     program = select_kernels(optimize(import_model(model, options), options), catalog_for(options))
     times = timeline(program)
-    starts = itertools.accumulate((round_up(b.nbytes, 16) for b in times.lives), initial=0)
-    plan = Plan(program, times, dict(zip(times.lives, starts, strict=False)))
+    starts = itertools.accumulate((round_up(b.nbytes, 16) for b in times.live_ranges), initial=0)
+    plan = Plan(program, times, dict(zip(times.live_ranges, starts, strict=False)))
     write_folder(folder, emit_bundle(plan, options, {"id": "unshared", "model_id": model.id}))
     return tk.Bundle.open(folder)
 
