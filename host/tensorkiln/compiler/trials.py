@@ -66,7 +66,7 @@ def find_tasks(model: ModelFile, options: Options) -> list[Task]:
     options = _plain(options)
     plan, catalog, tasks = plan_model(model, options), catalog_for(options), dict[str, Task]()
     steps = each_step(plan.program.units)
-    for (step, runs), load in zip(steps, plan.timeline.live_bytes[1:], strict=False):
+    for (step, runs), load in zip(steps, plan.timeline.loads[1:], strict=False):
         if isinstance(step.layer, Weighted):
             if (name := task_name(step.layer)) not in tasks:
                 space = {each.key: each for each in catalog.every(step.layer)}

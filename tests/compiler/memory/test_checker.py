@@ -95,7 +95,7 @@ def test_offsets_for_any_graph_are_safe_and_near_the_bound(random):
     times = timeline(graph)
     found = place(times, [], ())
     check_plan(graph, found.offsets, found.size)
-    assert max(times.live_bytes) <= found.size <= 1.15 * max(times.live_bytes) + 16
+    assert max(times.loads) <= found.size <= 1.15 * max(times.loads) + 16
 
 
 def test_a_chain_needs_only_its_largest_pair():

@@ -76,7 +76,7 @@ class Schedule:
 
     def layers(self) -> list[LayerEntry]:
         steps = zip(
-            each_step(self._plan.program.units), self._plan.timeline.live_bytes[1:], strict=False
+            each_step(self._plan.program.units), self._plan.timeline.loads[1:], strict=False
         )
         return [
             self._entry(step, times, load) for (step, times), load in steps if not step.is_chore

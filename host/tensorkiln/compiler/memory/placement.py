@@ -48,7 +48,7 @@ def arena_bytes(offsets: Offsets) -> int:
 
 class _Placer:
     def __init__(self, timeline: Timeline, states: Sequence[Buffer]) -> None:
-        self._live_ranges, self._live_bytes = timeline.live_ranges, timeline.live_bytes
+        self._live_ranges, self._loads = timeline.live_ranges, timeline.loads
         self._distances = timeline.distances
         self._fixed: Offsets = {}
         for state in states:
@@ -57,7 +57,7 @@ class _Placer:
         self._born: dict[int, list[Buffer]] = {}
         for buffer in sorted(self._buffers, key=lambda b: (self._live_ranges[b].start, -b.nbytes)):
             self._born.setdefault(self._live_ranges[buffer].start, []).append(buffer)
-        self._live: list[list[Buffer]] = [[] for _ in timeline.live_bytes]
+        self._live: list[list[Buffer]] = [[] for _ in timeline.loads]
         for buffer, live_range in self._live_ranges.items():
             for time in live_range:
                 self._live[time].append(buffer)
@@ -82,7 +82,7 @@ class _Placer:
 
     def smallest(self, best: Placement, movable: Container[Buffer]) -> Placement:
         """Tries sizes from the lower bound up, and then bisects."""
-        too_small, step = round_up(max(self._live_bytes), ARENA_ALIGNMENT) - ARENA_ALIGNMENT, 1
+        too_small, step = round_up(max(self._loads), ARENA_ALIGNMENT) - ARENA_ALIGNMENT, 1
         while (room := (best.size - too_small) // ARENA_ALIGNMENT) > 1:
             size = too_small + ARENA_ALIGNMENT * min(step, room // 2)
             if found := self._within(size, movable):

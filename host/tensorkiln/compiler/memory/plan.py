@@ -62,7 +62,7 @@ class Plan:
     @property
     def lower_bound(self) -> int:
         """No offsets for these steps could give a smaller arena."""
-        return round_up(max(*self.timeline.live_bytes, 1), ARENA_ALIGNMENT)
+        return round_up(max(*self.timeline.loads, 1), ARENA_ALIGNMENT)
 
 
 def plan_memory(program: Program, catalog: Catalog, options: Options) -> Plan:
@@ -130,9 +130,9 @@ def _fastest(tradeoffs: Tradeoffs, limit: int) -> Plan | None:
 
 
 def _too_large(plan: Plan, name: str, limit: int) -> ArenaError:
-    live_bytes = plan.timeline.live_bytes
-    steps = zip(plan.program.steps, live_bytes[1:], strict=False)
-    peak = [s for s, load in steps if load >= 0.95 * max(live_bytes) and not s.is_chore]
+    loads = plan.timeline.loads
+    steps = zip(plan.program.steps, loads[1:], strict=False)
+    peak = [s for s, load in steps if load >= 0.95 * max(loads) and not s.is_chore]
     labels = list(dict.fromkeys(step.label for step in peak))
     places = "; ".join(f"layer {label}" for label in labels[:8])
     if len(labels) > 8:

@@ -22,7 +22,7 @@ class Timeline:
 
     live_ranges: dict[Buffer, range]
     distances: OverlapDistances
-    live_bytes: list[int]  # at each time, less what overlapping saves
+    loads: list[int]  # the live bytes at each time, less what overlapping saves
 
 
 def timeline(program: Program) -> Timeline:
@@ -53,10 +53,10 @@ def timeline(program: Program) -> Timeline:
     for buffer in program.kept:
         touch(buffer, range(end, end + 1))
 
-    live_bytes, overlaps = [0] * (end + 1), OverlapDistances()
+    loads, overlaps = [0] * (end + 1), OverlapDistances()
     for buffer, live_range in live_ranges.items():
         for time in live_range:
-            live_bytes[time] += buffer.nbytes
+            loads[time] += buffer.nbytes
     for unit, span in spans:
         written = buffers_written(unit)
         outputs = [
@@ -69,5 +69,5 @@ def timeline(program: Program) -> Timeline:
         ]
         overlaps |= (found := overlap_distances(unit, outputs, sources))
         for time in span:
-            live_bytes[time] -= saving(found)
-    return Timeline(live_ranges, overlaps, live_bytes)
+            loads[time] -= saving(found)
+    return Timeline(live_ranges, overlaps, loads)
