@@ -181,7 +181,7 @@ def meaning_of(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _schedules(path: Path, model: ModelFile, cpu: str) -> dict[str, str]:
-    from tensorkiln.records import Records
+    from tensorkiln.tuning_file import Records
 
     records = Records.read(path)
     if records.cpu != cpu:

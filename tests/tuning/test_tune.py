@@ -11,9 +11,9 @@ from tensorkiln.errors import InputError
 from tensorkiln.meter import measure
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
-from tensorkiln.records import Records, TaskRecord
 from tensorkiln.support.folders import write_folder
 from tensorkiln.tuning import search
+from tensorkiln.tuning_file import Records, TaskRecord
 from tests.support import DIGITS, assert_refused, kiln
 from tests.support.networks import Network
 from tests.support.optional import only_in_sweep, with_sweep

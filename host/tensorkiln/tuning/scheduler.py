@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from tensorkiln.compiler.trials import Task
-from tensorkiln.records import TaskRecord
+from tensorkiln.tuning_file import TaskRecord
 
 # Standard deviations, in the logarithm of the cycles.
 _OF_A_TASK, _OF_A_WORD, _OF_THE_REST = 1.0, 0.1, 0.04

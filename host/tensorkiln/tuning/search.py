@@ -20,11 +20,11 @@ from tensorkiln.errors import CpuFaultError, DoesNotFitError, InputError
 from tensorkiln.model_file import ModelFile, PathLike
 from tensorkiln.options import CompileKeywords, Options
 from tensorkiln.profiling.timers import Stopwatch, Subject
-from tensorkiln.records import Records, TaskRecord
 from tensorkiln.samples import seeded_inputs
 from tensorkiln.support.folders import write_folder
 from tensorkiln.tuning.callbacks import Progress, TaskProgress
 from tensorkiln.tuning.scheduler import Scheduler, best_cycles
+from tensorkiln.tuning_file import Records, TaskRecord
 
 _ROUND = 16  # trials, which share one image if they fit
 _Trial = tuple[Task, str]

@@ -8,7 +8,7 @@ import tensorkiln as tk
 from tensorkiln.compiler.trials import find_tasks
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
-from tensorkiln.records import Records, TaskRecord
+from tensorkiln.tuning_file import Records, TaskRecord
 from tests.compiler.kernels.test_integer_properties import constants, image, window
 from tests.support import integer_layers as layers
 from tests.support.choices import pick, seeds
