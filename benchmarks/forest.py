@@ -4,6 +4,7 @@ python benchmarks/forest.py    (needs the extra `benchmarks`)
 """
 
 import json
+import os
 import statistics
 import tempfile
 from collections.abc import Iterator
@@ -45,6 +46,7 @@ int m_run(m_arena_t *arena) {{
 def rival_bundle(forest: Any, method: str, ctype: str, like: tk.Bundle, folder: Path) -> tk.Bundle:
     """It gives only the label. Ours gives the probabilities too."""
     folder.mkdir()
+    os.environ["CPATH"] = emlearn.includedir  # the C compiler needs emlearn's headers
     emlearn.convert(forest, method=method, dtype=ctype).save(
         name="rival", file=str(folder / "rival.h")
     )
@@ -57,7 +59,6 @@ def rival_bundle(forest: Any, method: str, ctype: str, like: tk.Bundle, folder: 
         "inputs": [given],
         "outputs": [like.manifest["outputs"][0] | {"offset": 0}],
         "sources": ["m.c"],
-        "cflags": [f"-I{emlearn.includedir}"],
         "arena_bytes": 8 + size,
     }
     (folder / "manifest.json").write_text(json.dumps(manifest))

@@ -23,7 +23,7 @@ from tensorkiln.rpc.device import DEFAULT_TIMEOUT, Device
 from tensorkiln.rpc.ports import DEFAULT_BAUD
 from tensorkiln.support.cache import cached, digest
 from tensorkiln.support.folders import freshen, write_folder
-from tensorkiln.support.keywords import checked, keyword_types, only, takes
+from tensorkiln.support.keywords import checked, only, takes
 
 if TYPE_CHECKING:
     from tensorkiln.boards import Board
@@ -35,7 +35,6 @@ _Built = TypeVar("_Built")
 
 BUILDING = (Options, BuildOptions)
 DEPLOYING = (*BUILDING, ConnectionOptions)
-BuildKeywords = keyword_types("BuildKeywords", *BUILDING)
 
 
 @takes(Options)

@@ -80,7 +80,6 @@ class Manifest(TypedDict):
     hardware: dict[str, int | None]
     sources: list[str]
     headers: list[str]
-    cflags: list[str]
     arena_bytes: int
     arena_lower_bound: int
     state_bytes: int

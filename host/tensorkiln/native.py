@@ -76,7 +76,7 @@ class LoadedModel:
 
 def _shared_library(bundle: Bundle) -> Path:
     def make(folder: Path) -> None:
-        flags = ["-O2", "-shared", "-fPIC", *bundle.manifest["cflags"]]
+        flags = ["-O2", "-shared", "-fPIC"]
         run_tool(["cc", *flags, *bundle.sources, "-lm", "-o", folder / "model.so"], BuildError)
 
     compiler = run_tool(["cc", "-dumpmachine"], BuildError)

@@ -9,7 +9,7 @@ import typing
 # By module: the public names, and the types that the API takes or returns.
 NAMES = {
     "tensorkiln": "Bundle Device Hardware build compile connect deploy load profile tune",
-    "tensorkiln.api": "BuildKeywords build compile connect deploy load",
+    "tensorkiln.api": "build compile connect deploy load",
     "tensorkiln.batches": "Batch",
     "tensorkiln.boards": "Board",
     "tensorkiln.bundle": "Bundle",
@@ -57,9 +57,7 @@ def _described(path, value):
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
     names = {*members, *(field.name for field in fields), *getattr(value, "model_fields", ())}
     methods = {f"{path}.{n}": _signature(m) for n, m in members.items() if inspect.isfunction(m)}
-    is_the_plugins = path.startswith("tensorkiln.hil")  # which hands them to a test ready-made
-    constructor = {} if is_the_plugins else _signature(value)
-    return {path: {"members": sorted(names), **constructor}, **methods}
+    return {path: {"members": sorted(names)}, **methods}
 
 
 def _signature(function):

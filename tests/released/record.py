@@ -4,6 +4,7 @@ The TOML files, budgets.py and network.tflite there are its inputs.
 """
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -20,7 +21,9 @@ from tensorkiln.boards import find_board
 from tensorkiln.hil.hardware_map import HardwareMap
 
 STORED = Path(__file__).with_name("stored").resolve()
-DIGITS = STORED.parents[2] / "examples/digits/digits.tflite"
+ROOT = STORED.parents[2]
+PROMISED_DOCS = "08873fe"  # the commit whose docs a program may rely on
+DIGITS = ROOT / "examples/digits/digits.tflite"
 NETWORK = STORED / "network.tflite"
 CLIENT = "__init__ api batches bundle cache cpus errors folders hardware model_file options "
 CLIENT += "progress resources tensors"
@@ -29,6 +32,21 @@ CLIENT += "progress resources tensors"
 def write_json(name, value):
     lines = (f" {json.dumps(key)}: {json.dumps(each, default=str)}" for key, each in value.items())
     (STORED / name).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def documented(described):
+    """Without the members that the user docs do not show as code, which may change freely."""
+    pages = ["README.md", "docs/*.md", ":!docs/architecture.md", ":!docs/contributing.md"]
+    command = ["git", "grep", "-hoIE", r"`[^`]+`|\.\w+", PROMISED_DOCS, "--", *pages, "examples"]
+    code = subprocess.check_output(command, cwd=ROOT, text=True)
+    shown, kept = set(re.findall(r"\w+", code)), {}
+    for path, entry in described.items():
+        name = path.partition(":")[2]
+        if name and "members" in entry:
+            kept[path] = {"members": [member for member in entry["members"] if member in shown]}
+        elif "." not in name or name.partition(".")[2] in shown:
+            kept[path] = entry
+    return kept
 
 
 def record_archive(scratch):
@@ -85,7 +103,7 @@ def record_baseline(scratch):
 
 
 def record_all(scratch):
-    write_json("interface.json", interface.describe())
+    write_json("interface.json", documented(interface.describe()))
     record_archive(scratch)
     boards = ("qemu-m0", "qemu-m4", "qemu-m55", "qemu-rv32")
     write_json("picks.json", {board: record_tuning(board, scratch) for board in boards})

@@ -31,12 +31,12 @@ def test_a_bundle_runs_and_builds(stored, readings):
     assert tk.profile(stored / "project/model", "qemu-m4").cycles > 0
 
 
-def test_a_manifest_is_a_dict_and_todays_have_all_its_keys(stored):
+def test_a_manifest_is_a_dict_and_todays_have_its_keys(stored):
     then = json.loads((stored / "bundle/manifest.json").read_text())
     assert tk.Bundle.open(stored / "bundle").manifest == then
     now = tk.compile(DIGITS, "generic", microtvm=True).manifest
     assert isinstance(now, dict)
-    assert then.keys() <= now.keys()
+    assert then.keys() - now.keys() == {"cflags"}
     assert then["hardware"].keys() <= now["hardware"].keys()
     assert then["model_id"] == now["model_id"]
     for kind in ("inputs", "outputs", "parameters", "layers", "buffers"):

@@ -84,7 +84,7 @@ class Image:
         flags = [*flags, *_SECTIONS, f"-I{bundle.path.absolute()}"]
         sources = [source.absolute() for source in bundle.sources]
         self._objects = [source.with_suffix(".o").name for source in sources]
-        self.tool(*(compiler or rig.compiler), *flags, *bundle.manifest["cflags"], "-c", *sources)
+        self.tool(*(compiler or rig.compiler), *flags, "-c", *sources)
         harness = resources.FIRMWARE / "meter/harness.c"
         self._link(self.elf, *flags, "-I.", harness, *rig.semihosting)
 

@@ -29,8 +29,7 @@ class Application:
 
     @property
     def cflags(self) -> list[str]:
-        profiling = [f"-D{self.bundle.name.upper()}_PROFILE"] if self.is_profiled else []
-        return [*self.bundle.manifest["cflags"], *profiling]
+        return [f"-D{self.bundle.name.upper()}_PROFILE"] if self.is_profiled else []
 
     @cached_property
     def _own(self) -> Files:

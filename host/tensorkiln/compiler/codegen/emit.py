@@ -53,7 +53,6 @@ def emit_bundle(
         "hardware": vars(options.hardware),
         "sources": [f"{name}.c", f"{name}_params.c"],
         "headers": [f"{name}.h", f"{name}_params.h"],
-        "cflags": [],
         "arena_bytes": plan.arena_bytes,
         "arena_lower_bound": plan.lower_bound,
         "state_bytes": plan.state_bytes,
