@@ -1,21 +1,26 @@
 """An option's flag, keyword, cache key, baseline key and documentation follow from one place."""
 
 import json
+import sys
 import warnings
 
+import numpy as np
 import pytest
 
 import tensorkiln as tk
 from scripts import option_table
 from tensorkiln import api
+from tensorkiln.board_options import BuildOptions, ConnectionOptions
 from tensorkiln.cli.devices import keywords
 from tensorkiln.cli.parser import make_parser
+from tensorkiln.datafiles import Conversion
 from tensorkiln.errors import InputError
 from tensorkiln.hil.baseline import Baseline, Key, update_baseline
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
-from tensorkiln.support.keywords import declared
-from tests.support import DIGITS, ROOT, TEST_CALLS, kiln
+from tensorkiln.quantization.options import Quantizing
+from tensorkiln.support.keywords import checked, declared
+from tests.support import DIGITS, ROOT, TEST_CALLS, kiln, run
 
 TUNING = ROOT / "tests/released/stored/tuning-qemu-m4.json"
 SAMPLES = {
@@ -86,8 +91,50 @@ def test_a_misspelt_keyword_is_refused_whatever_its_value(function, tmp_path):
 
 
 def test_a_wrong_choice_is_refused():
-    with pytest.raises(InputError, match="optimize can be speed or ram, not 'size'"):
+    with pytest.raises(InputError, match="optimize must be 'speed' or 'ram', not 'size'"):
         tk.compile(DIGITS, optimize="size")
+
+
+@pytest.mark.parametrize(
+    ("group", "keyword", "value", "message"),
+    [
+        (Options, "ram_limit", 0, "ram_limit must be a positive number of bytes, not 0"),
+        (Options, "slice", 1.5, "slice must be a positive number of cycles, not 1.5"),
+        (Options, "shapes", {"x": (1, "n")}, "shapes.x.1 must be a valid integer"),
+        (ConnectionOptions, "timeout", -1, "timeout must be a positive number of seconds, not -1"),
+        (Conversion, "mean", [1, np.nan], "mean must be a number, or one for each channel"),
+        (Conversion, "std", np.zeros(3), "cannot be 0"),
+        (Quantizing, "weight_bits", 2, "weight_bits must be 8 or 4, not 2"),
+        (Quantizing, "keep_float", 3, "keep_float must be names of layers or outputs, not 3"),
+    ],
+)
+def test_a_wrong_value_is_refused(group, keyword, value, message):
+    with pytest.raises(InputError, match=message):
+        checked({keyword: value}, group)
+
+
+@pytest.mark.parametrize(
+    ("group", "keyword", "value", "usual"),
+    [
+        (Options, "ram_limit", np.int64(2048), 2048),
+        (Options, "shapes", {"y": np.array([1, 2]), "x": [3]}, {"x": (3,), "y": (1, 2)}),
+        (Options, "microtvm", np.True_, True),
+        (BuildOptions, "functions", str(TEST_CALLS), (TEST_CALLS,)),
+        (Conversion, "scale", np.float32([[0.5], [2]]), (0.5, 2.0)),
+        (Conversion, "offset", -128, (-128.0,)),
+        (Quantizing, "keep_float", "head", ("head",)),
+    ],
+)
+def test_a_value_takes_its_usual_form(group, keyword, value, usual):
+    assert repr(checked({keyword: value}, group)[keyword]) == repr(usual)
+
+
+def test_the_command_line_starts_without_pydantic():
+    assert b"pydantic" not in run(
+        sys.executable,
+        "-c",
+        "import sys, tensorkiln.cli.parser as p; p.make_parser(); print(*sys.modules)",
+    )
 
 
 def test_profiling_a_bundle_says_which_options_came_too_late():

@@ -116,15 +116,13 @@ def deploy(
     An emulated board, or a real one with `emulate`, runs until the device is closed.
     """
     from tensorkiln.boards import find_board, shipped_boards
-    from tensorkiln.flash.deployment import Attachment, deploy_project
+    from tensorkiln.flash.deployment import deploy_project
     from tensorkiln.flash.emulator import check_can_emulate
 
-    connection = checked(keywords, ConnectionOptions)
-    force = connection.pop("force", False)
-    attachment = Attachment(**connection)
-    if attachment.emulate and str(board) in shipped_boards():  # before a long build
+    connection = ConnectionOptions(**checked(keywords, ConnectionOptions))
+    if connection.emulate and str(board) in shipped_boards():  # before a long build
         check_can_emulate(find_board(str(board)))
-    return deploy_project(as_project(model, board, only(keywords, *BUILDING)), attachment, force)
+    return deploy_project(as_project(model, board, only(keywords, *BUILDING)), connection)
 
 
 def connect(

@@ -1,14 +1,18 @@
 """The options for building firmware and for reaching a board. The compiler's are in options.py."""
 
 from argparse import BooleanOptionalAction
-from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
 
-from tensorkiln.model_file import PathLike
+from tensorkiln.errors import InputError
 from tensorkiln.rpc.device import DEFAULT_TIMEOUT
 from tensorkiln.rpc.ports import DEFAULT_BAUD
 from tensorkiln.support.arguments import positive
-from tensorkiln.support.keywords import option
+from tensorkiln.support.keywords import listed, option
+from tensorkiln.support.validation import Must, Positive
+
+_Seconds = Annotated[float, Must("be a positive number of seconds", gt=0)]
 
 
 @dataclass(frozen=True)
@@ -24,10 +28,11 @@ class BuildOptions:
         "Under Zephyr, serves RPC over USB CDC ACM. By default the board file decides.",
         action=BooleanOptionalAction,
     )
-    functions: Sequence[PathLike] = option(
+    functions: Annotated[tuple[Path, ...], Must("be a list of files")] = option(
         "Adds a C source or header of yours, whose KILN_CALL functions join the RPC table. "
         "Give it once for each file.",
         default=(),
+        convert=listed,
         page="#your-own-functions",
         action="append",
         metavar="FILE.c",
@@ -44,9 +49,10 @@ class ConnectionOptions:
     port: str | None = option(
         "Names a serial device, socket://HOST:PORT, rfc2217://HOST:PORT, or anything else that "
         "pyserial opens.",
+        convert=str,
         metavar="PORT",
     )
-    baud: int | None = option(
+    baud: Positive | None = option(
         f"Sets the port's speed. By default it is the board's, or {DEFAULT_BAUD}.",
         type=positive(int),
         metavar="N",
@@ -55,6 +61,7 @@ class ConnectionOptions:
         "Names the probe by its serial number. For the runner gdb it is HOST:PORT, and for copy "
         "the drive's folder.",
         page="boards.md#flashing",
+        convert=str,
         metavar="PROBE",
     )
     runner: str | None = option(
@@ -70,15 +77,19 @@ class ConnectionOptions:
         page="boards.md#emulation",
     )
     force: bool = option("Flashes even a board that already runs this build.", default=False)
-    timeout: float = option(
+    timeout: _Seconds = option(
         f"Says how long the board may be silent, {DEFAULT_TIMEOUT:g} seconds by default. "
         "A running model is not silent.",
         default=DEFAULT_TIMEOUT,
         type=positive(float),
         metavar="SECONDS",
     )
-    flash_timeout: float | None = option(
+    flash_timeout: _Seconds | None = option(
         "Says how long the runner may take. By default that grows with the image.",
         type=positive(float),
         metavar="SECONDS",
     )
+
+    def __post_init__(self) -> None:
+        if self.emulate and (self.port or self.probe or self.runner):
+            raise InputError("--emulate needs no board, so it takes no --port, --probe or --runner")

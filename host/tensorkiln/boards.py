@@ -3,16 +3,17 @@
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field, StringConstraints
 
 from tensorkiln.cpus import Cpu, find_cpu
 from tensorkiln.errors import BoardError, InputError, KilnError
-from tensorkiln.hardware import Hardware
+from tensorkiln.hardware import FIELD_TYPES, Hardware
 from tensorkiln.model_file import PathLike
 from tensorkiln.support.resources import BOARDS
+from tensorkiln.support.validation import Whole
 
 # An instruction takes 2**5 ns in QEMU, whose timers therefore count instructions. At the 31 MHz
 # that this makes, heartbeats keep pace with the wall clock even on a busy machine.
@@ -105,21 +106,18 @@ class Programming(Table):
     pyocd: str | None = None
 
 
-class Chip(Table):
+# The sizes of the memories come from [ram] and [flash].
+_OVERRIDES: dict[str, Any] = {
+    name: (kind | None, None)
+    for name, kind in FIELD_TYPES.items()
+    if name not in ("ram_bytes", "flash_bytes")
+}
+
+
+class Chip(pydantic.create_model("Overrides", __base__=Table, **_OVERRIDES)):  # type: ignore[misc]
     """Where the hardware differs from the default for its CPU."""
 
-    registers: int | None = Field(default=None, ge=1)
-    simd_bytes: int | None = Field(default=None, ge=0)
-    fpu: bool | None = None
-    cache_line_bytes: int | None = Field(default=None, ge=1)
-    cache_bytes: int | None = Field(default=None, ge=0)
-    flash_wait_states: int | None = Field(default=None, ge=0)
-    data_cache_bytes: Annotated[int, Field(ge=0)] | Literal["shared"] | None = None
-    prefetch: bool | None = None
-    dual_issue: bool | None = None
-    cache_ways: int | None = Field(default=None, ge=1)
-    data_cache_ways: int | None = Field(default=None, ge=1)
-    next_line_wait_states: int | None = Field(default=None, ge=0)
+    data_cache_bytes: Whole | Literal["shared"] | None = None  # TOML has no None
 
     @property
     def changes(self) -> dict[str, int | None]:

@@ -2,48 +2,38 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import Any, Self
 
 from tensorkiln.errors import InputError
-
-_SIZES, _WAYS = ("ram_bytes", "flash_bytes"), ("cache_ways", "data_cache_ways")
-_MAY_BE_NONE = (*_SIZES, *_WAYS, "data_cache_bytes", "next_line_wait_states")
-_POSITIVE = (*_SIZES, *_WAYS, "registers", "cache_line_bytes")
+from tensorkiln.support.validation import Positive, Switch, Whole, validated
 
 
 @dataclass(frozen=True)
 class Hardware:
-    registers: int  # the core's own, less the stack pointer and any that are reserved
-    simd_bytes: int  # 0, 4 for the DSP extension, or 16 for Helium
-    fpu: bool
-    cache_line_bytes: int  # what one access to flash brings
-    cache_bytes: int  # in front of flash: for code, and for data unless that has its own
-    flash_wait_states: int  # cycles lost for each line that no cache holds
-    ram_bytes: int | None  # that the arena may take
-    flash_bytes: int | None
-    data_cache_bytes: int | None = None  # None where one cache serves code and data
-    prefetch: bool = False  # whether the next line of code is read while this one runs
-    dual_issue: bool = False  # whether a load can start in the same cycle as arithmetic
-    cache_ways: int | None = None  # None where a line can go anywhere in the cache
-    data_cache_ways: int | None = None
-    # Where the prefetch follows misses, of code and data alike: the wait for the line after one.
-    next_line_wait_states: int | None = None
+    """These are also the fields of `--hardware`, and of a board file's [hardware]."""
 
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            is_open = value is None and name in _MAY_BE_NONE
-            least = 1 if name in _POSITIVE else 0
-            if not (is_open or (isinstance(value, int) and value >= least)):
-                raise InputError(
-                    f"hardware: {name} must be a whole number from {least}, not {value!r}"
-                )
+    registers: Positive  # the core's own, less the stack pointer and any that are reserved
+    simd_bytes: Whole  # 0, 4 for the DSP extension, or 16 for Helium
+    fpu: Switch
+    cache_line_bytes: Positive  # what one access to flash brings
+    cache_bytes: Whole  # in front of flash: for code, and for data unless that has its own
+    flash_wait_states: Whole  # cycles lost for each line that no cache holds
+    ram_bytes: Positive | None  # that the arena may take
+    flash_bytes: Positive | None
+    data_cache_bytes: Whole | None = None  # None where one cache serves code and data
+    prefetch: Switch = False  # whether the next line of code is read while this one runs
+    dual_issue: Switch = False  # whether a load can start in the same cycle as arithmetic
+    cache_ways: Positive | None = None  # None where a line can go anywhere in the cache
+    data_cache_ways: Positive | None = None
+    # Where the prefetch follows misses, of code and data alike: the wait for the line after one.
+    next_line_wait_states: Whole | None = None
 
     def overridden(self, changes: "Hardware | Mapping[str, int | None] | None") -> Self:
         given = vars(changes) if isinstance(changes, Hardware) else dict(changes or {})
-        names = [field.name for field in fields(self)]
-        if unknown := given.keys() - names:
-            raise InputError(f"hardware has no {min(unknown)!r}, only {', '.join(names)}")
-        return replace(self, **given)
+        if unknown := given.keys() - FIELD_TYPES.keys():
+            raise InputError(f"hardware has no {min(unknown)!r}, only {', '.join(FIELD_TYPES)}")
+        valid = {n: validated(f"hardware: {n}", v, FIELD_TYPES[n]) for n, v in given.items()}
+        return replace(self, **valid)
 
     def without_wait_states(self) -> Self:
         """The same core as an emulator has it: its memory needs no cache."""
@@ -58,3 +48,6 @@ class Hardware:
             data_cache_ways=None,
             next_line_wait_states=None,
         )
+
+
+FIELD_TYPES: dict[str, Any] = {field.name: field.type for field in fields(Hardware)}

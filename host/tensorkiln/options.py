@@ -3,24 +3,22 @@
 import re
 import unicodedata
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self, TypedDict
 
 from tensorkiln.cpus import Cpu, find_cpu
 from tensorkiln.errors import InputError
-from tensorkiln.hardware import Hardware
+from tensorkiln.hardware import FIELD_TYPES, Hardware
 from tensorkiln.machine import Machine
 from tensorkiln.model_file import ModelFile
 from tensorkiln.support import arguments
 from tensorkiln.support.cache import digest, product_digest
-from tensorkiln.support.keywords import checked, counted, keyword_types, option
+from tensorkiln.support.keywords import checked, declared, option
+from tensorkiln.support.validation import Must
 from tensorkiln.tensors import Shape, as_array
-
-GOALS = ("speed", "ram")
-WEIGHT_TYPES = ("bfloat16", "float16")
 
 # NAME.h is on the include path, where it must not hide a header of the C library or of ours.
 _TAKEN = re.compile(
@@ -37,13 +35,14 @@ def _name(name: str) -> str:
     return name
 
 
-def _shapes(shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
-    return {name: tuple(map(int, shape)) for name, shape in sorted(dict(shapes).items())}
+def _sorted(by_input: Mapping[str, Any]) -> dict[str, Any]:
+    """So that the order in which they are given does not change the cache key."""
+    return dict(sorted(dict(by_input).items()))
 
 
 def _constants(constants: Mapping[str, Any]) -> dict[str, Any]:
     """As lists, whose repr leaves nothing out."""
-    return {name: as_array(value).tolist() for name, value in sorted(dict(constants).items())}
+    return {name: as_array(value).tolist() for name, value in _sorted(constants).items()}
 
 
 @dataclass(frozen=True)
@@ -55,13 +54,13 @@ class Options:
 
     name: str = option(
         "Starts every C symbol. By default it is the file's stem, made an identifier.",
-        check=_name,
+        convert=_name,
         metavar="NAME",
     )
     shapes: Mapping[str, Shape] = option(
         "Fixes the open axes of an input. Give it once for each such input.",
         default={},
-        check=_shapes,
+        convert=_sorted,
         flag="--shape",
         action="append",
         type=arguments.named_shape,
@@ -71,38 +70,33 @@ class Options:
         "Fixes an input at compile time, to a number or to several with commas between. It is then "
         "no longer an input. Give it once for each such input.",
         default={},
-        check=_constants,
+        convert=_constants,
         page="operators.md#inputs-that-never-change",
         flag="--constant",
         action="append",
         type=arguments.named_numbers,
         metavar="INPUT=VALUE",
     )
-    optimize: str = option(
+    optimize: Literal["speed", "ram"] = option(
         "With ram, gives up some speed for the smallest arena. The default is speed.",
         default="speed",
         page="memory.md",
-        choices=GOALS,
     )
-    ram_limit: int | None = option(
+    ram_limit: Annotated[int, Must("be a positive number of bytes", gt=0)] | None = option(
         "Takes the fastest plan whose arena fits in so many bytes, such as 20000 or 24K.",
-        check=counted("the RAM limit", "bytes"),
         page="memory.md",
         type=arguments.byte_count,
         metavar="BYTES",
     )
     tuning: Path | None = option(
         "Uses the schedules that `kiln tune` found.",
-        check=Path,
         page="tuning.md",
         in_repr=False,  # its contents count, not its place
         type=Path,
         metavar="FILE",
     )
     hardware: Hardware = option(
-        "Overrides what is known of the chip: "
-        + ", ".join(each.name for each in fields(Hardware))
-        + ".",
+        f"Overrides what is known of the chip: {', '.join(FIELD_TYPES)}.",
         default={},
         page="tuning.md",
         in_repr=False,  # a board fills it in
@@ -110,10 +104,9 @@ class Options:
         type=arguments.settings,
         metavar="FIELD=N,…",
     )
-    weights: str | None = option(
+    weights: Literal["bfloat16", "float16"] | None = option(
         "Stores float weights in half the flash.",
         page="operators.md#smaller-float-weights",
-        choices=WEIGHT_TYPES,
     )
     quantized_io: bool = option(
         "Drops the conversions from and to float at a quantized model's ends, so that its inputs "
@@ -127,9 +120,8 @@ class Options:
     keep_dead_channels: bool = option(
         "Computes even the channels that cannot change a result.", default=False
     )
-    slice: int | None = option(
+    slice: Annotated[int, Must("be a positive number of cycles", gt=0)] | None = option(
         "Adds NAME_start and NAME_step, which run the model in steps of at most so many cycles.",
-        check=counted("a slice", "cycles"),
         page="products.md#running-in-steps",
         type=arguments.positive(int),
         metavar="CYCLES",
@@ -147,8 +139,9 @@ class Options:
 
     @classmethod
     def resolve(cls, model: ModelFile, cpu: str, **keywords: Any) -> Self:
-        if unknown := keywords.keys() - CompileKeywords.__annotations__:
+        if unknown := keywords.keys() - declared(cls).keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        changes = keywords.pop("hardware", None)
         core, values = find_cpu(cpu), checked(keywords, cls)
         if "slice" in values and not core.machine:
             raise InputError(
@@ -156,7 +149,7 @@ class Options:
                 "name one with --cpu, or take a board that has one"
             )
         values.setdefault("name", identifier(model.path.stem))
-        values["hardware"] = core.hardware.overridden(values.get("hardware"))
+        values["hardware"] = core.hardware.overridden(changes)
         schedules = _schedules(values["tuning"], model, cpu) if keywords.get("tuning") else {}
         return cls(core, schedules, **values)
 
@@ -172,7 +165,8 @@ class Options:
         return digest(self.bundle_id(model), self.hardware)
 
 
-CompileKeywords = keyword_types("CompileKeywords", Options)
+_KEYWORD_TYPES = {name: each.kind for name, each in declared(Options).items()}
+CompileKeywords = TypedDict("CompileKeywords", _KEYWORD_TYPES, total=False)  # type: ignore[misc]
 
 
 def meaning_of(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -181,17 +175,17 @@ def meaning_of(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _schedules(path: Path, model: ModelFile, cpu: str) -> dict[str, str]:
-    from tensorkiln.tuning_file import Records
+    from tensorkiln.tuning_file import TuningFile
 
-    records = Records.read(path)
-    if records.cpu != cpu:
-        message = f"{path} was tuned for another core, {records.cpu}, so it is not used for {cpu}"
+    tuned = TuningFile.read(path)
+    if tuned.cpu != cpu:
+        message = f"{path} was tuned for another core, {tuned.cpu}, so it is not used for {cpu}"
         warnings.warn(message, stacklevel=2)
         return {}
-    if records.model_id != model.id:
-        message = f"{path} was tuned for another model, or another version of {records.model}"
+    if tuned.model_id != model.id:
+        message = f"{path} was tuned for another model, or another version of {tuned.model}"
         warnings.warn(f"{message}; it applies only to layers of the same shape", stacklevel=2)
-    return records.schedules
+    return tuned.schedules
 
 
 def identifier(text: str) -> str:

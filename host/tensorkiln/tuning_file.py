@@ -38,7 +38,7 @@ class TaskRecord(pydantic.BaseModel):
     trials: dict[str, int | str] = {}  # by schedule: its cycles, or why it was thrown out
 
 
-class Records(pydantic.BaseModel):
+class TuningFile(pydantic.BaseModel):
     format: Literal[1, 2] = 2
     cpu: str
     board: str

@@ -13,7 +13,7 @@ from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
 from tensorkiln.support.folders import write_folder
 from tensorkiln.tuning import search
-from tensorkiln.tuning_file import Records, TaskRecord
+from tensorkiln.tuning_file import TaskRecord, TuningFile
 from tests.support import DIGITS, assert_refused, kiln
 from tests.support.networks import Network
 from tests.support.optional import only_in_sweep, with_sweep
@@ -38,7 +38,7 @@ def tuned(model):
 def measured(path):
     return {
         (name, schedule): result
-        for name, task in Records.read(path).tasks.items()
+        for name, task in TuningFile.read(path).tasks.items()
         for schedule, result in task.trials.items()
         if schedule != task.start and not str(result).startswith("not run")
     }
@@ -77,7 +77,7 @@ def test_an_interrupted_search_resumes(model, tmp_path):
 @only_in_sweep
 def test_it_recovers_from_the_poorest_schedules(model, tmp_path):
     file = ModelFile.read(model)
-    records = Records(cpu="cortex-m4", board="qemu-m4", model="net", model_id=file.id)
+    records = TuningFile(cpu="cortex-m4", board="qemu-m4", model="net", model_id=file.id)
     options = Options.resolve(file, "cortex-m4", hardware={"flash_wait_states": 0})
     for task in trials.find_tasks(file, options):
         poorest = max(task.candidates.values(), key=lambda each: each.cycles).key
@@ -101,7 +101,7 @@ def test_a_wrong_kernel_is_thrown_out(model, tmp_path, monkeypatch):
     monkeypatch.setattr(search, "find_tasks", with_wrong_kernels)
     tk.tune(model, "qemu-m3", path := tmp_path / "t.json", trials=8, callbacks=[])
     assert set(measured(path).values()) == {"its output differs"}
-    assert all(task.best == task.start for task in Records.read(path).tasks.values())
+    assert all(task.best == task.start for task in TuningFile.read(path).tasks.values())
 
 
 def test_the_ram_limit_holds(model, tmp_path):
@@ -169,4 +169,4 @@ def test_schedules_of_the_first_format_get_their_keys(tmp_path):
     (path := tmp_path / "t.json").write_text(json.dumps(fields | {"tasks": {"a planar": task}}))
     trials = dict.fromkeys(keys.values(), 7)
     expected = TaskRecord(start=keys[first], best=keys[last], trials=trials)
-    assert Records.read(path).tasks == {"a": expected}
+    assert TuningFile.read(path).tasks == {"a": expected}

@@ -31,9 +31,9 @@ class DataSet:
         """With `needs_labels`, a table's column of labels counts without being asked for."""
         self._needs_labels = needs_labels
         self._scoring = scoring = Scoring(**checked(keywords, Scoring))
-        labels: Any = scoring.labels
+        labels = scoring.labels
         self.class_names: Sequence[str] | None = (
-            read_labels(Path(labels)) if is_path(labels) else labels
+            read_labels(labels) if isinstance(labels, Path) else labels
         )
         label = LabelColumn(scoring.truth_column or (), Path(truth) if is_path(truth) else None)
         ignored = tuple(Path(each) for each in (truth, labels) if is_path(each))

@@ -1,25 +1,30 @@
 """What a user can say about how a model is scored."""
 
-from collections.abc import Sequence
+import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tensorkiln.datafiles.conversion import Conversion, names
-from tensorkiln.model_file import PathLike
 from tensorkiln.support.keywords import option
+
+
+def _file_or_names(labels: Any) -> Any:
+    return labels if isinstance(labels, str | os.PathLike) else names(labels)
 
 
 @dataclass(frozen=True)
 class Scoring:
-    labels: PathLike | Sequence[str] | None = option(
+    labels: Path | tuple[str, ...] | None = option(
         "Names the classes in the model's order, one on each line. Without it, the model's own "
         "names count, or else those in the truth are numbered alphabetically.",
+        convert=_file_or_names,
         type=Path,
         metavar="FILE",
     )
-    truth_column: Sequence[str] | None = option(
+    truth_column: tuple[str, ...] | None = option(
         "Takes the labels from this column of a table, or from several for a regression.",
-        check=names,
+        convert=names,
         metavar="NAME,…",
         page="evaluating.md#labels",
     )

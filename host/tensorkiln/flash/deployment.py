@@ -3,12 +3,11 @@
 import contextlib
 import logging
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
+from tensorkiln.board_options import ConnectionOptions
 from tensorkiln.errors import (
     DeviceError,
-    InputError,
     PortDeniedError,
     PortError,
     PortNotFoundError,
@@ -21,7 +20,7 @@ from tensorkiln.flash.emulator import Emulator
 from tensorkiln.flash.runners import WITHOUT_USB_PROBE, Job, program
 from tensorkiln.project.project import Project
 from tensorkiln.project.zephyr import USB_IDS
-from tensorkiln.rpc.device import DEFAULT_TIMEOUT, Device
+from tensorkiln.rpc.device import Device
 from tensorkiln.rpc.ports import describe_ports
 from tensorkiln.support.progress import working
 
@@ -32,52 +31,35 @@ _BOOT_SECONDS = 10.0  # to restart and to enumerate again
 _TOOL_SECONDS, _TOOL_BYTES_PER_SECOND = 15.0, 8000
 
 
-@dataclass(frozen=True)
-class Attachment:
-    """How a board is reached. What is left out is found, or comes from the board file."""
-
-    port: str | None = None
-    baud: int | None = None
-    probe: str | None = None
-    runner: str | None = None
-    timeout: float = DEFAULT_TIMEOUT
-    flash_timeout: float | None = None
-    emulate: bool = False
-
-    def __post_init__(self) -> None:
-        if self.emulate and (self.port or self.probe or self.runner):
-            raise InputError("--emulate needs no board, so it takes no --port, --probe or --runner")
-
-
-def deploy_project(project: Project, attachment: Attachment, force: bool = False) -> Device:
-    """An emulated board is booted, unless the attachment says that it is running elsewhere."""
-    force = project.was_rebuilt() or force
-    is_elsewhere = attachment.port or attachment.runner
-    if attachment.emulate or (project.board.is_emulated and not is_elsewhere):
+def deploy_project(project: Project, connection: ConnectionOptions) -> Device:
+    """An emulated board is booted, unless a port or a runner says that it runs elsewhere."""
+    force = project.was_rebuilt() or connection.force
+    is_elsewhere = connection.port or connection.runner
+    if connection.emulate or (project.board.is_emulated and not is_elsewhere):
         with contextlib.ExitStack() as cleanup:
             emulator = cleanup.enter_context(Emulator(project.board, project.elf))
-            device = emulator.connect(attachment.timeout)
+            device = emulator.connect(connection.timeout)
             device.emulator, device.was_flashed = emulator, True
             cleanup.pop_all()
         return device
-    return _Deployment(project, attachment).run(force)
+    return _Deployment(project, connection).run(force)
 
 
 class _Deployment:
-    def __init__(self, project: Project, attachment: Attachment) -> None:
-        self._project, self._attachment, board = project, attachment, project.board
-        self._runner = attachment.runner or board.programming.runner
+    def __init__(self, project: Project, connection: ConnectionOptions) -> None:
+        self._project, self._connection, board = project, connection, project.board
+        self._runner = connection.runner or board.programming.runner
         self._probe_ids = board.programming.usb or usb.KNOWN_PROBES
         self._has_own_usb = bool(project.zephyr and board.zephyr and board.zephyr.usb)
-        self._probe = attachment.probe
+        self._probe = connection.probe
         self._earlier_ports: list[str] = []
         if not self._probe and self._runner not in WITHOUT_USB_PROBE:
             self._probe = usb.choose_probe(usb.attached(), self._probe_ids)
 
     def run(self, force: bool) -> Device:
-        project, attachment = self._project, self._attachment
+        project, connection = self._project, self._connection
         if project.board.is_emulated and not self._runner:
-            return self._connect(attachment.timeout)  # there is no way to change what it runs
+            return self._connect(connection.timeout)  # there is no way to change what it runs
         if device := self._glance():
             if not force:
                 log.info("%s already runs this build, so it is not flashed again.", device.port)
@@ -86,11 +68,11 @@ class _Deployment:
 
         self._check_reachable()
         limit = (
-            attachment.flash_timeout or _TOOL_SECONDS + project.usage.flash / _TOOL_BYTES_PER_SECOND
+            connection.flash_timeout or _TOOL_SECONDS + project.usage.flash / _TOOL_BYTES_PER_SECOND
         )
-        is_guessed = not attachment.probe
+        is_guessed = not connection.probe
         with working(f"Flashing {project.board.name}"):
-            port = attachment.port or self._only_own_port()
+            port = connection.port or self._only_own_port()
             program(Job(project, self._runner, self._probe, round(limit, 1), is_guessed, port))
         device = self._await_boot()
         device.was_flashed = True
@@ -100,7 +82,7 @@ class _Deployment:
         """The board, if it runs this build already."""
         drive = self._project.board.programming.drive
         is_in_boot_loader = self._runner == "copy" and drive and find_drives(drive, self._probe)
-        if self._has_own_usb and not self._attachment.port and (is_in_boot_loader or self._probe):
+        if self._has_own_usb and not self._connection.port and (is_in_boot_loader or self._probe):
             # Nothing ties the firmware's own port to a probe or a drive, so it may be another's.
             self._earlier_ports = [device.port for device in usb.attached() if device.port]
             return None
@@ -121,7 +103,7 @@ class _Deployment:
             needs_probe
             and board.programming.usb
             and self._probe is None
-            and not self._attachment.port
+            and not self._connection.port
         ):
             raise ProbeError(
                 f"no {board.name} is attached: there is no debug probe with the USB id "
@@ -132,7 +114,7 @@ class _Deployment:
         deadline = time.monotonic() + _BOOT_SECONDS
         while True:
             try:
-                return self._connect(self._attachment.timeout)
+                return self._connect(self._connection.timeout)
             except (PortError, DeviceError) as error:
                 # A port that has just appeared is denied or busy until the system has set it up,
                 # and the old firmware may answer until the new one starts.
@@ -144,14 +126,14 @@ class _Deployment:
 
     def _connect(self, timeout: float) -> Device:
         """Some probes have several ports, of which only one leads to the firmware."""
-        project, attachment = self._project, self._attachment
+        project, connection = self._project, self._connection
         failure: Exception = PortNotFoundError(
             f"its serial port was not found; give it with --port. {describe_ports()}"
         )
         for port in self._ports():
             with contextlib.ExitStack() as cleanup:
                 try:
-                    baud = attachment.baud or project.board.baud
+                    baud = connection.baud or project.board.baud
                     device = cleanup.enter_context(
                         Device(port, baud, timeout=timeout, elf=project.elf)
                     )
@@ -162,15 +144,15 @@ class _Deployment:
                     raise WrongBuildError(
                         f"{port} runs a different build, {device.info}, not {project.build_id}"
                     )
-                device.timeout = attachment.timeout
+                device.timeout = connection.timeout
                 device.reset()
                 cleanup.pop_all()
                 return device
         raise failure
 
     def _ports(self) -> list[str]:
-        if self._attachment.port:
-            return [self._attachment.port]
+        if self._connection.port:
+            return [self._connection.port]
         if self._has_own_usb:
             devices = usb.attached()
             if self._runner == "copy":  # a board in its boot loader had no port

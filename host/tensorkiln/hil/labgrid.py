@@ -6,8 +6,9 @@ import subprocess
 import sys
 from typing import Any
 
+from tensorkiln.board_options import ConnectionOptions
 from tensorkiln.errors import RigError
-from tensorkiln.flash.deployment import Attachment, deploy_project
+from tensorkiln.flash.deployment import deploy_project
 from tensorkiln.hil.rigs import Rig
 from tensorkiln.project.project import Project
 from tensorkiln.rpc.device import Device
@@ -25,8 +26,8 @@ class LabgridRig(Rig):
 
     def connect(self, project: Project, restart: bool) -> Device:
         place = self._place = self._place or self._acquire()
-        attachment = Attachment(port=place["port"], probe=place["gdb"], runner="gdb")
-        return deploy_project(project, attachment, force=restart)
+        gdb = ConnectionOptions(port=place["port"], probe=place["gdb"], runner="gdb", force=restart)
+        return deploy_project(project, gdb)
 
     def release(self) -> None:
         if self._holder:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from tensorkiln.board_options import ConnectionOptions
 from tensorkiln.errors import RigError
 from tensorkiln.flash import usb
-from tensorkiln.flash.deployment import Attachment, deploy_project
+from tensorkiln.flash.deployment import deploy_project
 from tensorkiln.flash.emulator import Emulator
 from tensorkiln.hil.hardware_map import Unit
 from tensorkiln.project.project import Project
@@ -71,8 +72,8 @@ class LocalRig(Rig):
 
     def connect(self, project: Project, restart: bool) -> Device:
         unit = self._held = self._held or self._acquire(project.board.programming.usb)
-        attachment = Attachment(unit.port, unit.baud, unit.probe, unit.runner)
-        return deploy_project(project, attachment, force=restart)
+        connection = ConnectionOptions(unit.port, unit.baud, unit.probe, unit.runner, force=restart)
+        return deploy_project(project, connection)
 
     def release(self) -> None:
         self._held = None

@@ -12,7 +12,6 @@ from tensorkiln.board_options import BuildOptions, ConnectionOptions
 from tensorkiln.boards import Board
 from tensorkiln.bundle import Bundle
 from tensorkiln.errors import InputError, MissingToolError
-from tensorkiln.flash.deployment import Attachment
 from tensorkiln.meter.rig import RIGS, Rig
 from tensorkiln.model_file import PathLike
 from tensorkiln.options import Options
@@ -65,9 +64,9 @@ Subject = Project | Unbuilt
 class Stopwatch:
     def __init__(self, board: PathLike, keywords: Mapping[str, Any]) -> None:
         """`keywords` are as for `deploy`."""
-        self._name, self._connection = board, only(keywords, ConnectionOptions)
+        self._name = board
         self.keywords = only(keywords, *api.BUILDING)
-        self._attachment = Attachment(**{k: v for k, v in self._connection.items() if k != "force"})
+        self._connection = ConnectionOptions(**checked(keywords, ConnectionOptions))
         self._board = api.board_to_build(board, BuildOptions(**checked(keywords, BuildOptions)))
         self._rig = self._choose_rig()
 
@@ -85,14 +84,14 @@ class Stopwatch:
         if self._rig:
             return self._metered(subject.bundle, sample)
         assert isinstance(subject, Project)
-        with api.deploy(subject, **self._connection) as device:
+        with api.deploy(subject, **vars(self._connection)) as device:
             return _on_device(device, sample, len(subject.bundle.manifest["layers"]))
 
     def _choose_rig(self) -> Rig | None:
         """The meter's machine for the board's CPU, with the board's compiler if it names one."""
-        board, attachment = self._board, self._attachment
-        is_modelled = attachment.emulate and not board.is_emulated
-        if not is_modelled and (not board.emulator or attachment.port or attachment.runner):
+        board, connection = self._board, self._connection
+        is_modelled = connection.emulate and not board.is_emulated
+        if not is_modelled and (not board.emulator or connection.port or connection.runner):
             return None
         rig = RIGS[board.core.name]
         if not rig.qemu:

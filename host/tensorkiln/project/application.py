@@ -10,7 +10,6 @@ from typing import Any
 from tensorkiln.boards import ICOUNT_SHIFT, Board
 from tensorkiln.bundle import Bundle
 from tensorkiln.errors import InputError
-from tensorkiln.model_file import PathLike
 from tensorkiln.project.calls import find_calls
 from tensorkiln.support import resources
 from tensorkiln.support.cache import digest, product_digest
@@ -92,9 +91,9 @@ def served(bundle: Bundle, functions: Files, has_main: bool, **identity: Any) ->
     return render("project/main.c", **manifest, calls=calls, description=lines, has_main=has_main)
 
 
-def read_sources(paths: Sequence[PathLike]) -> dict[str, bytes]:
+def read_sources(paths: Sequence[Path]) -> dict[str, bytes]:
     sources: dict[str, bytes] = {}
-    for path in map(Path, [paths] if isinstance(paths, str | Path) else paths):
+    for path in paths:
         if path.suffix not in (".c", ".h") or path.name in sources or ";" in path.name:
             raise InputError(f"{path}: sources must be .c or .h files with distinct, plain names")
         try:

@@ -1,18 +1,17 @@
 """Options that are declared once, as the fields of a dataclass.
 
-Their keywords, flags, help and rows in the reference are all read from there.
+Their keywords, checks, flags, help and rows in the reference are all read from there.
 """
 
 import difflib
 import functools
 import inspect
-import typing
+import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
-from numbers import Integral
-from typing import Any, ParamSpec, TypeVar
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, ParamSpec, TypeVar, get_args, get_origin
 
-from tensorkiln.errors import InputError
+from tensorkiln.support.validation import validated
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -23,12 +22,24 @@ class Option:
     help: str
     default: Any
     flag: str | None  # "" for the keyword with dashes; None if only Python has the option
-    check: Callable[[Any], Any] | None  # refuses a wrong value, and returns its usual form
+    convert: Callable[[Any], Any] | None  # takes the forms of a value that pydantic does not
     page: str  # of the docs, with more to say
     argument: Mapping[str, Any]  # for argparse's add_argument
+    kind: Any = Any  # the field's type
 
     def flag_for(self, keyword: str) -> str | None:
         return f"--{keyword.replace('_', '-')}" if self.flag == "" else self.flag
+
+    def of_type(self, kind: Any) -> "Option":
+        """The values of a Literal become the flag's choices."""
+        literals = [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]
+        choices = {"choices": get_args(literals[0])} if literals else {}
+        return replace(self, kind=kind, argument={**self.argument, **choices})
+
+    def read(self, keyword: str, value: Any) -> Any:
+        if value is self.default:
+            return value
+        return validated(keyword, self.convert(value) if self.convert else value, self.kind)
 
 
 def option(
@@ -36,33 +47,27 @@ def option(
     *,
     default: Any = None,
     flag: str | None = "",
-    check: Callable[[Any], Any] | None = None,
+    convert: Callable[[Any], Any] | None = None,
     page: str = "",
     in_repr: bool = True,
     **argument: Any,
 ) -> Any:
     """A field of a dataclass. One whose default is False is a switch."""
     if default is False:
-        check, argument = bool, {"action": "store_true"}
-    metadata = {Option: Option(help, default, flag, check, page, argument)}
+        argument = {"action": "store_true"}
+    metadata = {Option: Option(help, default, flag, convert, page, argument)}
     return field(default_factory=lambda: default, repr=in_repr, metadata=metadata)
 
 
-def counted(what: str, unit: str) -> Callable[[Any], int]:
-    """An option's check that its value is a positive whole number."""
-
-    def check(value: Any) -> int:
-        if not (isinstance(value, Integral) and int(value) > 0):
-            raise InputError(f"{what} must be a positive number of {unit}, not {value!r}")
-        return int(value)
-
-    return check
+def listed(value: Any) -> Any:
+    """For `convert`: a single name or path stands for a list of one."""
+    return [value] if isinstance(value, str | os.PathLike) else value
 
 
 def declared(*groups: Any) -> dict[str, Option]:
     """The options of these dataclasses, by keyword."""
     return {
-        each.name: each.metadata[Option]
+        each.name: each.metadata[Option].of_type(each.type)
         for group in groups
         for each in fields(group)
         if Option in each.metadata
@@ -75,22 +80,9 @@ def only(keywords: Mapping[str, Any], *groups: Any) -> dict[str, Any]:
 
 
 def checked(keywords: Mapping[str, Any], group: Any) -> dict[str, Any]:
-    """As `only`, with each value checked and in its usual form."""
-    options, values = declared(group), only(keywords, group)
-    for name, value in values.items():
-        choices = options[name].argument.get("choices")
-        if choices and value not in choices:
-            raise InputError(f"{name} can be {' or '.join(map(str, choices))}, not {value!r}")
-        if check := options[name].check:
-            values[name] = check(value)
-    return values
-
-
-def keyword_types(name: str, *groups: Any) -> Any:
-    """A TypedDict of the groups' keywords."""
-    types = {each.name: each.type for group in groups for each in fields(group)}
-    make: Any = typing.TypedDict
-    return make(name, {keyword: types[keyword] for keyword in declared(*groups)}, total=False)
+    """As `only`, with each value checked against its field's type, and converted to it."""
+    options = declared(group)
+    return {name: options[name].read(name, value) for name, value in only(keywords, group).items()}
 
 
 def takes(*groups: Any) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:

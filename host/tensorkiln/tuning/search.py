@@ -18,13 +18,14 @@ from tensorkiln.compiler.trials import (
 from tensorkiln.edits.constants import with_constants
 from tensorkiln.errors import CpuFaultError, DoesNotFitError, InputError
 from tensorkiln.model_file import ModelFile, PathLike
-from tensorkiln.options import CompileKeywords, Options
+from tensorkiln.options import Options
 from tensorkiln.profiling.timers import Stopwatch, Subject
 from tensorkiln.samples import seeded_inputs
 from tensorkiln.support.folders import write_folder
+from tensorkiln.support.keywords import only
 from tensorkiln.tuning.callbacks import Progress, TaskProgress
 from tensorkiln.tuning.scheduler import Scheduler, best_cycles
-from tensorkiln.tuning_file import Records, TaskRecord
+from tensorkiln.tuning_file import TaskRecord, TuningFile
 
 _ROUND = 16  # trials, which share one image if they fit
 _Trial = tuple[Task, str]
@@ -47,15 +48,13 @@ class Result:
 
 class Search:
     def __init__(self, model: PathLike, board: PathLike, path: Path, keywords: Mapping[str, Any]):
-        Records.check_destination(path)
+        TuningFile.check_destination(path)
         file, self._model, self._path = ModelFile.read(model), model, path
         self._stopwatch = Stopwatch(board, keywords)
         self._project = project = self._stopwatch.build(model)
         manifest = project.bundle.manifest
-        own: Any = {k: v for k, v in keywords.items() if k in CompileKeywords.__annotations__}
-        self._options = Options.resolve(
-            file, manifest["cpu"], **own | {"hardware": manifest["hardware"]}
-        )
+        compiling = only(keywords, Options) | {"hardware": manifest["hardware"]}
+        self._options = Options.resolve(file, manifest["cpu"], **compiling)
         self._records = _resumed(path, project)
         self._tasks = find_tasks(with_constants(file, self._options.constants), self._options)
         self._start_cycles = self._time_whole(project)
@@ -187,16 +186,16 @@ def _measure_of(unit: str) -> str:
     return unit.partition(",")[0]
 
 
-def _resumed(path: Path, project: Subject) -> Records:
+def _resumed(path: Path, project: Subject) -> TuningFile:
     manifest = project.bundle.manifest
-    fresh = Records(
+    fresh = TuningFile(
         board=project.board.name,
         model=manifest["name"],
         **{key: manifest[key] for key in ("cpu", "model_id", "hardware")},
     )
     if not (path.exists() and path.stat().st_size):
         return fresh
-    records = Records.read(path)
+    records = TuningFile.read(path)
     if (records.board, records.cpu, records.model_id) != (fresh.board, fresh.cpu, fresh.model_id):
         raise InputError(
             f"{path} holds the tuning of another model or board ({records.model} on "

@@ -8,7 +8,7 @@ import tensorkiln as tk
 from tensorkiln.compiler.trials import find_tasks
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
-from tensorkiln.tuning_file import Records, TaskRecord
+from tensorkiln.tuning_file import TaskRecord, TuningFile
 from tests.compiler.kernels.test_integer_properties import constants, image, window
 from tests.support import integer_layers as layers
 from tests.support.choices import pick, seeds
@@ -25,7 +25,7 @@ def path(tmp_path_factory):
 def assert_exact_with(word, phrase, path, random, cpu="cortex-m4"):
     """With one of the candidates whose key has this word."""
     file = ModelFile.read(path)
-    records = Records(cpu=cpu, board="any", model="m", model_id=file.id)
+    records = TuningFile(cpu=cpu, board="any", model="m", model_id=file.id)
     for task in find_tasks(file, Options.resolve(file, cpu)):
         if keys := [key for key in task.candidates if word in key]:
             key = pick(random, *keys)
