@@ -22,7 +22,7 @@ from tensorkiln.options import Options
 from tensorkiln.rpc.device import DEFAULT_TIMEOUT, Device
 from tensorkiln.rpc.ports import DEFAULT_BAUD
 from tensorkiln.support.cache import cached, digest
-from tensorkiln.support.folders import freshen, write_folder
+from tensorkiln.support.folders import touch_if_older, write_folder
 from tensorkiln.support.keywords import checked, only, takes
 
 if TYPE_CHECKING:
@@ -76,7 +76,9 @@ def compile(
         save_archive(bundle, Path(output))
     elif output is not None:
         bundle = bundle.save(output, force)
-        freshen(bundle.saved_files(), map(Path, filter(None, (model, keywords.get("tuning")))))
+        touch_if_older(
+            bundle.saved_files(), map(Path, filter(None, (model, keywords.get("tuning"))))
+        )
     return bundle
 
 

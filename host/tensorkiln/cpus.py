@@ -13,7 +13,7 @@ from tensorkiln.machine.pipeline import Pipeline
 class Cpu:
     name: str
     family: str  # whose kernels it runs: a folder of kernels/, and a Family in that
-    hardware: Hardware  # of a chip that people buy with this core, with no limits on its memory
+    hardware: Hardware  # of a typical chip with this core, with no limits on its memory
     architecture: str = ""  # as -march has it
     extensions: tuple[str, ...] = ()  # that its kernels use: "dsp", and "mve" for Helium
     flags: str = ""  # for GCC, with all that the core can have

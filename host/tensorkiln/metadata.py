@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 KEY = "tensorkiln.data"  # in ONNX's metadata_props, or among TFLite's metadata
 
-_TAKING_NAN = ("TreeEnsemble", "Imputer", "IsNaN", "LabelEncoder", "Where")  # how their names start
+_TAKING_NAN = ("TreeEnsemble", "Imputer", "IsNaN", "LabelEncoder", "Where")  # name prefixes
 _T = TypeVar("_T")
 
 
@@ -73,7 +73,7 @@ def described(
 
 
 def _matched(recorded: Mapping[str, _T], specs: Sequence[TensorSpec]) -> Mapping[str, _T]:
-    """A quantizer may rename a model's ends, but keeps their order."""
+    """A quantizer may rename a model's inputs and outputs, but keeps their order."""
     names = [spec.name for spec in specs]
     if len(recorded) == len(names) and recorded.keys() != set(names):
         return dict(zip(names, recorded.values(), strict=True))

@@ -56,7 +56,7 @@ def save_archive(bundle: Bundle, path: Path) -> None:
 
 
 def _members(manifest: Manifest) -> list[dict[str, TensorEntry]]:
-    """Inputs and outputs by the names that microTVM gave them. It kept only TFLite's outputs'."""
+    """Inputs and outputs by microTVM's names for them. It renamed outputs, except TFLite's."""
     groups: list[dict[str, TensorEntry]] = []
     taken = {"WORKSPACE"}  # each member also has a macro in upper case
     for kind in ENDS:

@@ -17,7 +17,7 @@ Values = Literal["raw", "real"]
 
 
 class Counted(NamedTuple):
-    """Along `axis`, only the first rows are filled: `rows` for each that another output counts."""
+    """A partly filled output: `rows` times the value of `output` are valid along `axis`."""
 
     output: int
     axis: int

@@ -26,7 +26,7 @@ from tensorkiln.support.progress import working
 
 log = logging.getLogger("tensorkiln.flash")
 
-_GLANCE_SECONDS = 0.7  # for a board that may well run something else
+_FIRST_CONTACT_SECONDS = 0.7  # for a board that may well run something else
 _BOOT_SECONDS = 10.0  # to restart and to enumerate again
 _TOOL_SECONDS, _TOOL_BYTES_PER_SECOND = 15.0, 8000
 
@@ -60,7 +60,7 @@ class _Deployment:
         project, connection = self._project, self._connection
         if project.board.is_emulated and not self._runner:
             return self._connect(connection.timeout)  # there is no way to change what it runs
-        if device := self._glance():
+        if device := self._connect_if_current():
             if not force:
                 log.info("%s already runs this build, so it is not flashed again.", device.port)
                 return device
@@ -78,21 +78,21 @@ class _Deployment:
         device.was_flashed = True
         return device
 
-    def _glance(self) -> Device | None:
+    def _connect_if_current(self) -> Device | None:
         """The board, if it runs this build already."""
         drive = self._project.board.programming.drive
         is_in_boot_loader = self._runner == "copy" and drive and find_drives(drive, self._probe)
         if self._has_own_usb and not self._connection.port and (is_in_boot_loader or self._probe):
-            # Nothing ties the firmware's own port to a probe or a drive, so it may be another's.
+            # A USB port cannot be matched to a probe or a drive, so it may be another board's.
             self._earlier_ports = [device.port for device in usb.attached() if device.port]
             return None
         try:
-            return self._connect(_GLANCE_SECONDS)
+            return self._connect(_FIRST_CONTACT_SECONDS)
         except (DeviceError, PortNotFoundError):
-            return None  # but a port that is busy or forbidden would be so afterwards too
+            return None  # a busy or forbidden port does raise, as flashing would not help
 
     def _only_own_port(self) -> str | None:
-        """Of earlier firmware of ours, where no probe tells which board is meant."""
+        """With no probe to name the board: the USB port of the only Tensorkiln firmware."""
         ports = [each.port for each in usb.attached() if each.port and each.is_one_of([USB_IDS])]
         return ports[0] if self._has_own_usb and not self._probe and len(ports) == 1 else None
 

@@ -38,7 +38,7 @@ def copy_to_drive(project: Project, probe: str | None) -> None:
 
 
 def _check_daplink(copy: Path, marker: Path) -> None:
-    """It mounts itself anew when it is done, without the image and perhaps with a complaint."""
+    """DAPLink remounts its drive when done, without the image, and with a report if it failed."""
     deadline = time.monotonic() + _REMOUNT_SECONDS
     while (_says(copy, "") or not _says(marker, "")) and time.monotonic() < deadline:
         time.sleep(0.2)

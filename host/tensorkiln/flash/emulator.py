@@ -28,7 +28,7 @@ class Emulator:
 
     def __init__(self, board: Board, elf: Path) -> None:
         check_can_emulate(board)
-        self._elf, self._patience = elf, 1
+        self._elf, self._timeout_factor = elf, 1
         self._ns_per_instruction = None if board.is_native else 2**ICOUNT_SHIFT
         with contextlib.ExitStack() as self._cleanup:
             self._log = self._cleanup.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
@@ -48,18 +48,18 @@ class Emulator:
                 self._boot(_qemu_command(board, elf, line), descriptors=(line,))
 
     def _boot_in_renode(self, board: Board, elf: Path) -> None:
-        """Its sockets listen on every address, so the line is a pseudo-terminal."""
+        """The UART is a pseudo-terminal, because Renode's sockets listen on every address."""
         folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="kiln-")))
         self.port, self._ns_per_instruction = str(folder / renode.LINE), renode.NS_PER_INSTRUCTION
-        self._patience = renode.PATIENCE
+        self._timeout_factor = renode.TIMEOUT_FACTOR
         command = renode.prepare(folder, board, elf)
         self._boot(command, subprocess.PIPE, environment={"TMPDIR": str(folder)})
         deadline = time.monotonic() + _RENODE_SECONDS
-        while not renode.has_started(self._said()):
+        while not renode.has_started(self._output()):
             if self.process.poll() is not None or time.monotonic() > deadline:
-                raise DeviceError(f"Renode did not start:\n{last_lines(self._said(), 6)}")
+                raise DeviceError(f"Renode did not start:\n{last_lines(self._output(), 6)}")
             time.sleep(0.05)
-        renode.check_start(self._said(), board)
+        renode.check_start(self._output(), board)
 
     def _boot(
         self,
@@ -95,14 +95,14 @@ class Emulator:
         self._cleanup.callback(_kill, process)
         return process
 
-    def _said(self) -> str:
-        """Without moving the file's position, which the emulator shares."""
+    def _output(self) -> str:
+        """Reads the emulator's log without moving the file position, which the two share."""
         log = self._log.fileno()
         return os.pread(log, os.fstat(log).st_size, 0).decode(errors="replace")
 
     def connect(self, timeout: float) -> Device:
         try:
-            device = Device(self.port, timeout=timeout * self._patience, elf=self._elf)
+            device = Device(self.port, timeout=timeout * self._timeout_factor, elf=self._elf)
         except (DeviceError, PortError):
             with contextlib.suppress(subprocess.TimeoutExpired):  # it runs, so it is not the cause
                 raise self.wait(timeout=0.2) from None
@@ -113,7 +113,7 @@ class Emulator:
 
     def wait(self, timeout: float | None = None) -> DeviceError:
         """Waits until the emulator stops by itself, and returns why it did."""
-        status, said = self.process.wait(timeout), last_lines(self._said(), 4)
+        status, said = self.process.wait(timeout), last_lines(self._output(), 4)
         return PortLostError(f"{self._name} stopped with status {status}\n{said}".strip())
 
     def close(self) -> None:

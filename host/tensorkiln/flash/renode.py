@@ -12,7 +12,7 @@ from tensorkiln.support.tools import find_tool, last_lines
 
 LINE = "line"  # the platform's name for the UART, and ours for its pseudo-terminal
 NS_PER_INSTRUCTION = 40  # slow enough that heartbeats keep pace with the wall clock
-PATIENCE = 5  # timeouts, as code that reads a timer runs many times slower than that
+TIMEOUT_FACTOR = 5  # code that reads a timer runs many times slower in Renode
 _STARTED, _FAILED = "Machine started.", "There was an error executing command"
 
 
@@ -39,7 +39,7 @@ def _first_address(elf: Path) -> int:
 
 
 def has_started(log: str) -> bool:
-    """Or has failed to."""
+    """Whether Renode's start is over, be it in success or in failure."""
     return _STARTED in log or _FAILED in log
 
 

@@ -27,7 +27,7 @@ _BY_SERIAL = (
     *("silabs_commander", "stm32cubeprogrammer"),
 )
 _BY_PORT = {"blackmagicprobe": "--gdb-serial", "bossac": "--bossac-port", "esp32": "--esp-device"}
-_THROUGH_THE_LINE = ("bossac", "esp32")  # their boot loaders listen where the firmware will
+_SERIAL_BOOT_LOADERS = ("bossac", "esp32")  # these flash through the firmware's port
 # How OpenOCD, pyOCD, J-Link Commander and Nordic's tools say that they see no probe.
 _NO_PROBE = re.compile(
     r"Error: open failed|No J-Link device found|unable to find a matching CMSIS-DAP|"
@@ -101,7 +101,7 @@ def _pyocd(job: Job) -> None:
 def _gdb(job: Job) -> None:
     if not job.probe or not re.fullmatch(r"[\w.:\[\]-]*:\d+", job.probe):
         raise InputError("the runner gdb needs its server's address: --probe HOST:PORT")
-    # The first is OpenOCD's and pyOCD's word for it, the second QEMU's. Each ignores the other.
+    # OpenOCD and pyOCD reset on the first command, and QEMU on the second. Each ignores the other.
     reset = ["monitor reset halt", "monitor system_reset"]
     steps = ["set tcp auto-retry off", f"target remote {job.probe}", reset[0], "load"]
     steps += ["compare-sections", *reset, "maintenance flush register-cache"]
@@ -138,7 +138,7 @@ def _west(job: Job) -> None:
 
 
 def west_flags(runner: str, probe: str | None, port: str | None = None) -> list[str]:
-    if port and runner in _THROUGH_THE_LINE:
+    if port and runner in _SERIAL_BOOT_LOADERS:
         return [_BY_PORT[runner], port]
     flags = ["--tool-opt=--no-wait"] if runner == "pyocd" else []  # or it waits for ever
     if not probe or runner == "uf2":

@@ -38,7 +38,7 @@ class Key:
         others = [
             f"{name}={_spelled(keywords[name], folder)}"
             for name, option in sorted(declared(*BUILDING).items())
-            if name not in (*_FIRST_OPTIONS, "zephyr")  # which goes with the board's name
+            if name not in (*_FIRST_OPTIONS, "zephyr")  # Zephyr is part of the board's name
             and keywords.get(name) not in (None, [], option.default)
         ]
         short = " ".join([_spelled(model, folder), *first])
@@ -72,7 +72,7 @@ def update_baseline(path: Path, board: str, key: Key, figures: Figures) -> None:
         baseline.boards.setdefault(board, {}).setdefault(key.whole, {}).update(figures)
         fields = {"format": FORMAT, **baseline.model_dump(exclude_defaults=True)}
         text = json.dumps(fields, indent=2, sort_keys=True)
-        write_file(path, f"{text}\n".encode(), is_ours=lambda _: True)  # it has just been read
+        write_file(path, f"{text}\n".encode(), is_ours=lambda _: True)  # it was read as a baseline
 
 
 def _spelled(value: Any, folder: Path) -> str:

@@ -64,7 +64,7 @@ class Kiln:
         reason = f"the rig of {self.board} failed: {self._first_fault or fault}"
         if self._first_fault:
             reason += f"\nAfter a reset: {fault}"
-        self._rig.condemn(reason)
+        self._rig.mark_broken(reason)
         return RigError(reason)
 
     def figures(self) -> list[tuple[str, Figure]]:

@@ -24,7 +24,7 @@ class Unit(Table):
         return " ".join(filter(None, [self.board, self.probe, self.port]))
 
     def resources(self, attached: Sequence[UsbDevice] = (), ids: Sequence[str] = ()) -> list[str]:
-        """What two users must never share, under every name that either could know it by."""
+        """What a job must lock to have the board to itself, under each name that it has."""
         is_path = self.port and "://" not in self.port
         port = str(Path(self.port).resolve()) if self.port and is_path else self.port
         serials = [self.probe] if self.probe else []

@@ -34,7 +34,7 @@ class LabgridRig(Rig):
             self._holder.communicate()
         self._holder, self._place = None, {}
 
-    def condemn(self, reason: str) -> None:
+    def mark_broken(self, reason: str) -> None:
         if self._place:
             self._broken[self._place["name"]] = reason
 

@@ -27,7 +27,7 @@ class Rig(abc.ABC):
     def release(self) -> None:  # noqa: B027
         """The test is over."""
 
-    def condemn(self, reason: str) -> None:  # noqa: B027
+    def mark_broken(self, reason: str) -> None:  # noqa: B027
         """The board that is held has failed twice, so later tests need not wait for it."""
 
     def close(self) -> None:
@@ -52,7 +52,7 @@ class EmulatedRig(Rig):
         device.reset()
         return device
 
-    def condemn(self, reason: str) -> None:
+    def mark_broken(self, reason: str) -> None:
         self.close()
 
     def close(self) -> None:
@@ -79,7 +79,7 @@ class LocalRig(Rig):
         self._held = None
         self._locks.close()
 
-    def condemn(self, reason: str) -> None:
+    def mark_broken(self, reason: str) -> None:
         if self._held in self._units:
             self._units.remove(self._held)
         self._last_failure = reason
@@ -93,7 +93,9 @@ class LocalRig(Rig):
                 held = ", ".join(map(str, self._units))
                 raise RigError(f"other jobs have held {held} for {self._wait:g} s (--kiln-wait)")
             time.sleep(0.05)
-        self._units.sort(key=lambda other: other != unit)  # it may still run the next test's build
+        self._units.sort(
+            key=lambda other: other != unit
+        )  # first next time: it may need no flashing
         return unit
 
     def _try_lock(self, unit: Unit, ids: Sequence[str]) -> bool:

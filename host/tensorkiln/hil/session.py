@@ -75,7 +75,7 @@ class Session:
             return report
         is_rig = call.excinfo is not None and isinstance(call.excinfo.value, _NOT_THE_MODEL)
         if call.excinfo and is_rig:
-            report.when, report.outcome = "setup", "failed"  # which is what pytest calls an error
+            report.when, report.outcome = "setup", "failed"  # pytest reports this as an error
             report.longrepr = f"{call.excinfo.value}\n\n{kiln.evidence()}"
         elif report.failed and hasattr(report.longrepr, "addsection"):
             report.longrepr.addsection(f"Tensorkiln: {kiln.board}", kiln.evidence())

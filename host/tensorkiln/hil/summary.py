@@ -16,7 +16,7 @@ class Summary:
 
     @property
     def _rows(self) -> list[tuple[str, ...]]:
-        """Where several tests took the same figure, the worst."""
+        """If several tests measured the same figure, its row shows the worst value."""
         return sorted(row for _, row in self._worst.values())
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

@@ -30,7 +30,7 @@ def profile(
 ) -> Profile:
     """One inference, on the first sample of `inputs` or on a seeded one.
 
-    `inputs` has an array for each of the model's, or makes those from their descriptions. Other
+    `inputs` has an array for each input, or is a function from their specs to those arrays. Other
     keywords are as for `deploy`.
     """
     if isinstance(model, Bundle) and (unused := only(keywords, Options)):

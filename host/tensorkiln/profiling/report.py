@@ -8,7 +8,7 @@ from elftools.elf.sections import SymbolTableSection
 
 from tensorkiln.cpus import find_cpu
 from tensorkiln.manifest import Manifest
-from tensorkiln.profiling.timers import Subject, Times
+from tensorkiln.profiling.timers import Measurable, Times
 from tensorkiln.project.project import Project
 
 
@@ -65,7 +65,7 @@ class Profile:
         }
 
     def rows(self) -> list[list[str]]:
-        """With a head, and with totals at the end. Work and waiting come last, if any waits."""
+        """A header, the layers and the totals. Flash waits, if there are any, add columns."""
         work = sum(layer["multiply_adds"] for layer in self.layers)
         total = {
             "name": "in all",
@@ -137,7 +137,7 @@ class Profile:
         return self.table()
 
 
-def flash_by_part(project: Subject, times: Times) -> dict[str, int]:
+def flash_by_part(project: Measurable, times: Times) -> dict[str, int]:
     bundle = project.bundle
     if not isinstance(project, Project):
         assert times.model_flash
@@ -157,5 +157,5 @@ def _each(cycles: int, multiply_adds: int) -> float | None:
 
 
 def _shortened(name: str) -> str:
-    """Exporters join the names of all that they fuse. JSON and the page have them whole."""
+    """Exporters give fused layers long, joined names. JSON and the HTML page keep them whole."""
     return name if len(name) <= 48 else f"{name[:47]}…"

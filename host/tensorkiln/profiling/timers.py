@@ -33,7 +33,7 @@ class Times:
     unit: str
     layers: list[int]
     total: int
-    hz: int | None  # of the unit, where it is one of time
+    hz: int | None  # units in a second, if known
     outputs: list[Array]
     # The part of each layer that waits for flash, where the meter models any.
     code_waits: list[int] = field(default_factory=list)
@@ -43,7 +43,7 @@ class Times:
 
 
 @dataclass(frozen=True)
-class Unbuilt:
+class BundleOnBoard:
     """A bundle on a board with no firmware around it, so that the meter needs no Zephyr."""
 
     bundle: Bundle
@@ -58,7 +58,7 @@ class Unbuilt:
         return Usage(bundle.parameter_bytes, bundle.arena_bytes, chip.flash_bytes, chip.ram_bytes)
 
 
-Subject = Project | Unbuilt
+Measurable = Project | BundleOnBoard
 
 
 class Stopwatch:
@@ -70,17 +70,19 @@ class Stopwatch:
         self._board = api.board_to_build(board, BuildOptions(**checked(keywords, BuildOptions)))
         self._rig = self._choose_rig()
 
-    def build(self, model: PathLike | Bundle) -> Subject:
+    def build(self, model: PathLike | Bundle) -> Measurable:
         keywords: dict[str, Any] = self.keywords | {"profiled": not self._rig}
         if isinstance(model, Bundle):
             # The user's functions may call the model, which a bundle of trials does not hold.
             keywords = only(keywords | {"functions": None}, BuildOptions)
         if self._rig and self._board.zephyr:
             board = self._board
-            return api.fitted(model, board, only(keywords, Options), lambda b: Unbuilt(b, board))
+            return api.fitted(
+                model, board, only(keywords, Options), lambda b: BundleOnBoard(b, board)
+            )
         return api.build(model, self._name, **keywords)
 
-    def time(self, subject: Subject, sample: Sequence[Array]) -> Times:
+    def time(self, subject: Measurable, sample: Sequence[Array]) -> Times:
         if self._rig:
             return self._metered(subject.bundle, sample)
         assert isinstance(subject, Project)
@@ -153,7 +155,7 @@ def _on_device(device: Device, sample: Sequence[Array], count: int) -> Times:
 
 
 def unwrapped(counted: Array, roughly: Array) -> Array:
-    """Counts of 32 bits, with the wraps that a rough figure for each tells."""
+    """Restores the high bits of 32-bit counts, from a rough estimate of each."""
     return np.asarray(
         counted + 2**32 * np.rint((roughly - counted) / 2**32).clip(0).astype(np.int64)
     )

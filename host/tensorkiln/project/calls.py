@@ -73,7 +73,7 @@ class Call:
 
     @property
     def flags(self) -> list[tuple[str, str]]:
-        """Each bool result's local variable and its word, which it cannot point into."""
+        """For each bool result, a local and the reply word to copy it to, as their types differ."""
         return [
             (f"flag{index}", place)
             for index, (p, place) in enumerate(self._places())

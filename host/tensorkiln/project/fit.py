@@ -27,10 +27,10 @@ def explain(error: BuildError, bundle: Bundle, board: Board) -> KilnError:
     if overflow := re.search(r"region .(\w+). overflowed by (\d+) bytes", error.log):
         memory = "RAM" if overflow[1].endswith(("RAM", "DTCM")) else "flash"
         return _overflow(bundle, board, memory, int(overflow[2]))
-    return gist(error)
+    return with_short_log(error)
 
 
-def gist(error: KilnError) -> KilnError:
+def with_short_log(error: KilnError) -> KilnError:
     """The part of a failed build's log that matters."""
     of_cmake = r"^CMake Error.*(?:\n+  .*){0,3}"
     of_gcc = r"^.*(?:\berror\b|undefined reference|multiple definition|\bld\b.*: (?!warn)).*"

@@ -111,7 +111,7 @@ def _rendered(package: str, context: dict[str, Any]) -> Files:
 
 
 _Maker = Callable[[Sequence[Bundle], Files, dict[str, Any]], Files]
-# With how the names of the cores start that it can be built for.
+# For each kind: its maker, and the prefixes of the names of the cores that it supports.
 _PACKAGES: dict[str, tuple[_Maker, tuple[str, ...]]] = {
     "arduino": (_arduino, ("",)),
     "esp-idf": (_esp_idf, ("rv32", "generic")),

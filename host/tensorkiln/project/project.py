@@ -20,7 +20,7 @@ RECORD = "project.json"
 
 @dataclass(frozen=True)
 class Usage:
-    """Bytes in use and bytes that there are. A native process has no limits."""
+    """Bytes in use, and the board's limits. A native process has no limits."""
 
     flash: int
     ram: int

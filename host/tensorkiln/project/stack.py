@@ -38,7 +38,7 @@ class CallGraph:
             function = self._functions.setdefault(name, _Function())
             function.frame = max(function.frame, sum(map(_pushed, code)))
             function.callees |= set(filter(None, map(_target, code))) - {name}
-            if code and not _leaves(code[-1]):
+            if code and not _ends_function(code[-1]):
                 function.callees.add(following)
         for path in usage_files:
             for name, size in re.findall(r":([\w.]+)\t(\d+)\t", path.read_text(errors="replace")):
@@ -51,7 +51,7 @@ class CallGraph:
 
     def depth(self, name: str) -> int:
         if name not in self._depths:
-            self._depths[name] = 0  # library routines jump back and forth
+            self._depths[name] = 0  # ends cycles: library routines jump into each other
             function = self._functions.get(name, _Function())
             below = max(map(self.depth, sorted(function.callees)), default=0)
             self._depths[name] = function.frame + below
@@ -103,7 +103,7 @@ def _target(this: Line) -> str | None:
     return found[1] if found and this.is_a(r"b|cb|j|call|tail") else None
 
 
-def _leaves(this: Line) -> bool:
+def _ends_function(this: Line) -> bool:
     """Whether control cannot run on into the next function. A call at the end never returns."""
     is_return = this.is_a(r"(pop|ldmia|ldr)(\.w)?$") and "pc" in this.operands
     return is_return or this.is_a(r"(b|bx|bl|blx|j|jr|jal|jalr|m?ret|udf)(\.[nw])?$")

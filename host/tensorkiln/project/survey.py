@@ -66,5 +66,5 @@ def _configure(workspace: Workspace, board: Board, folder: Path) -> None:
     except (BuildError, MissingToolError) as error:
         # Without an SDK, only trying tells which of the GNU toolchains the board needs.
         if board.cpu or "ARM" in configuration(folder) or not locate("riscv64-unknown-elf-gcc"):
-            raise fit.gist(error) from None
+            raise fit.with_short_log(error) from None
         west_build(workspace, board, folder, "--cmake-only", is_riscv=True)

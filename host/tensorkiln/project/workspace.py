@@ -122,7 +122,7 @@ def _zephyr_base() -> Path | None:
 
 
 def _has_sdk() -> bool:
-    """In any of the places where Zephyr's build looks. Its archive, or a deleted one, is none."""
+    """Whether Zephyr's build would find an SDK. An archive or a stale entry does not count."""
     folders = [f for home in _SDK_HOMES for f in Path(home).expanduser().glob("zephyr-sdk*/cmake")]
     for entry in Path("~/.cmake/packages/Zephyr-sdk").expanduser().glob("*"):
         with contextlib.suppress(OSError, UnicodeError):

@@ -21,7 +21,7 @@ from tensorkiln.support.templating import render
 USB_IDS = "2fe3:0004"  # Zephyr's ids for a serial port, for development only
 # Interrupts have a stack of their own, but save registers on the thread's.
 _SERVER_STACK, _MORE_FOR_FUNCTIONS = 640, 2048
-_USUAL_MODEL_STACK = 384  # reserved on trust, so that one build is mostly enough
+_USUAL_MODEL_STACK = 384  # a first guess, which mostly saves a second build
 
 
 def build_zephyr(application: Application, target: Zephyr) -> Project:
@@ -31,7 +31,7 @@ def build_zephyr(application: Application, target: Zephyr) -> Project:
     uses_float = bundle.manifest["uses_float"] or any(
         re.search(rb"\b(float|double)\b", source) for source in application.functions.values()
     )
-    has_uart = board.emulator or board.emulate  # which spares the survey
+    has_uart = board.emulator or board.emulate  # then Zephyr need not be asked
     if is_line_usb := (target.usb or not has_uart) and survey(board).is_line_usb:
         board = board.model_copy(update={"zephyr": target.model_copy(update={"usb": True})})
     others = _SERVER_STACK + (_MORE_FOR_FUNCTIONS if application.functions else 0)
@@ -87,7 +87,7 @@ def build_zephyr(application: Application, target: Zephyr) -> Project:
 
 
 def build_folder(project: Project) -> Path:
-    """What `west flash` needs. It cannot move, so a saved project's is in the cache."""
+    """The build folder for `west flash`. It cannot move, so it is rebuilt in the cache."""
     workspace = Workspace.find()
 
     def make(folder: Path) -> None:

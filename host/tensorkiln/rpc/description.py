@@ -29,7 +29,7 @@ class Signature(NamedTuple):
 class Description:
     model: str
     model_id: str  # of the model file
-    bundle_id: str  # of that, the compiler and its options
+    bundle_id: str  # of the model file, the compiler and its options
     build_id: str  # of the whole image
     board: str
     cpu: str

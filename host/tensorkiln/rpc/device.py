@@ -16,7 +16,7 @@ from tensorkiln.model_file import PathLike
 from tensorkiln.rpc.boxing import box, unbox
 from tensorkiln.rpc.description import Description, Signature, Timing
 from tensorkiln.rpc.frames import Kind, Message
-from tensorkiln.rpc.link import Link, NotThroughError, Traffic, console_log
+from tensorkiln.rpc.link import Link, Traffic, UndeliveredError, console_log
 from tensorkiln.rpc.ports import DEFAULT_BAUD, SHORT_WRITE, SHORT_WRITE_FIX, is_physical
 from tensorkiln.tensors import Array, TensorSpec, Values, order_inputs
 
@@ -181,7 +181,7 @@ class Device:
         try:
             return Description.parse(self._read("describe"))
         except BaseException:
-            self._link.is_open = False  # a session counts only once we know whose it is
+            self._link.is_open = False  # until the firmware has been identified
             raise
 
     def _infer(self, sample: list[Array], seconds: list[float]) -> list[Array]:
@@ -198,9 +198,9 @@ class Device:
         ]
 
     def _write(self, index: int, offset: int, part: bytes) -> int:
-        """Writes as much of the part as the line takes in one frame, and says how much."""
+        """Writes as much as fits in one frame, and returns the number of bytes."""
         if self._takes_long_writes and len(part) > _SHORT_CHUNK:
-            with contextlib.suppress(NotThroughError):
+            with contextlib.suppress(UndeliveredError):
                 signature, arguments = self._signature("write_input"), (index, offset, part)
                 self._call("write_input", signature, arguments, self.call_limit, may_give_up=True)
                 return len(part)
@@ -212,7 +212,7 @@ class Device:
         return min(len(part), _SHORT_CHUNK)
 
     def _signature(self, name: str) -> Signature:
-        """In a session that is open, and with the same firmware as before."""
+        """Opens a session if there is none, and checks that the firmware is unchanged."""
         if name not in self.info.functions:
             raise InputError(f"the firmware has no {name!r}, only {', '.join(self.info.functions)}")
         if not self._link.is_open and (now := self._open()).build_id != self.info.build_id:

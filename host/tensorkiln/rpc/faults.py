@@ -39,7 +39,7 @@ _ZEPHYR_REASONS = {
     2: "stack overflow",
     3: "kernel oops",
     4: "kernel panic",
-    # From here on they are Arm's.
+    # The remaining causes are Arm's.
     17: "stack overflow",
     19: "access to protected memory",
     20: "instruction fetch from protected memory",
@@ -89,5 +89,5 @@ def function_at(elf: Path, address: int) -> str | None:
                 if is_function and start <= address < start + symbol["st_size"]:
                     return str(symbol.name)
     except (OSError, ELFError):
-        pass  # the crash is the news, even if its place has no name
+        pass  # the crash is still reported, without the function's name
     return None

@@ -1,4 +1,4 @@
-"""Messages as bytes on the line, and what is to be made of the bytes that come back."""
+"""Encodes messages as frames for the serial line, and parses the bytes that come back."""
 
 import enum
 import re
@@ -11,7 +11,7 @@ from cobs import cobs
 
 PROTOCOL_VERSION = 1
 _HEADER = struct.Struct("<BIBB")
-_LONGEST = 4096  # with no zero byte by then, it is not a frame
+_MAX_FRAME_BYTES = 4096  # with no zero byte by then, it is not a frame
 _NOT_TEXT = re.compile("[\x00-\x06\x0e-\x1a\x1c-\x1f\x7f\ufffd]")
 
 
@@ -53,7 +53,7 @@ class Parser:
     def feed(self, data: bytes) -> Iterator[Message | str | Garbage]:
         *pieces, self._pending = (self._pending + data).split(b"\0")
         yield from map(_classify, filter(None, pieces))
-        if len(self._pending) > _LONGEST:
+        if len(self._pending) > _MAX_FRAME_BYTES:
             yield from self.flush()
 
     def flush(self) -> Iterator[Message | str | Garbage]:

@@ -27,14 +27,14 @@ console_log = logging.getLogger("tensorkiln.console")
 
 MAX_ATTEMPTS = 50
 _RETRY_SECONDS = 0.3  # longer than the time between heartbeats
-_PATIENCE = 20  # timeouts, for a board that is still busy with an earlier session's call
+_BUSY_TIMEOUTS = 20  # timeouts, for a board that is still busy with an earlier session's call
 _ATTEMPTS_IN_ONE_PIECE = 3  # later ones send a long frame in short writes, with pauses
 _PAUSE_SECONDS = 0.003  # a few of USB's frames
 _RESTART_SECONDS = 5.0  # for a board's own USB port to come back
 
 
-class NotThroughError(DeviceError):
-    """A request was given up early, as its caller has another way."""
+class UndeliveredError(DeviceError):
+    """A long request failed a few times, and its caller will send shorter ones."""
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Link:
         self.console: deque[str] = deque(maxlen=1000)  # the last lines that the board printed
         self.is_open = False  # whether the board knows our session
         self.max_data = 0
-        self.earlier_fault: CpuFaultError | None = None  # of which the board told at the opening
+        self.earlier_fault: CpuFaultError | None = None  # reported as the session opened
         self._baud, self.timeout, self._retry_seconds = baud, timeout, _RETRY_SECONDS
         self._sequence, self._line, self._parser = 0, "", Parser()
         self._serial = open_port(port, baud)
@@ -75,7 +75,7 @@ class Link:
     def open(self) -> None:
         self._sequence, self.earlier_fault = secrets.randbits(32), None
         request = Message(Kind.OPEN, self._sequence)
-        reply = self._exchange(_Exchange(request, _PATIENCE * self.timeout, MAX_ATTEMPTS))
+        reply = self._exchange(_Exchange(request, _BUSY_TIMEOUTS * self.timeout, MAX_ATTEMPTS))
         if reply.words[:1] != (PROTOCOL_VERSION,):
             raise DeviceError(
                 f"the firmware on {self.port} speaks protocol {reply.words[:1]}, and this release "
@@ -96,7 +96,11 @@ class Link:
             self.is_open = False
             raise
         except PortLostError:
-            if self._serial.is_open and may_come_back(self.port) and (fault := self._last_words()):
+            if (
+                self._serial.is_open
+                and may_come_back(self.port)
+                and (fault := self._fault_after_restart())
+            ):
                 raise fault from None
             raise
 
@@ -104,7 +108,7 @@ class Link:
         self._print("\n")
         self._serial.close()
 
-    def _last_words(self) -> CpuFaultError | None:
+    def _fault_after_restart(self) -> CpuFaultError | None:
         """A board's own USB port goes down with it, so it reports a crash after the restart."""
         self._serial.close()  # at once, or the port comes back under another name
         self.is_open, self._parser = False, Parser()
@@ -127,12 +131,12 @@ class Link:
         self.traffic.requests += 1
         is_quiet = True
         while time.monotonic() < state.last_heard + self.timeout + 2 * line_seconds:
-            # Never into the board's speech: a polled UART would drop our bytes.
+            # Send only while the board is silent: its polled UART cannot receive as it sends.
             if is_quiet and time.monotonic() >= state.retry_at:
                 if state.attempts == MAX_ATTEMPTS:
                     break
                 if state.attempts == state.most_attempts:
-                    raise NotThroughError(f"a request did not get through {self.port}")
+                    raise UndeliveredError(f"a request did not get through {self.port}")
                 self.traffic.retries += state.retry_at > 0
                 state.attempts += 1
                 state.retry_at = time.monotonic() + self._retry_seconds + line_seconds
@@ -141,12 +145,12 @@ class Link:
                 received = self._transfer(b"")
             is_quiet = not received or time.monotonic() > state.retry_at + self._retry_seconds
             # All that has arrived is looked at, so that no text or crash report is dropped.
-            replies = [self._consider(item, state) for item in self._parser.feed(received)]
+            replies = [self._handle(item, state) for item in self._parser.feed(received)]
             if reply := next(filter(None, replies), None):
                 return reply
         for item in self._parser.flush():
             is_cut_short = isinstance(item, Garbage) and self.is_open  # it died in mid-frame
-            if not is_cut_short and (reply := self._consider(item, state)):
+            if not is_cut_short and (reply := self._handle(item, state)):
                 return reply
         raise self._give_up(state)
 
@@ -166,7 +170,7 @@ class Link:
         self.traffic.received += len(received)
         return received
 
-    def _consider(self, item: Message | str | Garbage, state: _Exchange) -> Message | None:
+    def _handle(self, item: Message | str | Garbage, state: _Exchange) -> Message | None:
         """Returns the item if it is the reply."""
         now, request = time.monotonic(), state.request
         if isinstance(item, str):
@@ -210,7 +214,7 @@ class Link:
         is_long = len(state.request.encode()) > SHORT_WRITE
         hint = f" {SHORT_WRITE_FIX}" if is_long else ""
         is_all_zeros = self.traffic.received and not self.max_data and not self.console
-        if state.damage or is_all_zeros:  # which is how a much slower sender reads
+        if state.damage or is_all_zeros:  # a much lower baud rate reads as zeros
             return GarbageError(
                 f"only garbage comes from {self.port}. Is the firmware's baud rate {self._baud} "
                 f"(--baud), and is the cable sound?{hint}"

@@ -24,7 +24,7 @@ _PSEUDO_TERMINALS = ("/dev/pts/", "/dev/ttys")  # on Linux and on macOS
 
 
 class _Socket(protocol_socket.Serial):
-    """pyserial's own knows of one waiting byte at most, and sleeps for 0.3 s when it closes."""
+    """Faster than pyserial's, whose in_waiting is at most 1, and whose close sleeps for 0.3 s."""
 
     _socket: socket.socket
 
@@ -52,7 +52,9 @@ def open_port(name: str, baud: int) -> serial.Serial:
         if name.startswith("socket://"):
             line = _Socket(name, baud, timeout=QUIET_SECONDS, write_timeout=_WRITE_SECONDS)
             return cast(serial.Serial, line)
-        write_timeout = None if name.startswith("rfc2217://") else _WRITE_SECONDS  # it has none
+        write_timeout = (
+            None if name.startswith("rfc2217://") else _WRITE_SECONDS
+        )  # not supported there
         return serial.serial_for_url(
             name, baud, timeout=QUIET_SECONDS, write_timeout=write_timeout, exclusive=True
         )
@@ -66,7 +68,7 @@ def is_physical(name: str) -> bool:
 
 
 def may_come_back(name: str) -> bool:
-    """After it was lost. A pseudo-terminal's number would by then be another program's."""
+    """Whether a lost port may reappear. A pseudo-terminal's name may go to another program."""
     return "://" not in name and not name.startswith(_PSEUDO_TERMINALS)
 
 

@@ -13,7 +13,7 @@ _INTEGER = re.compile(r"(-?)(?:0x([0-9a-f]+)|(0[0-7]*)|([0-9]{1,3}))u?", re.IGNO
 
 
 def byte_arrays(source: bytes) -> list[tuple[str, bytes]]:
-    """With their names. An array that holds anything but bytes is left out."""
+    """Each array's name and contents. Arrays that hold anything but bytes are left out."""
     arrays = []
     for name, body in _ARRAY.findall(_NOT_CODE.sub(" ", decoded(source))):
         items = "".join(body.split()).removesuffix(",").split(",")
@@ -24,7 +24,7 @@ def byte_arrays(source: bytes) -> list[tuple[str, bytes]]:
 
 
 def _byte(literal: str) -> int:
-    """-1 for what is none. A signed char counts as its bits."""
+    """From 0 to 255, or -1 if it is no byte. A negative value is taken in two's complement."""
     if not (found := _INTEGER.fullmatch(literal)):
         return -1
     sign, hexadecimal, octal, decimal = found.groups()

@@ -83,20 +83,24 @@ def cached(kind: str, key: str, make: Callable[[Path], object], title: str = "")
                 shutil.rmtree(entry, ignore_errors=True)
                 raise
             files = (path.relative_to(entry) for path in entry.rglob("*") if path.is_file())
-            finished.write_text(json.dumps({str(name): _seal(entry, name) for name in files}))
+            finished.write_text(
+                json.dumps({str(name): _fingerprint(entry, name) for name in files})
+            )
     return entry
 
 
 def _is_whole(entry: Path, finished: Path) -> bool:
     try:
         seals = dict(json.loads(finished.read_bytes()))
-        return entry.is_dir() and all(_seal(entry, Path(name)) == seals[name] for name in seals)
+        return entry.is_dir() and all(
+            _fingerprint(entry, Path(name)) == seals[name] for name in seals
+        )
     except (OSError, ValueError, TypeError):
         return False
 
 
-def _seal(entry: Path, name: Path) -> str | bool:
-    """Tools go on working in a build folder, so its files need only stay other than empty."""
+def _fingerprint(entry: Path, name: Path) -> str | bool:
+    """A file's digest. Tools keep changing a build folder, so there only whether it has data."""
     path = entry / name
     return path.stat().st_size > 0 if "build" in name.parts[:-1] else digest(path.read_bytes())
 

@@ -30,7 +30,7 @@ def read_files(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
 
 
 def edited_files(folder: Path) -> list[str]:
-    """Those that we wrote there, and that the user has changed since. Damage is refused."""
+    """The generated files that the user has changed. Raises if the folder is damaged."""
     record = _read_record(folder / RECORD)
     present = ((name, _read(folder / name)) for name in record)
     changed = {n: data for n, data in present if data is not None and not _matches(data, record[n])}
@@ -69,9 +69,9 @@ def write_folder(folder: Path, files: Files, force: bool = False) -> None:
         raise OutputError(f"cannot write to {folder}: {error.strerror}") from None
 
 
-def freshen(files: Iterable[Path], sources: Iterable[Path]) -> None:
-    """Make would remake for ever a file that stays older than what it is made from."""
-    with contextlib.suppress(OSError):  # the times are a courtesy
+def touch_if_older(files: Iterable[Path], sources: Iterable[Path]) -> None:
+    """Otherwise Make would rebuild an unchanged file each time, as older than its sources."""
+    with contextlib.suppress(OSError):  # the files are right even with old timestamps
         newest = max(source.stat().st_mtime_ns for source in sources)
         for path in files:
             if path.stat().st_mtime_ns < newest:
@@ -119,7 +119,7 @@ def _refuse_foreign(folder: Path, files: Files, record: Mapping[str, str], force
 
 
 def _stage_and_move(folder: Path, files: Files) -> None:
-    """If the moves are interrupted, the staging folder stays as the evidence."""
+    """If the moves are interrupted, the staging folder stays, to mark the write as unfinished."""
     folder.mkdir(parents=True, exist_ok=True)
     staging = Path(tempfile.mkdtemp(prefix=f".kiln-{os.getpid()}.", dir=folder))
     staged = {name: staging / str(index) for index, name in enumerate(files)}
@@ -137,7 +137,7 @@ def _stage_and_move(folder: Path, files: Files) -> None:
 
 
 def _stagings(folder: Path) -> dict[Path, int]:
-    """With the process that made each, or 0 where the name does not say."""
+    """The staging folders, each with the id of the process that made it, or 0 if unknown."""
     found = ((path, _STAGING.fullmatch(path.name)) for path in folder.glob(".kiln-*/"))
     return {
         path: int(name[1] or 0)
@@ -158,7 +158,7 @@ def _half_written(folder: Path) -> dict[str, str]:
 
 
 def _remove_abandoned(folder: Path, keeps_evidence: bool = False) -> None:
-    """The evidence of a half-written folder may go only once that is mended."""
+    """Removes dead processes' staging folders. One that marks an unfinished write may be kept."""
     for staging, process in _stagings(folder).items():
         with contextlib.suppress(OSError):  # its owner has just removed it, or is another user
             if not (keeps_evidence and _is_half_moved(staging)) and _has_ended(process, staging):
@@ -166,7 +166,7 @@ def _remove_abandoned(folder: Path, keeps_evidence: bool = False) -> None:
 
 
 def _has_ended(process: int, staging: Path) -> bool:
-    """A process that started after the folder was written only has the same number."""
+    """A process that is younger than the folder is another one, with a reused id."""
     import psutil  # slow to import, and seldom needed
 
     if process in (0, os.getpid()):  # under the lock, no thread of ours is writing

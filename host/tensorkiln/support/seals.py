@@ -16,7 +16,7 @@ _SEAL = re.compile(f"{_LABEL}[0-9a-f]{{{_DIGITS}}}".encode())
 
 
 def check_destination(path: Path) -> None:
-    """Before the work, so that no result is lost to a bad path."""
+    """Call this before long work, so that no result is lost to a bad path."""
     check_file(path, _is_untouched)
 
 
@@ -25,7 +25,7 @@ def write_sealed(path: Path, data: bytes) -> None:
 
 
 def sealed(data: bytes) -> bytes:
-    """Of the same length, so offsets within the file stay valid."""
+    """Replaces BLANK with the checksum, which is as long, so offsets in the file stay valid."""
     before, blank, after = data.rpartition(BLANK.encode())
     assert blank, "the writer left no place for the seal"
     return before + _seal(before, after) + after

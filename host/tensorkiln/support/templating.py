@@ -7,7 +7,7 @@ import jinja2
 
 from tensorkiln.support.resources import TEMPLATES
 
-# With what stdbool.h and GCC's default mode define as macros.
+# These include the macros of stdbool.h and of GCC's default mode.
 C_KEYWORDS = frozenset(
     """auto bool break case char const continue default do double else enum extern false float for
     goto if inline int linux long register restrict return short signed sizeof static struct switch

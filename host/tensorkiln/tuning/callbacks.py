@@ -1,4 +1,4 @@
-"""What a search tells after each round, and the two things that are done with that by default."""
+"""A search's progress after each round, and the default callbacks that show and log it."""
 
 import sys
 from collections.abc import Callable

@@ -19,15 +19,15 @@ from tensorkiln.edits.constants import with_constants
 from tensorkiln.errors import CpuFaultError, DoesNotFitError, InputError
 from tensorkiln.model_file import ModelFile, PathLike
 from tensorkiln.options import Options
-from tensorkiln.profiling.timers import Stopwatch, Subject
+from tensorkiln.profiling.timers import Measurable, Stopwatch
 from tensorkiln.samples import seeded_inputs
 from tensorkiln.support.folders import write_folder
 from tensorkiln.support.keywords import only
 from tensorkiln.tuning.callbacks import Progress, TaskProgress
-from tensorkiln.tuning.scheduler import Scheduler, best_cycles
+from tensorkiln.tuning.ranking import TrialRanking, best_cycles
 from tensorkiln.tuning_file import TaskRecord, TuningFile
 
-_ROUND = 16  # trials, which share one image if they fit
+_TRIALS_PER_ROUND = 16  # trials, which share one image if they fit
 _Trial = tuple[Task, str]
 
 
@@ -58,18 +58,18 @@ class Search:
         self._records = _resumed(path, project)
         self._tasks = find_tasks(with_constants(file, self._options.constants), self._options)
         self._start_cycles = self._time_whole(project)
-        self._codes: dict[str, dict[str, str]] = {task.name: {} for task in self._tasks}
+        self._schedules_by_code: dict[str, dict[str, str]] = {task.name: {} for task in self._tasks}
 
     @property
     def trials(self) -> int:
         return sum(map(self._trials_of, self._tasks))
 
     def run_round(self, budget: int) -> bool:
-        """Whether there was anything to tell. The starting schedules come first, and are free."""
+        """Whether it measured anything. Default schedules go first, outside the budget."""
         if fresh := [task for task in self._tasks if task.name not in self._records.tasks]:
-            self._measure([(task, task.default) for task in fresh[:_ROUND]])
+            self._measure([(task, task.default) for task in fresh[:_TRIALS_PER_ROUND]])
             return True
-        count = min(_ROUND, budget - self.trials)
+        count = min(_TRIALS_PER_ROUND, budget - self.trials)
         chosen = list(zip(range(count), self._admissible(), strict=False))
         if chosen:
             self._measure([trial for _, trial in chosen])
@@ -91,7 +91,7 @@ class Search:
         return Progress(self.trials, budget, self._records.unit, self._start_cycles, tasks)
 
     def finish(self) -> Result:
-        """Kernels were measured alone. If the whole model is no faster, the start stands."""
+        """Kernels were measured alone. If the whole model gets slower, keeps the defaults."""
         self._records.save(self._path)
         self._stopwatch.keywords["tuning"] = self._path
         try:
@@ -111,10 +111,10 @@ class Search:
             return 0
         return sum(not str(result).startswith("not run") for result in record.trials.values()) - 1
 
-    def _time_whole(self, project: Subject) -> int:
+    def _time_whole(self, project: Measurable) -> int:
         sample = [array[0] for array in seeded_inputs(project.bundle.inputs, 1)]
         times = self._stopwatch.time(project, sample)
-        if self._records.tasks and _measure_of(times.unit) != _measure_of(self._records.unit):
+        if self._records.tasks and _bare_unit(times.unit) != _bare_unit(self._records.unit):
             raise InputError(
                 f"{self._path} holds {self._records.unit}, which cannot be compared with "
                 f"{times.unit}; choose another file, and give this one to --tuning to start from "
@@ -126,7 +126,7 @@ class Search:
     def _admissible(self) -> Iterator[_Trial]:
         usable = [task for task in self._tasks if self._records.tasks[task.name].checksum]
         for task, schedule in (
-            Scheduler(usable, self._records.tasks).most_promising() if usable else ()
+            TrialRanking(usable, self._records.tasks).most_promising() if usable else ()
         ):
             if reason := self._reason_to_skip(task, schedule):
                 self._records.tasks[task.name].trials[schedule] = f"not run: {reason}"
@@ -144,7 +144,7 @@ class Search:
             return "it breaks the RAM limit"
         if usage.flash + flash > (self._options.hardware.flash_bytes or 2**62):
             return "it breaks the flash limit"
-        codes, results = self._codes[task.name], self._records.tasks[task.name].trials
+        codes, results = self._schedules_by_code[task.name], self._records.tasks[task.name].trials
         for earlier in () if codes else results.keys() & task.candidates.keys():
             if isinstance(results[earlier], int):
                 codes[task.identity(earlier)] = earlier
@@ -152,7 +152,7 @@ class Search:
         return None if is_new else "another has the same code"
 
     def _measure(self, trials: Sequence[_Trial]) -> None:
-        """An image that does not fit, or that crashes, is split until the cause is alone."""
+        """An image that does not fit, or that crashes, is halved to find the trial at fault."""
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 write_folder(Path(scratch), trial_files(trials, self._options))
@@ -164,14 +164,16 @@ class Search:
                 self._measure(trials[len(trials) // 2 :])
                 return
             reason = "it does not fit" if isinstance(error, DoesNotFitError) else "it crashes"
-            self._note(*trials[0], reason, [])
+            self._record_trial(*trials[0], reason, [])
         else:
             results = zip(trials, times.layers[1::STEPS_A_TRIAL], times.outputs[0], strict=True)
             for (task, schedule), cycles, row in results:
-                self._note(task, schedule, cycles, checksum_of(task, row))
+                self._record_trial(task, schedule, cycles, checksum_of(task, row))
         self._records.save(self._path)
 
-    def _note(self, task: Task, schedule: str, result: int | str, checksum: list[float]) -> None:
+    def _record_trial(
+        self, task: Task, schedule: str, result: int | str, checksum: list[float]
+    ) -> None:
         first = TaskRecord(start=schedule, best=schedule, checksum=checksum)
         record = self._records.tasks.setdefault(task.name, first)
         if checksum and not agree(record.checksum, checksum):
@@ -181,12 +183,12 @@ class Search:
             record.best = schedule
 
 
-def _measure_of(unit: str) -> str:
-    """Without where it was measured, as in "cycles, measured on hardware"."""
+def _bare_unit(unit: str) -> str:
+    """The "cycles" of "cycles, measured on hardware"."""
     return unit.partition(",")[0]
 
 
-def _resumed(path: Path, project: Subject) -> TuningFile:
+def _resumed(path: Path, project: Measurable) -> TuningFile:
     manifest = project.bundle.manifest
     fresh = TuningFile(
         board=project.board.name,
