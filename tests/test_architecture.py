@@ -9,7 +9,7 @@ from tests.support import ROOT
 PACKAGE = ROOT / "host/tensorkiln"
 STAGES = ["ir", "importers", "passes", "kernels", "memory", "codegen", "pipeline", "trials"]
 # Any other part is shared ground, beneath them all.
-PARTS = """compiler meter project rpc flash board_options api verify evaluation quantization
+PARTS = """compiler meter project rpc board_options flash api verify evaluation quantization
 profiling tuning hil cli __init__ __main__"""
 WAYS_INTO_THE_COMPILER = {("api", "pipeline"), ("tuning", "trials")}
 

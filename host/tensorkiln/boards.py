@@ -13,7 +13,7 @@ from tensorkiln.errors import BoardError, InputError, KilnError
 from tensorkiln.hardware import FIELD_TYPES, Hardware
 from tensorkiln.model_file import PathLike
 from tensorkiln.support.resources import BOARDS
-from tensorkiln.support.validation import Whole
+from tensorkiln.support.validation import Must, Whole
 
 # An instruction takes 2**5 ns in QEMU, whose timers therefore count instructions. At the 31 MHz
 # that this makes, heartbeats keep pace with the wall clock even on a busy machine.
@@ -106,6 +106,8 @@ class Programming(Table):
     pyocd: str | None = None
 
 
+# "shared" stands for None, which TOML lacks.
+_SizeOrShared = Annotated[Whole | Literal["shared"], Must('be a number of bytes, or "shared"')]
 # The sizes of the memories come from [ram] and [flash].
 _OVERRIDES: dict[str, Any] = {
     name: (kind | None, None)
@@ -117,7 +119,7 @@ _OVERRIDES: dict[str, Any] = {
 class Chip(pydantic.create_model("Overrides", __base__=Table, **_OVERRIDES)):  # type: ignore[misc]
     """Where the hardware differs from the default for its CPU."""
 
-    data_cache_bytes: Whole | Literal["shared"] | None = None  # TOML has no None
+    data_cache_bytes: _SizeOrShared | None = None
 
     @property
     def changes(self) -> dict[str, int | None]:
