@@ -8,9 +8,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from tensorkiln.board_options import ConnectionOptions
 from tensorkiln.errors import RigError
 from tensorkiln.flash import usb
-from tensorkiln.flash.deployment import Attachment, deploy_project
+from tensorkiln.flash.deployment import deploy_project
 from tensorkiln.flash.emulator import Emulator
 from tensorkiln.hil.hardware_map import Unit
 from tensorkiln.project.project import Project
@@ -26,7 +27,7 @@ class Rig(abc.ABC):
     def release(self) -> None:  # noqa: B027
         """The test is over."""
 
-    def condemn(self, reason: str) -> None:  # noqa: B027
+    def mark_broken(self, reason: str) -> None:  # noqa: B027
         """The board that is held has failed twice, so later tests need not wait for it."""
 
     def close(self) -> None:
@@ -51,7 +52,7 @@ class EmulatedRig(Rig):
         device.reset()
         return device
 
-    def condemn(self, reason: str) -> None:
+    def mark_broken(self, reason: str) -> None:
         self.close()
 
     def close(self) -> None:
@@ -71,14 +72,14 @@ class LocalRig(Rig):
 
     def connect(self, project: Project, restart: bool) -> Device:
         unit = self._held = self._held or self._acquire(project.board.programming.usb)
-        attachment = Attachment(unit.port, unit.baud, unit.probe, unit.runner)
-        return deploy_project(project, attachment, force=restart)
+        connection = ConnectionOptions(unit.port, unit.baud, unit.probe, unit.runner, force=restart)
+        return deploy_project(project, connection)
 
     def release(self) -> None:
         self._held = None
         self._locks.close()
 
-    def condemn(self, reason: str) -> None:
+    def mark_broken(self, reason: str) -> None:
         if self._held in self._units:
             self._units.remove(self._held)
         self._last_failure = reason
@@ -92,7 +93,9 @@ class LocalRig(Rig):
                 held = ", ".join(map(str, self._units))
                 raise RigError(f"other jobs have held {held} for {self._wait:g} s (--kiln-wait)")
             time.sleep(0.05)
-        self._units.sort(key=lambda other: other != unit)  # it may still run the next test's build
+        self._units.sort(
+            key=lambda other: other != unit
+        )  # first next time: it may need no flashing
         return unit
 
     def _try_lock(self, unit: Unit, ids: Sequence[str]) -> bool:
