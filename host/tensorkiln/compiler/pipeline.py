@@ -104,7 +104,7 @@ def _sparing_inputs(plan: Plan, catalog: Catalog) -> Catalog | None:
     windows = {step.layer.window for step in readers if isinstance(step.layer, Windowed)}
 
     def copies(layer: Layer | None, candidate: Candidate) -> bool:
-        return isinstance(layer, Windowed) and layer.window in windows and "padded" in candidate.key
+        return isinstance(layer, Windowed) and layer.window in windows and candidate.pads_input
 
     is_needed = any(copies(step.layer, step.candidate) for step in readers)
     return replace(catalog, penalty=copies) if is_needed else None

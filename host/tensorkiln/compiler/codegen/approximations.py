@@ -60,6 +60,7 @@ static float $self(float x) {{
     const float y = x * (c[0] + t * (c[1] + t * (c[2] + t * (c[3] + t * c[4]))));
     return piece < 12 || fabsf(y) < 1 ? y : x < 0 ? -1 : 1; /* rounding must not pass 1 */
 }}""",
+        has_table=True,
     )
 
 
@@ -97,6 +98,7 @@ static float $self(float x, uint32_t quarters) {
         : r + r * s * (-0.16666665f + s * (0.0083327471f + s * -0.00019587639f));
     return quarters & 2 ? -y : y;
 }""",
+    has_table=True,
 )
 
 

@@ -26,13 +26,13 @@ _LOOP_TEST = re.compile(r"\bfor \([^;]*; ?|\bwhile \(")
 def marked(helper: Helper) -> Helper:
     """With a mark in each loop, or else with the bound of loops that the data ends."""
     source = helper.source
-    if helper.most_turns or "static const" in source:
+    if helper.most_turns or helper.has_table:
         # Out of line, its loops and its tables cannot be taken for the caller's.
         start = r"^(\$inline|static) (?=.*\$self\()"
         source = re.sub(start, "static __attribute__((noinline)) ", source, flags=re.M)
     if helper.most_turns:
         return replace(helper, source=f"/* $self: at most {helper.most_turns} turns */\n{source}")
-    if "$assembly" in source or not _LOOP_TEST.search(source):
+    if helper.is_routine or not _LOOP_TEST.search(source):
         return replace(helper, source=source)
     numbers = itertools.count(1)
     source = _LOOP_TEST.sub(lambda test: test[0] + _IN_TEST % next(numbers), source)

@@ -84,6 +84,8 @@ class Helper:
     needs: tuple["Helper", ...] = ()
     cost: HelperCost = field(default=operations(arithmetic=1), compare=False)
     looks_up: bool = False  # whether the data decides which constants it reads
+    has_table: bool = False  # of its own, as a static array
+    is_routine: bool = False
     most_turns: int = 0  # of each of its loops, if the data decides how often they turn
     # What writes the real one, where that takes long and an estimate does not need it.
     write: Callable[[], "Helper"] | None = field(default=None, compare=False)
@@ -135,6 +137,7 @@ class Candidate:
     estimate: Callable[[], Cost]
     scratch_bytes: int = 0
     prospect: Prospect = Prospect.FASTEST
+    pads_input: bool = False  # whether it first makes a padded copy of it
 
     @classmethod
     def built(cls, kernel: Kernel, estimate: Callable[[], Cost] = Cost) -> "Candidate":

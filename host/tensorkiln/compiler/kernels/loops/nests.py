@@ -200,6 +200,7 @@ class _Nest:
             lambda: self.cost(parts, pad),
             tile.scratch_bytes + stage + (forgone if self.passes > 1 and not self.is_inner else 0),
             prospect,
+            pads_input=pad is not None,
         )
 
     @property

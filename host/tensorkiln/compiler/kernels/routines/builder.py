@@ -21,6 +21,7 @@ class Routine(Writer):
     def __init__(
         self, instruction_set: InstructionSet, machine: Machine, parameters: Sequence[str]
     ) -> None:
+        """`parameters` are declarations in C. One named `weights` is scheduled as if in flash."""
         super().__init__(instruction_set, [])
         self._machine, self._parameters = machine, parameters
         self._code: Code = [self.block]

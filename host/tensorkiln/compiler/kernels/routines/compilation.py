@@ -133,7 +133,7 @@ class Compilation:
         ]
         called = set(re.findall(r"\$(\w+)", "".join(body)))
         needs = tuple(each for each in draft.instruction_set.helpers if each.name in called)
-        return Helper(name, "\n".join(lines), needs)
+        return Helper(name, "\n".join(lines), needs, is_routine=True)
 
 
 def _listed(parameters: Sequence[str]) -> str:
