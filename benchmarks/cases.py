@@ -47,7 +47,7 @@ def models_folder() -> Path:
 class Case:
     model: str  # a seeded network, or a file's name, for TFLite without its suffix
     cpu: str
-    options: str = ""  # of `kiln compile`, or the name of another compiler
+    options: str = ""  # of `kiln compile` or of the C compiler, or the name of a rival
 
     def __str__(self) -> str:
         return f"{self.cpu} {self.model} {self.options}".strip()
@@ -95,6 +95,7 @@ def _peer() -> dict[tuple[str, str], dict[str, int]]:
 
 
 RIVAL, LEAST_RAM = "emx-onnx-cgen", "--optimize ram"
+NO_ASSEMBLY = "-DNAME_NO_ASSEMBLY"
 PRODUCT_OPTIONS = ("--slice 200000", "--updatable")
 KEYWORDS: dict[str, dict[str, Any]] = {
     LEAST_RAM: {"optimize": "ram"},
@@ -183,6 +184,12 @@ TABLES = [
         "[The options](products.md).",
         _AGAINST_THE_DEFAULT,
         {"": [Case(model, CHIP, option) for option in PRODUCT_OPTIONS for model in MLPERF_TINY]},
+    ),
+    Table(
+        "What does C without assembly cost?",
+        "[The same routines with intrinsics](bundle.md#without-assembly), built by GCC.",
+        _AGAINST_THE_DEFAULT,
+        _on([CHIP], MLPERF_TINY, NO_ASSEMBLY),
     ),
     Table(
         "How much comes from dead channels?",

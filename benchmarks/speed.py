@@ -7,11 +7,12 @@ import re
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from cases import CASES, CHIPS, HERE, KEYWORDS, RIVAL, Case, is_quick, models_folder
+from cases import CASES, CHIPS, HERE, KEYWORDS, NO_ASSEMBLY, RIVAL, Case, is_quick, models_folder
 from rival import rival_bundle
 from tables import Figures, headline, sections
 
@@ -45,6 +46,7 @@ def main() -> None:
         and (is_quick(case) or not options.quick)
         and options.cpu in (None, case.cpu)
         and (not options.models or case.model in options.models)
+        and not (case.options == NO_ASSEMBLY and options.yardstick)
         and (case.options != RIVAL or (locate(RIVAL) and not (options.check or options.yardstick)))
     ]
     if absent := sorted({case.model for case in CASES if not case.is_available}):
@@ -82,7 +84,9 @@ def measure(by_yardstick: bool, case: Case) -> Figures:
 
             result = yardstick.measure(bundle.path, case.cpu)
         else:
-            result = meter.measure(bundle, case.core)
+            rig = RIGS[case.core]
+            defines = [f"-D{bundle.name.upper()}_NO_ASSEMBLY"] * (case.options == NO_ASSEMBLY)
+            result = meter.measure(bundle, case.core, rig=replace(rig, flags=rig.flags + defines))
             if case.options == RIVAL:
                 np.testing.assert_allclose(result.outputs, ours.outputs, rtol=1e-3, atol=1e-3)
     return {"cycles": result.cycles, "ram": result.ram, "flash": result.flash, "work": work}

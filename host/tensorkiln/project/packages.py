@@ -19,15 +19,14 @@ from tensorkiln.support.folders import Files, nested
 from tensorkiln.support.templating import render
 
 VERSION = "1.0.0"
-_CORTEX_M = "defined(__GNUC__) && defined(__ARMEL__) && __ARM_ARCH_PROFILE == 'M'"
+_CORTEX_M = "defined(__ARM_ARCH_PROFILE) && __ARM_ARCH_PROFILE == 'M' && !defined(__ARM_BIG_ENDIAN)"
 # What a library carries when it is made for no one CPU. The first whose condition holds is built.
 CORES = {
     "cortex-m55": f"{_CORTEX_M} && defined(__ARM_FEATURE_MVE)",
     "cortex-m4": f"{_CORTEX_M} && defined(__ARM_FEATURE_DSP)",
-    "cortex-m3": f"{_CORTEX_M} && defined(__thumb2__)",
+    "cortex-m3": f"{_CORTEX_M} && __ARM_ARCH_ISA_THUMB == 2",
     "cortex-m0plus": _CORTEX_M,
-    "rv32imc": "defined(__GNUC__) && defined(__riscv_mul) && __riscv_xlen == 32 && "
-    "!defined(__riscv_32e)",
+    "rv32imc": "defined(__riscv_mul) && __riscv_xlen == 32 && !defined(__riscv_32e)",
     "generic": "",
 }
 

@@ -92,6 +92,7 @@ def emit_bundle(
         "slice": None,
         "has_guards": True,
         **manifest,
+        "has_helium": options.cpu.has_helium,
         "updatable": options.updatable,
         "ends": schedule.addresses.ends,
         "costs": costs,

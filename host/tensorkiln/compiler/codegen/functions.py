@@ -21,6 +21,7 @@ from tensorkiln.compiler.codegen.expressions import (
 from tensorkiln.compiler.codegen.literals import c_type, storage_dtype
 from tensorkiln.compiler.codegen.marks import MARK
 from tensorkiln.compiler.codegen.pauses import (
+    FRAME,
     FRAME_WORDS,
     PAUSED,
     PAUSES,
@@ -166,8 +167,7 @@ class _FunctionPrinter:
             yield f'{self._link(MARK)}(crowded{next(self._crowded)}, "");'
             return
         self._pauses += 1
-        # Unless GCC is told of the alignment, it calls the library's memcpy on some cores.
-        aligned = "__builtin_assume_aligned(&own->frame[{}], 4)".format
+        aligned = f"{self._link(FRAME)}(own, {{}})".format
         places = {name: aligned(start) for name, start in zip(names, starts, strict=True)}
         yield f"if ({self._link(PAUSES)}(own, {self._pauses})) {{"
         yield from (f"    memcpy({at}, &{name}, sizeof {name});" for name, at in places.items())

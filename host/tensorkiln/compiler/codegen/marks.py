@@ -15,11 +15,17 @@ MARK = Helper(
     """\
 /* The steps' bounds were worked out from the paths between these places. One after a pause has a
  * nop, so that no other path comes to its address. */
+#ifdef ${NAME}_NO_ASSEMBLY
+#define $self(tag, code) (void)0
+#define ${self}_in_test(tag) (void)0
+#else
 #ifndef $self
 #define $self(tag, code) __asm__ volatile("/* kiln_mark_" #tag "_%= */ " code :)
+#endif
+#define ${self}_in_test(tag) __extension__({ $self(tag, ""); })
 #endif""",
 )
-_IN_TEST = '__extension__({ $mark(${self}_%d, ""); }), '
+_IN_TEST = "${mark}_in_test(${self}_%d), "
 _LOOP_TEST = re.compile(r"\bfor \([^;]*; ?|\bwhile \(")
 
 
@@ -29,7 +35,7 @@ def marked(helper: Helper) -> Helper:
     if helper.most_turns or "static const" in source:
         # Out of line, its loops and its tables cannot be taken for the caller's.
         start = r"^(\$inline|static) (?=.*\$self\()"
-        source = re.sub(start, "static __attribute__((noinline)) ", source, flags=re.M)
+        source = re.sub(start, "static ${NAME}_NOINLINE ", source, flags=re.M)
     if helper.most_turns:
         return replace(helper, source=f"/* $self: at most {helper.most_turns} turns */\n{source}")
     if "$assembly" in source or not _LOOP_TEST.search(source):

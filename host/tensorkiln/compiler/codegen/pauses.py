@@ -21,6 +21,12 @@ $inline bool $self(${NAME}_OWN *own, int32_t pause) {
     return own->left < 0;
 }""",
 )
+FRAME = Helper(
+    "frame",
+    """\
+/* Unless GCC is told of the alignment, it calls the library's memcpy on some cores. */
+#define $self(own, word) ${NAME}_WORD_ALIGNED(&(own)->frame[word])""",
+)
 PAUSED = Helper(
     "paused",
     """\

@@ -24,7 +24,7 @@ DSP = Family(
     simd_bytes=4,
     copier=THUMB2.copier,
     requirement=(
-        "defined(__ARM_FEATURE_DSP) && defined(__thumb2__) && !defined(__ARM_BIG_ENDIAN)",
+        "defined(__ARM_FEATURE_DSP) && ${NAME}_THUMB == 2 && !defined(__ARM_BIG_ENDIAN)",
         "a little-endian Arm core with the DSP extension",
     ),
 )

@@ -13,9 +13,13 @@ _WIDEN = Helper(
 /* Elements 0 and 2 as the halves of one word, and 1 and 3 as those of another. */
 $inline void $self(const int8_t *from, uint32_t *even, uint32_t *odd) {
     uint32_t word;
-    __builtin_memcpy(&word, from, 4);
+    ${NAME}_MEMCPY(&word, from, 4);
+#ifdef ${NAME}_NO_ASSEMBLY
+    *even = __sxtb16(word), *odd = __sxtb16(word >> 8);
+#else /* GCC has no intrinsics for these before version 10, and does not fold the rotation */
     __asm__("sxtb16 %0, %1" : "=r"(*even) : "r"(word));
     __asm__("sxtb16 %0, %1, ror #8" : "=r"(*odd) : "r"(word));
+#endif
 }""",
     cost=operations(load=1, arithmetic=2, store=2),
 )

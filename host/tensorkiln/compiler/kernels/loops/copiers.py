@@ -83,27 +83,26 @@ class BlockCopier(Copier):
         return max(size // to.itemsize, 1)
 
     def _helper(self, action: str, size: int, itemsize: int = 1) -> Helper:
-        is_vector = size > 4
-        element = "int8_t" if is_vector and action == "copy" else f"int{8 * min(size, 4)}_t"
+        element = "int8_t" if size > 4 and action == "copy" else f"int{8 * min(size, 4)}_t"
         alignment = size if self.needs_alignment else 1
-        attributes = f"aligned({alignment}), may_alias"
-        if is_vector:
-            attributes = f"vector_size({size}), {attributes}"
-        parameter, value = "const void *from", "*(const block *)from"
+        attributes = f"vector_size({size}), " * (size > 4) + f"aligned({alignment}), may_alias"
+        parameter, value, source = "const void *from", "*(const block *)from", "from"
         if action == "fill":
             ones = {1: "0x01010101u", 2: "0x00010001u", 4: "1u"}[itemsize]
             word = f"(int32_t)((uint{8 * itemsize}_t)value * {ones})"
-            parameter, value = (
-                "int32_t value",
-                f"(block){{0}} + {word}" if is_vector else f"(block){word}",
-            )
+            parameter, value = "int32_t value", f"(block){'{0} + ' * (size > 4)}{word}"
+            source = f"((const int32_t[]){{{', '.join([word] * max(size // 4, 1))}}})"
         return Helper(
             f"{action}{size}",
             f"""\
 $inline void $self(void *to, {parameter}) {{
+#ifdef __GNUC__
     typedef {element} __attribute__(({attributes})) block;
     *(block *)to = {value};
-    __asm__(""); /* or a loop of these becomes a call of the library */
+    ${{NAME}}_KEEP_LOOP;
+#else
+    memcpy(to, {source}, {size});
+#endif
 }}""",
             cost=operations(load=action == "copy", store=1),
         )

@@ -7,7 +7,7 @@ MULTIPLY_Q31 = Helper(
     """\
 /* a * b / 2^31, with ties rounded up. */
 $inline int32_t $self(int32_t a, int32_t b) {
-#if defined(__GNUC__) && defined(__thumb2__) && defined(__ARM_FEATURE_DSP)
+#if !defined(${NAME}_NO_ASSEMBLY) && ${NAME}_THUMB == 2 && defined(__ARM_FEATURE_DSP)
     if (__builtin_constant_p(b) && b >= 0x40000000) { /* a + a * (2b - 2^32) / 2^32 */
         __asm__("smmlar %0, %1, %2, %1" : "=r"(a) : "r"(a), "r"(2 * (uint32_t)b));
         return a;
@@ -47,7 +47,7 @@ MULTIPLY_HIGH = Helper(
     """\
 /* The upper word of a * b, where b is not negative. */
 $inline int32_t $self(int32_t a, int32_t b) {
-#if defined(__thumb__) && !defined(__thumb2__) /* no instruction gives it, and libgcc is slow */
+#if ${NAME}_THUMB == 1 /* no instruction gives it, and libgcc is slow */
     const int32_t a1 = a >> 16, a0 = a & 0xffff, b1 = b >> 16, b0 = b & 0xffff;
     const int32_t middle = a1 * b0 + (int32_t)((uint32_t)a0 * (uint32_t)b0 >> 16);
     return a1 * b1 + (middle >> 16) + ((a0 * b1 + (middle & 0xffff)) >> 16);
@@ -68,7 +68,9 @@ def saturation(low: int, high: int) -> Helper | None:
         f"saturate{bits}",
         f"""\
 $inline int32_t $self(int32_t x) {{
-#if defined(__GNUC__) && defined(__thumb2__) && defined(__ARM_FEATURE_SAT)
+#ifdef ${{NAME}}_HAS_ACLE
+    return (int32_t)__{mnemonic}(x, {bits});
+#elif !defined(${{NAME}}_NO_ASSEMBLY) && ${{NAME}}_THUMB == 2 && defined(__ARM_FEATURE_SAT)
     __asm__("{mnemonic} %0, #{bits}, %1" : "=r"(x) : "r"(x) : "cc"); /* GCC seldom finds it */
     return x;
 #else
@@ -109,7 +111,7 @@ HEADROOM = Helper(
     """\
 /* How often a positive x can be doubled. */
 static int32_t $self(int32_t x) {
-#if defined(__GNUC__) && defined(__ARM_FEATURE_CLZ) && (defined(__thumb2__) || !defined(__thumb__))
+#if defined(__GNUC__) && defined(__ARM_FEATURE_CLZ) && ${NAME}_THUMB != 1
     return __builtin_clz((unsigned)x) - 1;
 #else
     int32_t bits = 0;

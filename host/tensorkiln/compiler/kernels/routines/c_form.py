@@ -11,9 +11,8 @@ from tensorkiln.compiler.kernels.routines.code import (
     Instruction,
     Loop,
     Register,
-    blocks_of,
 )
-from tensorkiln.compiler.kernels.routines.instruction_sets import POINTER, STACK
+from tensorkiln.compiler.kernels.routines.instruction_sets import POINTER, STACK, declaration
 
 _PREFIXES = {POINTER: "p", "float": "f", "$vector": "v"}
 
@@ -21,50 +20,52 @@ _PREFIXES = {POINTER: "p", "float": "f", "$vector": "v"}
 def c_body(
     code: Code, incoming: Sequence[Register], parameters: Sequence[str], array_bytes: int
 ) -> list[str]:
-    printer = _Printer()
+    printer = _Printer(parameters)
     printer.names[STACK] = "(uint8_t *)array"
     for register, text in zip(incoming, parameters, strict=True):
-        printer.names[register] = f"({register.c_type}){text.split()[-1].lstrip('*')}"
-    blocks = Counter(
-        each
-        for block, _ in blocks_of(code)
-        for each in {r: 0 for i in block for r in (*i.reads, *i.writes)}
-    )
-    shared = [each for each, count in blocks.items() if count > 1 and each not in printer.names]
+        printer.names[register] = f"({printer.type_of(register)}){text.split()[-1].lstrip('*')}"
+    # A variable is declared where it is first set, unless it outlives that loop.
+    first: dict[Register, tuple[Loop, ...]] = {}
+    early = {r: 0 for r, at in _uses(code) if first.setdefault(r, at) != at[: len(first[r])]}
     declarations = [f"uint32_t array[{array_bytes // 4}];"] * bool(array_bytes)
-    return [*declarations, *(f"{printer.declared(each)};" for each in shared), *printer.lines(code)]
+    declarations += [f"{printer.declared(each)};" for each in early if each not in printer.names]
+    return [*declarations, *printer.lines(code)]
+
+
+def _uses(code: Code, *loops: Loop) -> Iterator[tuple[Register, tuple[Loop, ...]]]:
+    for part in code:
+        if isinstance(part, Loop):
+            yield from _uses(part.body, *loops, part)
+        else:
+            yield from ((r, loops) for each in part for r in (*each.reads, *each.writes))
 
 
 class _Printer:
-    def __init__(self) -> None:
+    def __init__(self, parameters: Sequence[str]) -> None:
         self.names: dict[Register, str] = {}
+        self._read_only = {i for i, text in enumerate(parameters) if text.startswith("const")}
+        self._counts = Counter[str]()
+
+    def type_of(self, register: Register) -> str:
+        is_const = register.c_type == POINTER and register.argument in self._read_only
+        return "const " * is_const + register.c_type
 
     def declared(self, register: Register) -> str:
-        self.names[register] = f"{_PREFIXES.get(register.c_type, 'x')}{len(self.names)}"
-        return f"{register.c_type}{' ' * (register.c_type != POINTER)}{self.names[register]}"
+        self._counts[prefix := _PREFIXES.get(register.c_type, "x")] += 1
+        self.names[register] = f"{prefix}{self._counts[prefix]}"
+        return declaration(self.type_of(register), self.names[register])
 
     def lines(self, code: Code, depth: int = 0) -> Iterator[str]:
         for part in code:
             if not isinstance(part, Loop):
                 yield from (line for each in part for line in self._statements(each))
                 continue
-            yield from (
-                f"{self._head(part, depth)} {{",
-                *(f"    {line}" for line in self.lines(part.body, depth + 1)),
-            )
-            yield (
-                f"}} while ((int32_t)({self.names[part.turns.register]} -= {part.turns.step}) > 0);"
-                if isinstance(part.turns, Count)
-                else "}"
-            )
-
-    def _head(self, loop: Loop, depth: int) -> str:
-        turn = f"turn{depth}"
-        return (
-            "do"
-            if isinstance(loop.turns, Count)
-            else f"for (int32_t {turn} = {loop.turns}; {turn}; {turn}--)"
-        )
+            turn, turns = f"turn{depth}", part.turns
+            head, tail = f"for (int32_t {turn} = {turns}; {turn}; {turn}--) {{", "}"
+            if isinstance(turns, Count):
+                left = f"{self.names[turns.register]} -= {turns.step}"
+                head, tail = "do {", f"}} while ((int32_t)({left}) > 0);"
+            yield from (head, *(f"    {line}" for line in self.lines(part.body, depth + 1)), tail)
 
     def _statements(self, instruction: Instruction) -> Iterator[str]:
         (first, *others), address = instruction.operands, instruction.address

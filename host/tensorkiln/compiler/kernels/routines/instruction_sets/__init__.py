@@ -13,25 +13,31 @@ _C_TYPES = {"s": "float", "q": "$vector", "7": "$vector", "p": "uint16_t"}
 STACK = Register(frozenset(["sp"]), POINTER, argument=-1)
 
 
-def _access(action: str, c_type: str) -> Helper:
+def declaration(c_type: str, name: str) -> str:
+    return f"{c_type} {name}".replace("* ", "*")
+
+
+def _accesses(name: str, c_type: str, place: str = "{0}") -> tuple[Helper, Helper]:
     """By memcpy, since the memory may be unaligned, or hold another type."""
     load = f"""\
 $inline {c_type} $self(const uint8_t *from) {{
     {c_type} value;
-    memcpy(&value, from, sizeof value);
+    ${{NAME}}_MEMCPY(&value, {place.format("from", "const ")}, sizeof value);
     return value;
 }}"""
     store = f"""\
 $inline void $self(uint8_t *to, {c_type} value) {{
-    memcpy(to, &value, sizeof value);
+    ${{NAME}}_MEMCPY({place.format("to", "")}, &value, sizeof value);
 }}"""
-    return Helper(f"{action}_{c_type.removesuffix('_t')}", load if action == "load" else store)
+    return Helper(f"load_{name}", load), Helper(f"store_{name}", store)
 
 
-ACCESSES = [_access(a, t) for a in ("load", "store") for t in ("uint32_t", "uint16_t", "float")]
+ACCESSES = [
+    *(h for t in ("uint32_t", "uint16_t", "float") for h in _accesses(t.removesuffix("_t"), t)),
+    *_accesses("aligned", "uint32_t", "${{NAME}}_WORD_ALIGNED(({1}uint32_t *)({1}void *){0})"),
+]
 LOAD_WORD, STORE_WORD = "{0} = $load_uint32({1})", "$store_uint32({1}, {0})"
-# For cores that cannot load an unaligned word, whose routines therefore see only arrays of words.
-LOAD_ALIGNED, STORE_ALIGNED = "{0} = *(uint32_t *)(void *)({1})", "*(uint32_t *)(void *)({1}) = {0}"
+LOAD_ALIGNED, STORE_ALIGNED = "{0} = $load_aligned({1})", "$store_aligned({1}, {0})"
 SHIFT_RIGHT = "(uint32_t)((int32_t){} >> {})".format
 
 

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from tensorkiln.compiler.kernels.program import Helper
 from tensorkiln.compiler.kernels.routines.code import Opcode
-from tensorkiln.compiler.kernels.routines.instruction_sets import ACCESSES
+from tensorkiln.compiler.kernels.routines.instruction_sets import ACCESSES, declaration
 from tensorkiln.compiler.kernels.routines.instruction_sets.thumb import Thumb2
 from tensorkiln.compiler.kernels.weights.compact import WIDENERS
 
@@ -17,7 +17,6 @@ _SHARED = (
         "vector",
         f"""\
 #if {_HAS_INTRINSICS}
-#include <arm_mve.h>
 typedef union {{ int8x16_t s8; int16x8_t s16; int32x4_t s32; uint32x4_t u32; float32x4_t f32; }}
 #else
 typedef union {{ int8_t s8[16]; int16_t s16[8]; int32_t s32[4]; uint32_t u32[4]; float f32[4]; }}
@@ -78,15 +77,18 @@ def _transfers(name: str) -> Iterator[_Form]:
     stored, place = f"{'u' * (kind[0] == 'u')}int{size}_t", f"a + {size // 8} * i"
     read = f"({stored})a[i]" if size == 8 else f"$load_uint{size}({place})"
     write = f"a[i] = (uint8_t)d.{kind}[i]" if size == 8 else f"$store_uint32({place}, d.u32[i])"
+    # In C, words move as bytes, which may be part of any type.
+    moved, view = (f"{mnemonic[:-1]}b", "s8") if size == 32 else (mnemonic, kind)
+    cast = f"({'const ' * is_load}{'int8_t' if size == 32 else stored} *)"
     for form in "", " if", " within":
         lanes, is_on = (", b", f"b >> {bits // 8} * i & 1") if form else ("", "1")
-        call = f"{mnemonic}q{'_z' if is_load else '_p'}" if form else f"{mnemonic}q"
-        call += f"_{kind}(({stored} *)(void *)a{f', d.{kind}' * (not is_load)}{lanes})"
+        call = f"{moved}q{('_z' if is_load else '_p') * bool(form)}_{view}"
+        call += f"({cast}a{f', d.{view}' * (not is_load)}{lanes})"
         opening = f"vpst\n{mnemonic}t" if form == " if" else mnemonic
         yield _Form(
             name + form,
             f"{'=' * is_load}q @{'r' if size == bits else 'l'}{' p' * bool(form)}",
-            f"d.{kind} = {call}" if is_load else call,
+            f"d.{view} = {call}" if is_load else call,
             f"d.{kind}[i] = ({is_on}) ? {read} : 0" if is_load else f"if ({is_on}) {write}",
             128 // bits,
             f"{opening}.{kind if is_load else bits} {{0}}, {{1}}",
@@ -161,7 +163,7 @@ _FORMS = [
     _Form(
         "gather",
         "&q @r q",
-        "d.u32 = vldrwq_gather_shifted_offset_u32((uint32_t *)(void *)a, b.u32)",
+        "d.u32 = vldrwq_gather_shifted_offset_u32((const uint32_t *)a, b.u32)",
         "d.u32[i] = $load_uint32(a + 4 * b.u32[i])",
         assembly="vldrw.u32 {0}, [{1}, {2}, uxtw #2]",
     ),
@@ -170,9 +172,10 @@ _FORMS = [
 
 def _defined(form: _Form) -> tuple[Opcode, Helper]:
     roles, function = Opcode("", form.signature).roles, re.sub(r"\W", "_", form.name)
-    types = ["uint8_t *" if r == "@" else _C_TYPES.get(kind, "uint32_t") for r, kind in roles]
     is_new, has_result = roles[0][0] in ("=", "&"), bool(roles[0][0])
-    parameters = [f"{c_type} {name}" for c_type, name in zip(types, "dabc", strict=False)]
+    pointer = f"{'const ' * has_result}uint8_t *"
+    types = [pointer if role == "@" else _C_TYPES.get(kind, "uint32_t") for role, kind in roles]
+    parameters = [declaration(*each) for each in zip(types, "dabc", strict=False)]
     lines = [
         f"$inline {types[0] if has_result else 'void'} $self({', '.join(parameters[is_new:])}) {{",
         *[f"    {parameters[0]}{' = 0' * (types[0] != '$vector')};"] * is_new,

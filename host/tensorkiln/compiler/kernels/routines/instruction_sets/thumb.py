@@ -23,7 +23,6 @@ _LOW = [f"r{number}" for number in range(8)]
 _CORE = [*_LOW, "r8", "r10", "r11", "r12", "lr"]
 _SINGLES = [f"s{number}" for number in range(32)]
 _KEPT = ("r4", "r5", "r6", "r7", "r8", "r10", "r11", "lr")  # for the caller
-_SIGNED = "(int32_t){}".format
 
 
 def _plain(name: str, c: str, operands: str = "r r", narrow: bool = False) -> Opcode:
@@ -46,8 +45,8 @@ def _limit(condition: str, symbol: str) -> Opcode:
 
 
 def _acle(name: str, operands: int) -> Opcode:
-    arguments = ", ".join(_SIGNED(f"{{{i}}}") for i in range(1, operands + 1))
-    return _plain(name, f"(uint32_t)__{name}({arguments})", " ".join("r" * operands))
+    arguments = ", ".join(f"{{{i}}}" for i in range(1, operands + 1))
+    return _plain(name, f"__{name}({arguments})", " ".join("r" * operands))
 
 
 def _high_word(name: str, rounding: str) -> Opcode:
@@ -56,7 +55,7 @@ def _high_word(name: str, rounding: str) -> Opcode:
 
 
 def _saturating(bits: int) -> Opcode:
-    c = f"{{0}} = (uint32_t)__ssat((int32_t){{1}} >> {{2}}, {bits})"
+    c = f"{{0}} = __ssat((int32_t){{1}} >> {{2}}, {bits})"
     return Opcode(f"ssat {{0}}, #{bits}, {{1}}, asr #{{2}}", "=r r #", c)
 
 
@@ -65,7 +64,7 @@ def _float(name: str, c: str) -> Opcode:
 
 
 def _cast(name: str, old: str, new: str) -> Helper:
-    body = f"    {new} result;\n    memcpy(&result, &value, sizeof result);\n    return result;"
+    body = f"    const union {{ {old} from; {new} to; }} both = {{value}};\n    return both.to;"
     return Helper(name, f"$inline {new} $self({old} value) {{\n{body}\n}}")
 
 
@@ -109,9 +108,7 @@ _DSP = {
     **{name: _acle(name, 3) for name in ("smlad", "smlabb", "smlabt", "smlatt")},
     **{name: _acle(name, 2) for name in ("smuad", "sadd16", "ssub16")},
     "sxtb16": _acle("sxtb16", 1),
-    "sxtb16 ror": Opcode(
-        "sxtb16 {0}, {1}, ror #8", "=r r", "{0} = (uint32_t)__sxtb16((int32_t)({1} >> 8))"
-    ),
+    "sxtb16 ror": Opcode("sxtb16 {0}, {1}, ror #8", "=r r", "{0} = __sxtb16({1} >> 8)"),
     "pkhbt": Opcode("pkhbt {0}, {1}, {2}, lsl #16", "=r r r", "{0} = ({1} & 0xffffu) | {2} << 16"),
     "pkhtb": Opcode(
         "pkhtb {0}, {1}, {2}, asr #16", "=r r r", "{0} = ({1} & 0xffff0000u) | {2} >> 16"
@@ -148,7 +145,7 @@ def _saving(registers: Sequence[str], below: int, size: int = 4) -> list[str]:
 
 
 class Thumb2(InstructionSet):
-    condition = "defined(__thumb2__)"
+    condition = "${NAME}_THUMB == 2"
     classes: ClassVar = {"r": frozenset(_CORE), "l": frozenset(_LOW), "s": frozenset(_SINGLES)}
     order: ClassVar = [*_CORE, *_SINGLES]
     low, arguments = _LOW, ("r0", "r1", "r2", "r3", "r12")
@@ -215,7 +212,7 @@ def _in_place(name: str, c: str, operand: str = "l") -> Opcode:
 class Thumb1(InstructionSet):
     """Only additions, moves and comparisons reach the upper registers."""
 
-    condition = "defined(__thumb__)"
+    condition = "${NAME}_THUMB"
     classes: ClassVar = {"r": frozenset(_CORE), "l": frozenset(_LOW), "h": frozenset(_CORE[8:])}
     order, low, arguments, reach = _CORE, _LOW, ("r0", "r1", "r2", "r3"), range(128)
     opcodes: ClassVar = {
