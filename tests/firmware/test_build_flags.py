@@ -51,9 +51,14 @@ def test_inference_with_a_canary_in_every_function():
 
 
 @pytest.mark.parametrize("cpu", CORES)
-def test_a_compiler_without_gnu_extensions_is_sent_to_generic(cpu):
-    done = compiled(tk.compile(DIGITS, cpu), *RIGS[cpu].compiler, "-U__GNUC__", "-Wfatal-errors")
-    assert re.search("#error .* --cpu generic", done.stderr)
+def test_without_assembly_no_compiler_sees_any(cpu):
+    bundle = tk.compile(DIGITS, cpu, name="m", slice=100_000)
+    command = [*clang(cpu), *STRICT, "-fno-gnu-inline-asm", "-fsyntax-only"]
+    assert "inline assembly is disabled" in compiled(bundle, *command).stderr
+    done = compiled(bundle, *command, "-DM_NO_ASSEMBLY", "-Wno-unused-command-line-argument")
+    assert done.returncode == 0, done.stderr
+    assert "steps may take longer" in done.stderr
+    assert "falls back" not in done.stderr
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])

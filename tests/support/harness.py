@@ -42,6 +42,15 @@ def clang(cpu):
     return ["clang", *target, *flags, "-isystem", headers]
 
 
+def without_gnu(compiler):
+    """Imitates a compiler such as IAR's, which has only C99 and ACLE."""
+    # Clang alone warns of an unused inline function, which only an attribute could excuse.
+    own = ["-fgnuc-version=0", "-fno-gnu-inline-asm", "-Xclang", "-Wno-unused-function"]
+    own *= compiler[0] == "clang"
+    header = Path(__file__).with_name("without_gnu.h")
+    return [*compiler, *own, "-pedantic-errors", "-include", header]
+
+
 def run_bundle(bundle, inputs, compiler=None, flags=None, rig=None):
     rig = rig or RIGS[bundle.manifest["cpu"]]
     flags = flags or (["-O2"] if rig.qemu else SANITIZED)

@@ -20,31 +20,46 @@ _PREFIXES = {POINTER: "p", "float": "f", "$vector": "v"}
 def c_body(
     code: Code, incoming: Sequence[Register], parameters: Sequence[str], array_bytes: int
 ) -> list[str]:
-    printer = _Printer(parameters)
+    printer = _Printer(parameters, needed := _needed(code))
     printer.names[STACK] = "(uint8_t *)array"
+    lines = [f"uint32_t array[{array_bytes // 4}];"] * bool(array_bytes)
     for register, text in zip(incoming, parameters, strict=True):
-        printer.names[register] = f"({printer.type_of(register)}){text.split()[-1].lstrip('*')}"
+        name = text.split()[-1].lstrip("*")
+        printer.names[register] = f"({printer.type_of(register)}){name}"
+        lines += [f"(void){name};"] * (register not in needed)
     # A variable is declared where it is first set, unless it outlives that loop.
     first: dict[Register, tuple[Loop, ...]] = {}
-    early = {r: 0 for r, at in _uses(code) if first.setdefault(r, at) != at[: len(first[r])]}
-    declarations = [f"uint32_t array[{array_bytes // 4}];"] * bool(array_bytes)
-    declarations += [f"{printer.declared(each)};" for each in early if each not in printer.names]
-    return [*declarations, *printer.lines(code)]
+    for instruction, loops in _walk(code):
+        for each in (*instruction.reads, *instruction.writes):
+            home = first.setdefault(each, loops)
+            if home != loops[: len(home)] and each in needed and each not in printer.names:
+                lines.append(f"{printer.declared(each)};")
+    return [*lines, *printer.lines(code)]
 
 
-def _uses(code: Code, *loops: Loop) -> Iterator[tuple[Register, tuple[Loop, ...]]]:
+def _walk(code: Code, *loops: Loop) -> Iterator[tuple[Instruction, tuple[Loop, ...]]]:
     for part in code:
         if isinstance(part, Loop):
-            yield from _uses(part.body, *loops, part)
+            yield from _walk(part.body, *loops, part)
         else:
-            yield from ((r, loops) for each in part for r in (*each.reads, *each.writes))
+            yield from ((each, loops) for each in part)
+
+
+def _needed(code: Code) -> set[Register]:
+    """Those that a store depends on. A C compiler would warn of the others."""
+    walked, count = list(_walk(code))[::-1], -1
+    needed = {e.turns.register for _, loops in walked for e in loops if isinstance(e.turns, Count)}
+    while count < (count := len(needed)):
+        for each, _ in walked:
+            needed.update(each.reads if each.is_store or needed.intersection(each.writes) else ())
+    return needed
 
 
 class _Printer:
-    def __init__(self, parameters: Sequence[str]) -> None:
+    def __init__(self, parameters: Sequence[str], needed: set[Register]) -> None:
         self.names: dict[Register, str] = {}
         self._read_only = {i for i, text in enumerate(parameters) if text.startswith("const")}
-        self._counts = Counter[str]()
+        self._needed, self._counts = needed, Counter[str]()
 
     def type_of(self, register: Register) -> str:
         is_const = register.c_type == POINTER and register.argument in self._read_only
@@ -69,20 +84,19 @@ class _Printer:
 
     def _statements(self, instruction: Instruction) -> Iterator[str]:
         (first, *others), address = instruction.operands, instruction.address
-        if address and address.moves == "before":
-            yield f"{self.names[address.base]} += {address.offset};"
+        moves = address.moves if address and address.base in self._needed else ""
+        step = f"{self.names[address.base]} += {address.offset};" if address and moves else ""
+        yield from [step] * (moves == "before")
         for index, each in enumerate(first if type(first) is list else [first]):
-            operands = [self._operand(other, 4 * index) for other in others]
-            target = self.names[each] if each in self.names else self.declared(each)
-            own = operands[min(index, len(operands) - 1)] if operands else ""
-            yield instruction.opcode.c.format(target, *operands, each=own) + ";"
-        if address and address.moves == "after":
-            yield f"{self.names[address.base]} += {address.offset};"
+            if each in self._needed:
+                operands = [self._operand(other, 4 * index) for other in others]
+                target = self.names.get(each) or self.declared(each)
+                own = operands[min(index, len(operands) - 1)] if operands else ""
+                yield instruction.opcode.c.format(target, *operands, each=own) + ";"
+        yield from [step] * (moves == "after")
 
     def _operand(self, operand: Any, further: int) -> Any:
         if isinstance(operand, Address):
             offset = further + (0 if operand.moves else operand.offset)
-            return self.names[operand.base] + (
-                f" {'+-'[offset < 0]} {abs(offset)}" if offset else ""
-            )
+            return self.names[operand.base] + f" {'+-'[offset < 0]} {abs(offset)}" * bool(offset)
         return self.names[operand] if isinstance(operand, Register) else operand
