@@ -8,7 +8,7 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.meter.rig import RIGS
 from tests.support import DIGITS, STRICT
-from tests.support.harness import clang, codes, run_bundle
+from tests.support.harness import clang, codes, run_bundle, without_gnu
 from tests.support.tflite_models import reference
 
 CORES = ("cortex-m0plus", "cortex-m4", "cortex-m55", "rv32imc")
@@ -41,6 +41,12 @@ def test_no_flag_gives_a_routine_a_prologue(tmp_path, monkeypatch, cpu, compiler
     done = compiled(bundle, *command, *STRICT, *PROLOGUES.split(), OF_ONE_COMPILER[compiler])
     assert done.returncode == 0, done.stderr
     assert leading_code(bundle, done.stdout) == []
+
+
+def test_a_compiler_without_gnu_extensions_is_told_what_it_gets():
+    bundle, command = tk.compile(DIGITS, "cortex-m4"), without_gnu(clang("cortex-m4"))
+    assert "lacks GNU assembly" in compiled(bundle, *command).stderr
+    assert compiled(bundle, *command, "-DDIGITS_NO_ASSEMBLY").stderr == ""
 
 
 def test_inference_with_a_canary_in_every_function():

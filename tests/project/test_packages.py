@@ -17,7 +17,7 @@ from tensorkiln.meter.rig import RIGS
 from tensorkiln.project.packages import CORES
 from tensorkiln.rpc.frames import Kind, Parser
 from tests.support import DIGITS, STRICT, assert_refused, kiln, run
-from tests.support.harness import codes, run_bundle
+from tests.support.harness import clang, codes, run_bundle, without_gnu
 from tests.support.relay import Relay
 from tests.support.tflite_models import reference
 
@@ -82,6 +82,12 @@ def test_the_preprocessor_picks_each_cores_kernels(library, cpu):
     inputs = codes(own.inputs)
     (output,) = run_bundle(tk.Bundle(library / "src", own.manifest), inputs, flags=["-Os"])
     assert (output == reference(DIGITS, inputs)[0]).all()
+
+
+@pytest.mark.parametrize("cpu", [cpu for cpu in CORES if cpu != "generic"])
+def test_a_compiler_without_gnu_extensions_gets_the_same_kernels(library, cpu):
+    text = run(*without_gnu(clang(cpu)), "-E", library / "src/digits.h").decode()
+    assert f"cores/{cpu}.digits.h" in text
 
 
 def test_platformio_takes_both_manifests(library):

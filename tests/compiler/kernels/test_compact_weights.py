@@ -8,7 +8,7 @@ import tensorkiln as tk
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.meter.rig import RIGS
 from tests.support import shared
-from tests.support.harness import noise, run_bundle
+from tests.support.harness import clang, noise, run_bundle, without_gnu
 from tests.support.onnx_models import onnx_model
 
 GRAPH = "(float[1,2] x) => (float[1,N] y) { y = MatMul(x, w) }"
@@ -42,6 +42,8 @@ def test_the_fast_tiles_widen_them(tmp_path, cpu):
         soft_float = replace(RIGS[cpu], flags=["-mthumb", f"-mcpu={cpu}", "-mfloat-abi=soft"])
         for rig in (None, soft_float):
             np.testing.assert_allclose(run_bundle(bundle, [x], rig=rig)[0], expected, 1e-4, 1e-2)
+        (in_c,) = run_bundle(bundle, [x], without_gnu(clang(cpu)))
+        np.testing.assert_allclose(in_c, expected, 1e-4, 1e-2)
 
 
 def test_a_weight_beyond_float16_is_an_error(tmp_path):

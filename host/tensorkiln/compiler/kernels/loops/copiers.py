@@ -86,16 +86,16 @@ class BlockCopier(Copier):
         element = "int8_t" if size > 4 and action == "copy" else f"int{8 * min(size, 4)}_t"
         alignment = size if self.needs_alignment else 1
         attributes = f"vector_size({size}), " * (size > 4) + f"aligned({alignment}), may_alias"
-        parameter, value, source = "const void *from", "*(const block *)from", "from"
+        head, value, source = "const void *from) {", "*(const block *)from", "from"
         if action == "fill":
             ones = {1: "0x01010101u", 2: "0x00010001u", 4: "1u"}[itemsize]
-            word = f"(int32_t)((uint{8 * itemsize}_t)value * {ones})"
-            parameter, value = "int32_t value", f"(block){'{0} + ' * (size > 4)}{word}"
-            source = f"((const int32_t[]){{{', '.join([word] * max(size // 4, 1))}}})"
+            word = f"const int32_t word = (int32_t)((uint{8 * itemsize}_t)value * {ones});"
+            head, value = f"int32_t value) {{\n    {word}", f"(block){'{0} + ' * (size > 4)}word"
+            source = "((const int32_t[]){word, word, word, word})" if size > 4 else "&word"
         return Helper(
             f"{action}{size}",
             f"""\
-$inline void $self(void *to, {parameter}) {{
+$inline void $self(void *to, {head}
 #ifdef __GNUC__
     typedef {element} __attribute__(({attributes})) block;
     *(block *)to = {value};

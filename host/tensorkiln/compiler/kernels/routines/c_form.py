@@ -2,16 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from tensorkiln.compiler.kernels.routines.code import (
-    Address,
-    Code,
-    Count,
-    Instruction,
-    Loop,
-    Register,
-)
+from tensorkiln.compiler.kernels.routines.code import Code, Count, Instruction, Loop, Register
 from tensorkiln.compiler.kernels.routines.instruction_sets import POINTER, STACK, declaration
 
 _PREFIXES = {POINTER: "p", "float": "f", "$vector": "v"}
@@ -84,19 +76,15 @@ class _Printer:
 
     def _statements(self, instruction: Instruction) -> Iterator[str]:
         (first, *others), address = instruction.operands, instruction.address
-        moves = address.moves if address and address.base in self._needed else ""
-        step = f"{self.names[address.base]} += {address.offset};" if address and moves else ""
-        yield from [step] * (moves == "before")
+        base = self.names.get(address.base) if address else None
+        _, offset, moves = address if address and base else (None, 0, "")
+        yield from [f"{base} += {offset};"] * (moves == "before")
         for index, each in enumerate(first if type(first) is list else [first]):
             if each in self._needed:
-                operands = [self._operand(other, 4 * index) for other in others]
+                at = 4 * index + (0 if moves else offset)
+                place = f"{base} {'+-'[at < 0]} {abs(at)}" if at else base
+                operands = [place if o is address else self.names.get(o, o) for o in others]
                 target = self.names.get(each) or self.declared(each)
                 own = operands[min(index, len(operands) - 1)] if operands else ""
                 yield instruction.opcode.c.format(target, *operands, each=own) + ";"
-        yield from [step] * (moves == "after")
-
-    def _operand(self, operand: Any, further: int) -> Any:
-        if isinstance(operand, Address):
-            offset = further + (0 if operand.moves else operand.offset)
-            return self.names[operand.base] + f" {'+-'[offset < 0]} {abs(offset)}" * bool(offset)
-        return self.names[operand] if isinstance(operand, Register) else operand
+        yield from [f"{base} += {offset};"] * (moves == "after")

@@ -28,11 +28,16 @@ $inline float $self(uint16_t bits) {
         """\
 /* For finite values. Subnormals come from an integer, in case the FPU flushes its own to zero. */
 $inline float $self(uint16_t bits) {
+#if defined(${NAME}_HAS_ACLE) && defined(__ARM_FP16_FORMAT_IEEE) && defined(__ARM_FP)
+    const union { uint16_t bits; __fp16 value; } half = {bits};
+    return half.value;
+#else
     const uint32_t size = bits & 0x7fffu, word = (size << 13) + (112u << 23);
     float value;
     memcpy(&value, &word, sizeof value);
     if (size < 0x400) value = (float)size * 0x1p-24f;
     return bits & 0x8000u ? -value : value;
+#endif
 }""",
         cost=operations(arithmetic=6, branch=2),
     ),

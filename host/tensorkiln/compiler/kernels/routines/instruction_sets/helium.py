@@ -81,7 +81,8 @@ def _transfers(name: str) -> Iterator[_Form]:
     moved, view = (f"{mnemonic[:-1]}b", "s8") if size == 32 else (mnemonic, kind)
     cast = f"({'const ' * is_load}{'int8_t' if size == 32 else stored} *)"
     for form in "", " if", " within":
-        lanes, is_on = (", b", f"b >> {bits // 8} * i & 1") if form else ("", "1")
+        lanes, is_on = (", b", f"(b >> {bits // 8} * i & 1)") if form else ("", "")
+        loaded = f"{is_on} ? {read} : 0" if form else read
         call = f"{moved}q{('_z' if is_load else '_p') * bool(form)}_{view}"
         call += f"({cast}a{f', d.{view}' * (not is_load)}{lanes})"
         opening = f"vpst\n{mnemonic}t" if form == " if" else mnemonic
@@ -89,7 +90,7 @@ def _transfers(name: str) -> Iterator[_Form]:
             name + form,
             f"{'=' * is_load}q @{'r' if size == bits else 'l'}{' p' * bool(form)}",
             f"d.{view} = {call}" if is_load else call,
-            f"d.{kind}[i] = ({is_on}) ? {read} : 0" if is_load else f"if ({is_on}) {write}",
+            f"d.{kind}[i] = {loaded}" if is_load else f"if {is_on} " * bool(form) + write,
             128 // bits,
             f"{opening}.{kind if is_load else bits} {{0}}, {{1}}",
         )

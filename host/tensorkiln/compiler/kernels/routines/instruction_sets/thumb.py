@@ -172,10 +172,8 @@ class Thumb2(InstructionSet):
         entry += [f"push {{{', '.join(kept)}}}", *_saving(kept, pushed)]
         leaving = [f"pop {{{', '.join([*kept[:-1], 'pc'])}}}"]
         if doubles:
-            listed, pushed = (
-                f"{{d8-{doubles[-1]}}}" if doubles[1:] else "{d8}",
-                pushed + 8 * len(doubles),
-            )
+            listed = f"{{d8-{doubles[-1]}}}" if doubles[1:] else "{d8}"
+            pushed += 8 * len(doubles)
             entry += [f"vpush {listed}", *_saving(doubles, pushed, 8)]
             leaving[:0] = [f"vpop {listed}", f".cfi_def_cfa_offset {4 * len(kept)}"]
         if nbytes:
