@@ -13,7 +13,7 @@ import onnx
 from tensorkiln.compiler.importers.onnx.expansions import attributes_of
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.graph import Tensor, require
-from tensorkiln.compiler.ir.relax_bridge import emit
+from tensorkiln.compiler.tvm_adapter.bridge import emit
 from tensorkiln.model_file import MAX_ELEMENTS
 from tensorkiln.tensors import Array
 
@@ -80,11 +80,14 @@ def _scales_and_sizes(
     require(factors is not None and wanted is not None, "a shape depends on the data")
     old = np.array(inputs[0].shape, np.float32)
     axes, scales, sizes = attributes.get("axes", slice(None)), np.ones_like(old), old.copy()
+    factors = attributes.get("scales", factors)
+    length = np.size(wanted if wanted is not None and wanted.size else factors)
+    require(length in (1, old[axes].size), "it needs a scale or a size for each axis")
     if wanted is not None and wanted.size:
         sizes[axes] = wanted
         scales = sizes / old
     else:
-        scales[axes] = attributes.get("scales", factors)
+        scales[axes] = factors
         sizes = np.floor(scales * old)
     is_sound = sizes.min() > 0 and sizes.prod(dtype=float) <= MAX_ELEMENTS
     require(is_sound, "its result is empty or too large")

@@ -4,8 +4,6 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-from tvm import relax
-
 from tensorkiln.compiler.importers.tflite import (
     arithmetic,
     complex_numbers,
@@ -19,14 +17,17 @@ from tensorkiln.compiler.importers.tflite import (
 )
 from tensorkiln.compiler.importers.tflite.reader import FileOperator, FileTensor, read_subgraphs
 from tensorkiln.compiler.importers.tflite.scope import Converter, Scope, required_options
+from tensorkiln.compiler.importers.tflite.signatures import check_signature
 from tensorkiln.compiler.importers.tflite.trip_count import trip_count
 from tensorkiln.compiler.importers.tflite.tvm_converters import convert_with_tvm
 from tensorkiln.compiler.ir.builder import Builder
-from tensorkiln.compiler.ir.graph import Model, Tensor, reason_for, require
-from tensorkiln.compiler.ir.relax_bridge import emit
+from tensorkiln.compiler.ir.graph import Model, Tensor, require
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.model_file import ModelFile
 from tensorkiln.options import Options
+from tensorkiln.tflite_micro_gaps import FLOAT_ONLY
 
 
 def import_tflite(file: ModelFile, options: Options) -> Model:
@@ -55,6 +56,7 @@ def _convert_all(scope: Scope, inputs: list[Tensor]) -> list[Tensor]:
     for op in subgraph.operators:
         builder.origins = (op.origin,)
         try:
+            check_signature(op)
             if not op.is_custom and open_shapes.fold(scope, op):
                 continue
             convert = _converter(op)
@@ -62,10 +64,11 @@ def _convert_all(scope: Scope, inputs: list[Tensor]) -> list[Tensor]:
                 open_shapes.settle_results(op)
             results = convert(scope, op)
             results = results if isinstance(results, list) else [results]
-            for tensor, value in zip(op.outputs, results, strict=bool(results)):
+            require(len(results) in (0, len(op.outputs)), f"it has {len(results)} output(s)")
+            for tensor, value in zip(op.outputs, results, strict=False):
                 scope.values[tensor.index] = _as_declared(builder, tensor, value)
-        except Exception as error:
-            _refuse(scope, op, reason_for(error) + open_shapes.hint(scope.subgraphs[0].inputs))
+        except UnsupportedError as error:
+            _refuse(scope, op, str(error) + open_shapes.hint(scope.subgraphs[0].inputs))
     return [scope[tensor] for tensor in subgraph.outputs]
 
 
@@ -94,8 +97,8 @@ def _converter(op: FileOperator) -> Converter:
         return complex_numbers.convert
     if converter := ANY_TYPE.get(op.kind) or tensor_lists.CONVERTERS.get(op.kind):
         return converter
-    if op.is_quantized and op.kind in arithmetic.WITHOUT_BITS:
-        return arithmetic.without_bits
+    if op.is_quantized and op.kind in FLOAT_ONLY:
+        return arithmetic.in_float
     if op.kind in movement.ON_RAW_CODES or not op.is_quantized:
         return unquantized.CONVERTERS.get(op.kind, convert_with_tvm)
     is_resize = op.kind == "RESIZE_BILINEAR"
@@ -107,14 +110,18 @@ def _as_declared(builder: Builder, tensor: FileTensor, value: Tensor) -> Tensor:
     open_shapes.settle(tensor, shape := value.shape)
     require(shape == tensor.shape, f"it gives the shape {shape}, not the file's {tensor.shape}")
     if value.dtype != tensor.dtype:  # as for indices in int32
-        value = emit(builder, relax.op.astype, value, tensor.dtype)
+        value = emit(builder, ops.astype, value, tensor.dtype)
     return builder.reinterpret(value, tensor.declared())
 
 
 def _while(scope: Scope, op: FileOperator) -> list[Tensor]:
     options = required_options(op, "WhileOptions")
-    condition, index = scope.subgraphs[options.CondSubgraphIndex()], options.BodySubgraphIndex()
-    body, values = scope.subgraphs[index], [scope[tensor] for tensor in op.inputs]
+    condition, index = scope.subgraph_at(options.CondSubgraphIndex()), options.BodySubgraphIndex()
+    body, values = scope.subgraph_at(index), [scope[tensor] for tensor in op.inputs]
+    counts = {len(each) for each in (values, condition.inputs, body.inputs, body.outputs)}
+    require(len(counts) == len(condition.outputs) == 1, "its subgraphs do not match its inputs")
+    for each in condition.operators + body.operators:  # which are read before they are converted
+        check_signature(each)
     initial = [tensor.data for tensor in op.inputs]
     turns = trip_count(condition, body, initial)
     body = replace(body, operators=tensor_lists.with_row_updates(body))

@@ -13,7 +13,7 @@ from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.fixed_point import Factor, OutputRange, rescale, shift_rounded
 from tensorkiln.compiler.ir.formula import FormulaBuilder, Recipe, clamp, to_code
 from tensorkiln.compiler.ir.graph import Expr, Graph, Node, Tensor, require
-from tensorkiln.compiler.ir.relax_bridge import evaluate
+from tensorkiln.compiler.ir.operators import Chain, Convert, Operator, Pointwise
 from tensorkiln.compiler.passes.lowering import formulas, normalizing
 from tensorkiln.compiler.passes.lowering.addition import add
 from tensorkiln.compiler.passes.lowering.checks import (
@@ -23,10 +23,12 @@ from tensorkiln.compiler.passes.lowering.checks import (
     require_types,
     safe_factor,
 )
-from tensorkiln.tensors import Array, round_half_away
+from tensorkiln.compiler.passes.lowering.lookup import centred_codes, real_table, table
+from tensorkiln.compiler.tvm_adapter.bridge import evaluate
+from tensorkiln.tensors import Array
 
 
-def pointwise(builder: Builder, node: Node) -> Tensor:
+def pointwise(builder: Builder, node: Node[Pointwise]) -> Tensor:
     function = node.operation.function
     if function in ("add", "subtract"):
         return add(builder, node)
@@ -36,7 +38,7 @@ def pointwise(builder: Builder, node: Node) -> Tensor:
     return builder.elementwise(name, recipes[function](node), node.inputs, node.result.dtype)
 
 
-def convert(builder: Builder, node: Node) -> Tensor:
+def convert(builder: Builder, node: Node[Convert]) -> Tensor:
     source, result = node.source, node.result
     if source.dtype == "float32":
         rounding = "away" if is_exact(node) else "even"
@@ -48,7 +50,7 @@ def convert(builder: Builder, node: Node) -> Tensor:
     return builder.elementwise(name, recipe, [source], result.dtype)
 
 
-def requantized(builder: Builder, node: Node) -> Tensor:
+def requantized(builder: Builder, node: Node[Operator]) -> Tensor:
     source, output = node.source, output_of(node)
     require_types("int8 uint8 int16 uint16 int32", source)
     offset, codes = output.zero_point - source.zero_point, np.iinfo(source.dtype)
@@ -58,38 +60,38 @@ def requantized(builder: Builder, node: Node) -> Tensor:
     return builder.elementwise("requantize", _clip(node), [source], output.dtype)
 
 
-def chain(builder: Builder, node: Node) -> Tensor:
+def chain(builder: Builder, node: Node[Chain]) -> Tensor:
     """Any function of one int8 tensor is a table."""
-    source, output, body = node.source, output_of(node), node.operation.body
-    flat = {each.result: each.result.like((256,)) for each in body.nodes}
-    flat[body.inputs[0]] = Tensor.constant((_centred(source) * source.scale).astype(np.float32))
-    nodes = [
-        replace(
-            each, inputs=tuple(flat.get(x, x) for x in each.inputs), outputs=(flat[each.result],)
-        )
-        for each in body.nodes
-    ]
-    real = evaluate(Graph(nodes, [], nodes[-1].outputs)).ravel()
-    with np.errstate(all="ignore"):
-        steps = np.nan_to_num(np.rint(real / np.float32(node.result.scale)), nan=-math.inf)
-    table = (steps + output.zero_point).clip(output.low, output.high).astype(output.dtype)
-    return builder.elementwise("lookup", formulas.table(table), [source], output.dtype)
+    body = node.operation.body
+
+    def evaluated(real: Array) -> Array:
+        flat = {each.result: each.result.like(real.shape) for each in body.nodes}
+        flat[body.inputs[0]] = Tensor.constant(real)
+        nodes = [
+            replace(n, inputs=tuple(flat.get(x, x) for x in n.inputs), outputs=(flat[n.result],))
+            for n in body.nodes
+        ]
+        return evaluate(Graph(nodes, [], nodes[-1].outputs)).ravel()
+
+    return builder.elementwise(
+        "lookup", real_table(evaluated, node), node.inputs, node.result.dtype
+    )
 
 
-def _binary(node: Node) -> tuple[Tensor, Tensor, tuple[int, int]]:
+def _binary(node: Node[Pointwise]) -> tuple[Tensor, Tensor, tuple[int, int]]:
     a, b = node.inputs
     require_types("int8 int16", a, b)
     return a, b, (a.zero_point, b.zero_point)
 
 
-def _multiply(node: Node) -> Recipe:
+def _multiply(node: Node[Pointwise]) -> Recipe:
     a, b, (a0, b0) = _binary(node)
     largest = largest_step(a) * largest_step(b)
     factor = safe_factor(node, a.scale * b.scale / node.result.scale, largest)
     return lambda m, x, y: m.requantized((x - a0) * (y - b0), factor, output_of(node))
 
 
-def _squared_difference(node: Node) -> Recipe:
+def _squared_difference(node: Node[Pointwise]) -> Recipe:
     a, b, zeros = _binary(node)
     headroom, common = 7 * (a.dtype == "int8"), 2 * max(a.scale, b.scale)
     last = Factor.nearest(common**2 / (4**headroom * node.result.scale))
@@ -101,14 +103,14 @@ def _squared_difference(node: Node) -> Recipe:
     return formulas.on_common_scale(zeros, factors, headroom, combine)
 
 
-def _comparison(relation: type, node: Node) -> Recipe:
+def _comparison(relation: type, node: Node[Pointwise]) -> Recipe:
     a, b, zeros = _binary(node)
     require(a.dtype == "int8" and max(a.scale, b.scale) < 1, "it takes int8 with scales below 1")
     factors = Factor.nearest(a.scale), Factor.nearest(b.scale)
     return formulas.on_common_scale(zeros, factors, 8, lambda _, x, y: relation(x, y))
 
 
-def _prelu(node: Node) -> Recipe:
+def _prelu(node: Node[Pointwise]) -> Recipe:
     source, alpha = node.inputs
     require_types("int8 int16", source, node.result)
     require_types("int8 int16", alpha)
@@ -119,7 +121,7 @@ def _prelu(node: Node) -> Recipe:
     return lambda m, x, slope: _two_slopes(m, node, x, up, down, slope - alpha.zero_point)
 
 
-def _leaky_relu(node: Node) -> Recipe:
+def _leaky_relu(node: Node[Pointwise]) -> Recipe:
     scale, alpha = node.source.scale, node.operation.parameters[0]
     require(alpha >= 0, "a negative alpha is not supported")
     up, down = (
@@ -129,12 +131,14 @@ def _leaky_relu(node: Node) -> Recipe:
     return lambda m, x: _two_slopes(m, node, x, up, down, 1)
 
 
-def _two_slopes(m: FormulaBuilder, node: Node, x: Expr, up: Factor, down: Factor, by: Expr) -> Expr:
+def _two_slopes(
+    m: FormulaBuilder, node: Node[Pointwise], x: Expr, up: Factor, down: Factor, by: Expr
+) -> Expr:
     x = m.let("x", x - node.source.zero_point)
     return to_code(tirx.Select(x >= 0, m.rescale(x, up), m.rescale(x * by, down)), output_of(node))
 
 
-def _clip(node: Node) -> Recipe:
+def _clip(node: Node[Operator]) -> Recipe:
     source = node.source
     if is_exact(node) and node.operation.limits == (0, 6):  # it ignores the output's quantization
         limits = OutputRange.of(source, (0, 6))
@@ -143,13 +147,13 @@ def _clip(node: Node) -> Recipe:
     return formulas.requantize(source.zero_point, factor, output_of(node))
 
 
-def _abs(node: Node) -> Recipe:
+def _abs(node: Node[Pointwise]) -> Recipe:
     source, result = node.source, node.result
     factor = safe_factor(node, source.scale / result.scale, largest_step(source))
     return lambda m, x: m.requantized(tirx.abs(x - source.zero_point), factor, output_of(node))
 
 
-def _sigmoidal(node: Node, is_tanh: bool) -> Recipe:
+def _sigmoidal(node: Node[Pointwise], is_tanh: bool) -> Recipe:
     source = node.source
     require_types("int8 int16", source, node.result)
     if source.dtype == "int16":
@@ -166,7 +170,7 @@ def _sigmoidal(node: Node, is_tanh: bool) -> Recipe:
             return int(shift_rounded(fixed_point.tanh_q31(argument), 24))
         return int(shift_rounded(fixed_point.logistic_q31(argument), 23)) - 128
 
-    return _table([result(x) for x in _centred(source).tolist()])
+    return table(np.array([result(x) for x in centred_codes(source).tolist()]))
 
 
 def _sigmoidal16(scale: float, is_tanh: bool) -> Recipe:
@@ -182,9 +186,9 @@ def _sigmoidal16(scale: float, is_tanh: bool) -> Recipe:
     return lambda m, x: function(m, x * multiplier + (1 << shift >> 1) >> shift)
 
 
-def _hard_swish(node: Node) -> Recipe:
+def _hard_swish(node: Node[Pointwise]) -> Recipe:
     """x * relu6(x + 3) / 6 in 16-bit fixed point."""
-    fine_scale, fine = node.source.scale / 128, _centred(node.source) * 128
+    fine_scale, fine = node.source.scale / 128, centred_codes(node.source) * 128
     out = Factor.nearest(fine_scale / node.result.scale)
     ramp = Factor.nearest(fine_scale / (3 / 32768))
     require(out.shift <= 0 and ramp.shift < 31, "the output's scale is too small")
@@ -200,21 +204,15 @@ def _hard_swish(node: Node) -> Recipe:
     else:
         gate = shift_rounded(times(fine, ramp), -ramp.shift)
     product = np.trunc((gate + 2**15 >> 1) * times(fine, out) / 2**15).astype(np.int64)
-    return _table(shift_rounded(product, -out.shift) + node.result.zero_point)
+    return table(shift_rounded(product, -out.shift) + node.result.zero_point)
 
 
-def _elu(node: Node) -> Recipe:
-    return _tabulated(lambda x: np.where(x < 0, np.exp(x).astype(np.float32) - 1, x), node)
+def _in_double(function: Callable[[Array], Array], node: Node[Pointwise]) -> Recipe:
+    return real_table(lambda x: function(x.astype(np.float64)), node)
 
 
-def _tabulated(function: Callable[[Array], Array], node: Node) -> Recipe:
-    """Dequantizes and quantizes in float32, as the references do."""
-    real = np.float32(node.source.scale) * _centred(node.source).astype(np.float32)
-    with np.errstate(all="ignore"):
-        steps = function(real.astype(float)).astype(np.float32) * (
-            1 / np.float32(node.result.scale)
-        )
-    return _table(round_half_away(np.fmin(np.fmax(steps, -256), 256)) + node.result.zero_point)
+def _elu(x: Array) -> Array:
+    return np.where(x < 0, np.exp(x).astype(np.float32) - 1, x)
 
 
 def _gelu(x: Array) -> Array:
@@ -225,36 +223,27 @@ def _gelu_by_tanh(x: Array) -> Array:
     return np.asarray(x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
 
 
-def _centred(source: Tensor) -> Array:
-    require_types("int8", source)
-    return np.arange(-128, 128) - source.zero_point
-
-
-def _table(values: Array | list[int]) -> Recipe:
-    return formulas.table(np.clip(values, -128, 127).astype(np.int8))
-
-
-RECIPES: dict[str, Callable[[Node], Recipe]] = {
+RECIPES: dict[str, Callable[[Node[Pointwise]], Recipe]] = {
     "abs": _abs,
     "clip": _clip,
     "leaky_relu": _leaky_relu,
     "multiply": _multiply,
     "prelu": _prelu,
 }
-# These hold the reference's own errors, or take its scales for granted.
-_TFLITE_RECIPES: dict[str, Callable[[Node], Recipe]] = {
+# These reproduce TensorFlow Lite Micro's rounding errors or assume its scales, so ONNX has none.
+_TFLITE_RECIPES: dict[str, Callable[[Node[Pointwise]], Recipe]] = {
     "divide": normalizing.divide,
-    "elu": _elu,
+    "elu": partial(_in_double, _elu),
     "equal": partial(_comparison, tirx.EQ),
-    "exp": partial(_tabulated, np.exp),
+    "exp": partial(_in_double, np.exp),
     "greater": partial(_comparison, tirx.GT),
     "greater_equal": partial(_comparison, tirx.GE),
     "hard_swish": _hard_swish,
     "less": partial(_comparison, tirx.LT),
     "less_equal": partial(_comparison, tirx.LE),
-    "log": partial(_tabulated, np.log),
-    "nn.gelu": partial(_tabulated, _gelu),
-    "nn.gelu_tanh": partial(_tabulated, _gelu_by_tanh),
+    "log": partial(_in_double, np.log),
+    "nn.gelu": partial(_in_double, _gelu),
+    "nn.gelu_tanh": partial(_in_double, _gelu_by_tanh),
     "not_equal": partial(_comparison, tirx.NE),
     "rsqrt": normalizing.inverse_root,
     "sigmoid": partial(_sigmoidal, is_tanh=False),
