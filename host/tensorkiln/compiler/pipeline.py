@@ -11,7 +11,6 @@ from tensorkiln.compiler.codegen.timing import MOST_CYCLES, Run, StepCosts
 from tensorkiln.compiler.importers import import_model
 from tensorkiln.compiler.ir.graph import Model
 from tensorkiln.compiler.ir.layers import Layer
-from tensorkiln.compiler.ir.trained import updatable
 from tensorkiln.compiler.ir.window_layers import Windowed
 from tensorkiln.compiler.kernels import catalog_for, select_kernels
 from tensorkiln.compiler.kernels.program import Candidate, buffers_read, each_step
@@ -49,12 +48,10 @@ def estimate_cycles(model: ModelFile, options: Options, others: Sequence[Machine
 
 def compile_model(model: ModelFile, options: Options, bounds: Bounds) -> Files:
     identity = {"id": options.bundle_id(model), "model_id": model.id, "model_format": model.format}
-    imported = import_model(model, options)
-    with updatable(options.updatable):
-        layers, catalog = optimize(imported, options), catalog_for(options)
-        if not options.slice:
-            return emit_bundle(_plan(layers, catalog, options), options, identity)
-        return _sliced(layers, catalog, options, identity, bounds)
+    layers, catalog = optimize(import_model(model, options), options), catalog_for(options)
+    if not options.slice:
+        return emit_bundle(_plan(layers, catalog, options), options, identity)
+    return _sliced(layers, catalog, options, identity, bounds)
 
 
 def _sliced(

@@ -14,7 +14,6 @@ from tensorkiln.compiler.codegen.calls import Schedule, Slicing
 from tensorkiln.compiler.codegen.literals import c_type
 from tensorkiln.compiler.codegen.pauses import FRAME_WORDS
 from tensorkiln.compiler.codegen.symbols import HelperTable, ParameterTable
-from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.kernels.program import Buffer, Parameter, Program, Step
 from tensorkiln.compiler.memory import ARENA_ALIGNMENT, Plan
 from tensorkiln.manifest import ENDS, FORMAT, Manifest, TensorEntry
@@ -34,7 +33,7 @@ def emit_bundle(
     schedule = Schedule(plan, options, helpers, parameters, slicing)
     calls = list(schedule.calls.values())
     body = Body(schedule.calls, program, options.machine, slicing.spacing if slicing else 0)
-    states = [_state(plan, parameters, *pair) for pair in program.states if pair[0].size]
+    states = [_state(plan, parameters, options, *pair) for pair in program.states if pair[0].size]
     costs = scales = None
     if slicing:
         table = np.array(slicing.timing.table(body.pauses), np.int32)
@@ -102,7 +101,7 @@ def emit_bundle(
         "used_counters": body.counters,
         "frame_words": FRAME_WORDS,
         "blob_format": blob,
-        "titles": _titles,
+        "titles": lambda step: _titles(step, options.updatable),
         "NAME": name.upper(),
         "alignment": ARENA_ALIGNMENT,
         "arrays": parameters.arrays,
@@ -140,13 +139,13 @@ def emit_bundle(
 
 
 def _state(
-    plan: Plan, parameters: ParameterTable, initial: Array, buffer: Buffer
+    plan: Plan, parameters: ParameterTable, options: Options, initial: Array, buffer: Buffer
 ) -> dict[str, Any]:
     first, *others = set(initial.tobytes())
     place = {"offset": plan.offsets[buffer], "bytes": buffer.nbytes}
     if others:
         return place | {"symbol": parameters.link(Parameter("state", initial), "initial state")}
-    if is_updatable():
+    if options.updatable:
         byte = parameters.link(Parameter("state", np.array([first], np.uint8)), "initial state")
         return place | {"byte": f"*(const uint8_t *){byte}"}
     return place | {"byte": f"{first:#04x}"}
@@ -165,9 +164,9 @@ def _scales(program: Program, parameters: ParameterTable) -> dict[str, tuple[str
     }
 
 
-def _titles(step: Step) -> list[str]:
+def _titles(step: Step, is_updatable: bool) -> list[str]:
     """An exporter may name the operators anew after each training."""
-    return [f"#{o.index} {o.operator}" if is_updatable() else str(o) for o in step.origins]
+    return [f"#{o.index} {o.operator}" if is_updatable else str(o) for o in step.origins]
 
 
 def _tensor(plan: Plan, spec: TensorSpec, buffer: Buffer) -> TensorEntry:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorkiln.compiler.ir.graph import UNLIMITED, Limits, Tensor
-from tensorkiln.compiler.ir.trained import trained
+from tensorkiln.compiler.ir.trained import trained_if
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.tensors import Array, round_half_away
 
@@ -47,7 +47,8 @@ class OutputRange:
             steps = (np.array(limits, np.float32) / np.float32(tensor.scale)).astype(np.float64)
         codes = round_half_away(steps.clip(-(2.0**40), 2.0**40)) + tensor.zero_point
         low, high = codes.clip(np.iinfo(tensor.dtype).min, np.iinfo(tensor.dtype).max)
-        return cls(tensor.zero_point, trained(int(low)), trained(int(high)), tensor.dtype)
+        low, high = (trained_if(tensor.is_updatable, int(end)) for end in (low, high))
+        return cls(tensor.zero_point, low, high, tensor.dtype)
 
 
 ALL_OF_INT16 = OutputRange(0, -32768, 32767, "int16")

@@ -11,7 +11,7 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.fixed_point import Factor, OutputRange, narrowed
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.trained import is_updatable, without_marks
+from tensorkiln.compiler.ir.trained import Trained, without_marks
 from tensorkiln.tensors import Array
 
 
@@ -23,7 +23,7 @@ class FormulaBuilder:
         self.tables: dict[tuple[str, bytes], tuple[Expr, Array]] = {}
 
     def let(self, name: str, value: Expr) -> Expr:
-        if isinstance(value, int | tirx.IntImm | tirx.Var):
+        if isinstance(value, int | Trained | tirx.IntImm | tirx.Var):
             return value
         self.steps.append((tirx.Var(name, value.ty), value))
         return self.steps[-1][0]
@@ -34,8 +34,8 @@ class FormulaBuilder:
         return tirx.call_extern("int32", "rescale", value, 0, *factor)
 
     def requantized(self, value: Expr, factor: Factor, codes: OutputRange) -> Expr:
-        steps = self.rescale(value, factor)
-        if factor.shift >= 0 or codes.dtype == "int32" or _is_wide(value) or is_updatable():
+        steps, is_updatable = self.rescale(value, factor), isinstance(codes.zero_point, Trained)
+        if factor.shift >= 0 or codes.dtype == "int32" or _is_wide(value) or is_updatable:
             return to_code(steps, codes)
         return clamp(steps + codes.zero_point, codes.low, codes.high)  # which may be one SSAT
 
@@ -117,7 +117,10 @@ def clamp(value: Expr, low: float, high: float) -> Expr:
 def to_code(value: Expr, codes: OutputRange) -> Expr:
     """Clamps before it adds the zero point, so that nothing overflows."""
     zero = codes.zero_point
-    return clamp(value, max(codes.low - zero, -(2**31)), min(codes.high - zero, 2**31 - 1)) + zero
+    low, high = codes.low - zero, codes.high - zero
+    low = low if int(low) >= -(2**31) else -(2**31)
+    high = high if int(high) < 2**31 else 2**31 - 1
+    return clamp(value, low, high) + zero
 
 
 def mean(total: Expr, count: Expr) -> Expr:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorkiln.compiler.ir.trained import trained
+from tensorkiln.compiler.ir.trained import trained_if
 from tensorkiln.errors import KilnError, UnsupportedError
 from tensorkiln.model_file import MAX_ELEMENTS
 from tensorkiln.tensors import Array, Shape, TensorSpec
@@ -43,6 +43,7 @@ class Quantization:
     scales: Array
     zero_points: Array
     bits: int = 8  # 4 for codes that flash should hold two to a byte
+    is_updatable: bool = False  # an update may replace these numbers, and a constant's codes
 
     @classmethod
     def of(cls, scales: Any, zero_points: Any = 0, bits: int = 8) -> Self:
@@ -98,7 +99,11 @@ class Tensor:
         code = int(self.quantization.zero_points.flat[0]) if self.quantization else 0
         is_usable = not code or np.iinfo(self.dtype).min <= code <= np.iinfo(self.dtype).max
         require(is_usable, f"the zero point {code} is out of range")
-        return trained(code) if self.quantization else code
+        return trained_if(self.is_updatable, code)
+
+    @property
+    def is_updatable(self) -> bool:
+        return self.quantization is not None and self.quantization.is_updatable
 
     @property
     def has_scales_by_filter(self) -> bool:
@@ -155,7 +160,7 @@ def _moved_quantization(move: Callable[..., Array], constants: Sequence[Tensor])
         return values.reshape(()) if values.size == 1 else values
 
     bits = max(each.quantization.bits for each in constants if each.quantization)
-    return Quantization(shrunk("scales"), shrunk("zero_points"), bits)
+    return Quantization(shrunk("scales"), shrunk("zero_points"), bits, constants[0].is_updatable)
 
 
 @dataclass(frozen=True)

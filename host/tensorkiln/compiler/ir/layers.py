@@ -3,7 +3,7 @@ bits come out. Images have their channels innermost.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +18,11 @@ from tensorkiln.tensors import Array, Shape
 Tensors = tuple[Tensor, ...]
 
 
+@dataclass(frozen=True, eq=False)
 class Layer(Operation):
+    # Whether an update may replace its parameters. If so, no code may depend on their values.
+    is_updatable: bool = field(default=False, kw_only=True)
+
     @property
     def operands(self) -> Tensors:
         """The types and sizes of what it reads."""

@@ -1,82 +1,107 @@
-"""Keeps what training changes out of the code, for a model whose parameters can be replaced.
+"""Single numbers that an update may replace, such as zero points, and their form in TIR.
 
-Arrays are parameters anyway. Single numbers, such as zero points, are `Trained`: TIR sees each as a
-marked literal, which it cannot fold and which `kernels/settings.py` makes a load. A generator that
-takes a shortcut for certain values asks `is_updatable` first. What neither catches still gives the
-right code, but under another layout id.
+Arrays are parameters anyway. A single number would end up as a literal in the code, so it is
+wrapped in `Trained`. TIR sees that as a marked literal, which it cannot fold, and which
+`kernels/weights/settings.py` turns into a load from the parameters.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import tirx
 
-_N = TypeVar("_N", bound=float)
+from tensorkiln.tensors import Array
+
+_Number = TypeVar("_Number", bound=float)
 _MARK = "kiln.trained"
-_IS_UPDATABLE = ContextVar("updatable", default=False)
 
 
-@contextlib.contextmanager
-def updatable(is_on: bool) -> Iterator[None]:
-    token = _IS_UPDATABLE.set(is_on)
-    try:
-        yield
-    finally:
-        _IS_UPDATABLE.reset(token)
+def _both_ways(operation: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    """An operator's method and its reflection."""
+
+    def method(left: Any, right: Any) -> Any:
+        if isinstance(left, int | Trained) and isinstance(right, int | Trained):
+            return Trained(operation(int(left), int(right)))
+        if isinstance(left, tvm.ir.Expr) or isinstance(right, tvm.ir.Expr):
+            return operation(tirx.convert(left), tirx.convert(right))
+        return NotImplemented
+
+    return method, lambda right, left: method(left, right)
 
 
-def is_updatable() -> bool:
-    return _IS_UPDATABLE.get()
+@dataclass(frozen=True)
+class Trained:
+    """Stands in for an integer on whose value the code must not depend.
 
+    Integer arithmetic gives another `Trained`, and it can go into TIR or into an array. It equals
+    no plain number, so a shortcut such as `zero == 0` is not taken. Any other use, such as `if`,
+    `<` or `/`, is a TypeError. Only `int()` gives the value, for checks and for packing.
+    """
 
-def _staying_trained(operation: Callable[..., Any]) -> Callable[..., Any]:
-    def method(*operands: Any) -> Any:
-        result = operation(*operands)
-        return result if result is NotImplemented else Trained(result)
+    value: int
 
-    return method
+    __add__, __radd__ = _both_ways(operator.add)
+    __sub__, __rsub__ = _both_ways(operator.sub)
+    __mul__, __rmul__ = _both_ways(operator.mul)
+    __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv)
+    __lshift__, __rlshift__ = _both_ways(operator.lshift)
+    __rshift__, __rrshift__ = _both_ways(operator.rshift)
 
+    def __neg__(self) -> "Trained":
+        return Trained(-self.value)
 
-class Trained(int):
-    """An integer that retraining may change, as it may all sums and products with it."""
+    def __int__(self) -> int:
+        return self.value
 
-    __add__ = __radd__ = _staying_trained(int.__add__)
-    __mul__ = __rmul__ = _staying_trained(int.__mul__)
-    __sub__, __rsub__ = _staying_trained(int.__sub__), _staying_trained(int.__rsub__)
-    __neg__, __lshift__ = _staying_trained(int.__neg__), _staying_trained(int.__lshift__)
+    def __bool__(self) -> bool:
+        raise TypeError("the code must not depend on a number that an update may replace")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.value, dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        """Without this, a sum with one of NumPy's scalars would be a plain number."""
+        plain = (int(each) if isinstance(each, Trained) else each for each in operands)
+        result = getattr(ufunc, method)(*plain, **options)
+        if isinstance(result, np.integer):
+            return Trained(int(result))
+        return result if isinstance(result, np.ndarray) else NotImplemented
 
     def __tvm_ffi_object__(self) -> Any:
-        return marked(tirx.convert(int(self)))
+        return marked(tirx.convert(self.value))
 
 
-def trained(value: _N) -> _N:
+def trained_if(is_updatable: bool, number: _Number) -> _Number:
     """Floats stay as they are."""
-    return cast(_N, Trained(value)) if is_updatable() and not isinstance(value, float) else value
+    is_wrapped = is_updatable and not isinstance(number, float)
+    return cast(_Number, Trained(int(number))) if is_wrapped else number
 
 
 def marked(literal: Any) -> Any:
-    return tirx.call_pure_extern(str(literal.ty), _MARK, literal)
+    """A Let is rare in kernels, so the search for marks seldom has to call back into Python."""
+    variable = tirx.Var(_MARK, literal.ty)
+    return tirx.Let(variable, literal, variable)
 
 
 def without_marks(node: Any, replacement: Callable[[Any], Any] = lambda literal: literal) -> Any:
     """TIR with something else for each marked literal. Nothing is folded."""
 
-    def replaced(call: Any) -> Any:
-        is_mark = call.args and getattr(call.args[0], "value", None) == _MARK
-        return replacement(call.args[1]) if is_mark else call
+    def replaced(let: Any) -> Any:
+        return replacement(let.value) if let.var.name == _MARK else let
 
-    return tvm_ffi.structural_map(node, (tvm.ir.Call, replaced)) if is_updatable() else node
+    return tvm_ffi.structural_map(node, (tirx.Let, replaced))
 
 
 def with_literals_marked(value: Any) -> Any:
-    """All of them, for a formula that does not tell which are trained. Divisors are not."""
+    """Marks all but integer divisors, for a formula that does not tell which are trained."""
 
     def unmarked_divisor(node: Any) -> Any:
         return node if "float" in str(node.ty) else type(node)(node.a, without_marks(node.b))
 
     rules = [((tirx.IntImm, tirx.FloatImm), marked), ((tirx.Div, tirx.Mod), unmarked_divisor)]
-    return tvm_ffi.structural_map(value, rules) if is_updatable() else value
+    return tvm_ffi.structural_map(value, rules)

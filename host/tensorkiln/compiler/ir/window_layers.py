@@ -239,4 +239,4 @@ class Pool(Windowed):
             "mean", lambda _, x: clamp(mean(x, sums.pixels), *self.limits), sums.results, self.dtype
         )
         form = sums.by_rows(rows)
-        return form and replace(form, finish=finish)
+        return form and replace(form, finish=replace(finish, is_updatable=self.is_updatable))

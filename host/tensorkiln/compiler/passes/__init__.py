@@ -23,6 +23,7 @@ from tensorkiln.compiler.passes.quantization import absorb_conversions
 from tensorkiln.compiler.passes.rearrangements import join_moves
 from tensorkiln.compiler.passes.tables import tabulate
 from tensorkiln.compiler.passes.tvm_fusion import fuse_with_tvm
+from tensorkiln.compiler.passes.updates import mark_layers, mark_quantizations
 from tensorkiln.compiler.passes.weights import store_weights
 from tensorkiln.options import Options
 
@@ -53,6 +54,9 @@ def _optimized(options: Options, graph: Graph) -> Graph:
         fuse_with_tvm,
         partial(store_weights, dtype=options.weights),
     ]
+    if options.updatable:
+        passes.insert(passes.index(lower_arithmetic), mark_quantizations)
+        passes.append(mark_layers)
     if options.keep_dead_channels or options.updatable:
         passes.remove(remove_dead_channels)
     for run in passes:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.compiler.ir.fixed_point import rescale
 from tensorkiln.compiler.ir.graph import Graph
-from tensorkiln.compiler.ir.trained import is_updatable
+from tensorkiln.compiler.ir.trained import Trained
 from tensorkiln.compiler.ir.window_layers import Conv
 
 
@@ -36,7 +36,7 @@ def _simplified(conv: Conv) -> Conv:
     )
     constant = ((least == greatest) & ~wraps) | (conv.multipliers == 0)
     shared_factor = np.ptp(conv.multipliers) == np.ptp(conv.shifts) == 0
-    if shared_factor and conv.multipliers[0] and not is_updatable():
+    if shared_factor and conv.multipliers[0] and not isinstance(codes.zero_point, Trained):
         return conv  # kernels keep a shared factor out of the weights
     # Kernels are fastest where the filters' shifts are close together.
     right = int(np.clip(-conv.shifts[~constant].max(initial=-12), 1, 12))

@@ -17,7 +17,8 @@ def fold_padding(graph: Graph) -> Graph:
         before, window = producers.get(node.source), conv.window
         while before and isinstance(before.operation, View):
             before = producers.get(before.source)
-        if not (before and isinstance(pad := before.operation, Pad) and pad.fill == conv.padding):
+        fill = int(conv.padding)
+        if not (before and isinstance(pad := before.operation, Pad) and pad.fill == fill):
             return node
         # Axes of one element come and go, as a signal is made an image.
         sizes = window.batch, window.rows.size, window.columns.size, window.channels

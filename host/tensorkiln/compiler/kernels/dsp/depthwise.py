@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.dsp.requantize import AnyConstants, Requantizer
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
@@ -29,7 +28,7 @@ class _Routine:
 
     def __init__(self, layer: Conv, machine: Machine) -> None:
         self._layer, self._machine = layer, machine
-        self._requantizer = AnyConstants(layer, False) if is_updatable() else Requantizer(layer)
+        self._requantizer = AnyConstants(layer, False) if layer.is_updatable else Requantizer(layer)
         self._words, self._rest = divmod(layer.filters, 4)
 
     def emit(self, k: KernelBuilder, row: Row, windows: Place, output: Place) -> None:

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from tensorkiln.compiler.ir.fixed_point import ALL_OF_INT16, rescale
-from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.routines import Address, Cursor, Register, Routine
 from tensorkiln.tensors import Array
@@ -42,7 +41,7 @@ class Requantizer:
         wraps = layer.may_overflow()
         if np.any(layer.multipliers == 0) or np.any(wraps & (layer.shifts >= -1)):
             return False
-        if is_updatable():  # see AnyConstants
+        if layer.is_updatable:  # see AnyConstants
             bound = 2**29 >> np.maximum(layer.shifts, 0)
             return bool(np.all(np.abs(layer.accumulator_range()) < bound))
         ends = [np.where(wraps, 0, sums) for sums in layer.accumulator_range()]
@@ -155,7 +154,7 @@ class AnyConstants(Requantizer):
     def __init__(self, layer: Conv, scaled: Array | bool | None) -> None:
         super().__init__(layer)
         # A shift reads only the low byte of its register, so the zero point can have the rest.
-        right = np.maximum(-layer.shifts, 0) + (2 * int(layer.output.zero_point) + 1 << 8)
+        right = np.maximum(-layer.shifts, 0) + (2 * layer.output.zero_point + 1 << 8)
         columns = [self.constants[:, 0], right, np.maximum(layer.shifts, 0)]
         if scaled is not None and np.any(scaled):
             columns.append(layer.folded_bias * scaled)
@@ -190,14 +189,14 @@ def has_24_bit_sums(layer: Conv) -> bool:
 
 def can_stack(layer: Conv) -> bool:
     """Whether its sums fit 24 bits: for any weights and with no bias, if those can be replaced."""
-    if not is_updatable():
+    if not layer.is_updatable:
         return has_24_bit_sums(layer)
     return layer.is_symmetric and layer.weights[0].size * 127 * 128 < 2**23
 
 
 def requantizer_for(layer: Conv, scaled: Array | bool | None = False) -> Requantizer:
     """The faster, where it is exact."""
-    if is_updatable():
+    if layer.is_updatable:
         return AnyConstants(layer, scaled)
     short = OneShift(layer, scaled)
     return short if short.is_exact else Requantizer(layer)

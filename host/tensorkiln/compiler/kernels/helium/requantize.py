@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.helium.vectors import streamed
 from tensorkiln.compiler.kernels.routines import Register, Routine
@@ -24,13 +23,13 @@ class Requantizer:
     def __init__(self, layer: Conv) -> None:
         self._layer, self._codes = layer, layer.output
         # Those in the stream.
-        self._zero_points = [layer.output.zero_point] if is_updatable() else []
+        self._zero_points = [layer.output.zero_point] if layer.is_updatable else []
         if self._zero_points:
             self._codes = replace(layer.output, zero_point=0)
         self.is_shared = (
-            bool(np.ptp(layer.multipliers) == np.ptp(layer.shifts) == 0) and not is_updatable()
+            bool(np.ptp(layer.multipliers) == np.ptp(layer.shifts) == 0) and not layer.is_updatable
         )
-        self._amplifies = bool(np.any(layer.shifts > 0)) or is_updatable()
+        self._amplifies = bool(np.any(layer.shifts > 0)) or layer.is_updatable
         self.words = 0 if self.is_shared else 5 + len(self._zero_points)
 
     @property
@@ -111,7 +110,7 @@ class TopByte(Requantizer):
         codes, plain = layer.output, Requantizer(layer)
         is_relu = (codes.zero_point, codes.low, codes.high) == (-128, -128, 127)
         in_range = -23 <= layer.shifts.min() <= layer.shifts.max() < 0
-        return is_relu and bool(in_range) and not (plain.is_shared or is_updatable())
+        return is_relu and bool(in_range) and not (plain.is_shared or layer.is_updatable)
 
     @property
     def zero_point(self) -> int:

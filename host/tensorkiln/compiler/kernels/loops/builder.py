@@ -43,7 +43,7 @@ class KernelBuilder:
         return self.tensor(name, dtype, count)
 
     def let(self, name: str, value: Expr) -> Expr:
-        if isinstance(value, int | tirx.IntImm | tirx.Var):
+        if isinstance(value, int | Trained | tirx.IntImm | tirx.Var):
             return value
         variable = tirx.Var(name, value.ty)
         self._statements.append(tirx.Bind(variable, value))
@@ -60,11 +60,7 @@ class KernelBuilder:
         self.store(place.buffer, place.index, value)
 
     def store(self, buffer: Expr, index: Expr, value: Expr) -> None:
-        if (
-            isinstance(value, int)
-            and not isinstance(value, Trained)
-            and str(buffer.dtype) == "uint32"
-        ):
+        if isinstance(value, int) and str(buffer.dtype) == "uint32":
             value = tirx.const(value % 2**32, "uint32")
         if isinstance(value, float):
             value = tirx.const(value, str(buffer.dtype))

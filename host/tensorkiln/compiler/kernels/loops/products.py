@@ -1,6 +1,7 @@
 """A product of two activations on a convolution's tile: the device packs one side as weights."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,6 @@ from tvm import tirx
 from tensorkiln.compiler.ir.fixed_point import BARE_SUMS
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.matrix_layers import Product
-from tensorkiln.compiler.ir.trained import Trained
 from tensorkiln.compiler.ir.window_layers import Conv, FloatConv, Weighted
 from tensorkiln.compiler.ir.windows import Window
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
@@ -24,7 +24,8 @@ from tensorkiln.machine import Machine
 
 def on_tiles(dtype: str, tiles: Callable[[Any, Machine], Iterator[SummingTile]]) -> Generator:
     def generate(layer: Product, machine: Machine) -> Iterator[Candidate]:
-        for tile in tiles(_as_dense(layer), machine) if layer.dtype == dtype else ():
+        dense = replace(_as_dense(layer), is_updatable=layer.is_updatable)
+        for tile in tiles(dense, machine) if layer.dtype == dtype else ():
             if tile.pixels <= layer.rows:
                 key = schedule_key(tile.key, rows=tile.pixels, columns=tile.block)
                 scratch = tile.scratch_bytes + tile.layer.weights.nbytes
@@ -46,9 +47,9 @@ def _kernel(layer: Product, tile: SummingTile) -> Kernel:
     k, rows, columns, depth = KernelBuilder(), layer.rows, layer.columns, layer.depth
     a, b = (Place(k.tensor("input", each.dtype, each.count)) for each in layer.operands)
     output = Place(k.tensor("output", layer.dtype, layer.results[0].count))
-    finish, dtype = inlined(k, layer.finish), tile.layer.weights.dtype
+    finish, dtype = inlined(k, layer.finish, layer.is_updatable), tile.layer.weights.dtype
     weights = Place(k.scratch("weights", dtype.name, tile.packed().nbytes // dtype.itemsize))
-    has_bias = layer.zero_points[0] or isinstance(layer.zero_points[0], Trained)
+    has_bias = layer.zero_points[0] != 0
     bias = Place(k.scratch("bias", "int32", tile.blocks * tile.block)) if has_bias else None
 
     def for_column(column: Expr) -> Callable[[Expr], Expr]:

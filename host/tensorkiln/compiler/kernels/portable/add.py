@@ -7,7 +7,7 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import RescaledAdd, TabledAdd
-from tensorkiln.compiler.ir.trained import trained
+from tensorkiln.compiler.ir.trained import Trained
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import MULTIPLY_HIGH
 from tensorkiln.compiler.kernels.portable.results import limited
@@ -47,7 +47,7 @@ def rescaled_add(layer: RescaledAdd) -> Kernel:
         "zero_point": layer.output.zero_point,
     }
     multiplier, rounding, shift, zero = (
-        k.let(name, tirx.convert(trained(number))) for name, number in numbers.items()
+        k.let(name, tirx.convert(Trained(int(number)))) for name, number in numbers.items()
     )
 
     def emit(indices: Sequence[Expr]) -> None:

@@ -12,6 +12,7 @@ from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import Item, Layer, Pad, Rearrange, Tensors, flat
 from tensorkiln.compiler.ir.signal_layers import Excerpt
 from tensorkiln.compiler.ir.signals import reflected
+from tensorkiln.compiler.ir.trained import trained_if
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.loops.copiers import Copier
 from tensorkiln.compiler.kernels.program import Kernel
@@ -177,21 +178,21 @@ def emit_pad(k: KernelBuilder, layer: Pad, copier: Copier, source: Place, result
     shape = layer.shape
     padded = [size + sum(widths) for size, widths in zip(shape, layer.widths, strict=True)]
     last = max(axis for axis, widths in enumerate(layer.widths) if any(widths))
-    inner = math.prod(shape[last + 1 :])
+    inner, fill = math.prod(shape[last + 1 :]), trained_if(layer.is_updatable, layer.fill)
     copier = _aligned(copier, layer.dtype, *(n * inner for n in (shape[last], *layer.widths[last])))
 
     def emit(axis: int, source: Place, to: Place) -> None:
         (before, after), size = layer.widths[axis], shape[axis]
         step, pitch = math.prod(shape[axis + 1 :]), math.prod(padded[axis + 1 :])
         if before:
-            copier.fill(k, to, layer.fill, before * pitch)
+            copier.fill(k, to, fill, before * pitch)
         if axis == last:
             copier.copy(k, to + before * pitch, source, size * step)
         else:
             with k.loop("i", size) as i:
                 emit(axis + 1, source + i * step, to + (i + before) * pitch)
         if after:
-            copier.fill(k, to + (before + size) * pitch, layer.fill, after * pitch)
+            copier.fill(k, to + (before + size) * pitch, fill, after * pitch)
 
     emit(0, source, result)
 

@@ -33,7 +33,7 @@ def elementwise(layer: Elementwise) -> Kernel:
     k, (result,) = KernelBuilder(), layer.results
     places = [Place(k.tensor("input", each.dtype, each.count)) for each in layer.operands]
     places.append(Place(k.tensor("output", result.dtype, result.count)))
-    compute = inlined(k, layer.formula)
+    compute = inlined(k, layer.formula, layer.is_updatable)
     *outer, (length, steps) = _loops([each.shape for each in (*layer.operands, result)])
 
     def load(place: Place, index: Expr) -> Expr:
@@ -56,7 +56,7 @@ def elementwise(layer: Elementwise) -> Kernel:
     return k.finish(layer.name, "portable")
 
 
-def inlined(k: KernelBuilder, formula: Formula) -> Callable[..., Expr]:
+def inlined(k: KernelBuilder, formula: Formula, is_updatable: bool) -> Callable[..., Expr]:
     """Declares its tables. The function that is returned writes its steps for some operands."""
     known = {buffer: k.constant("table", table) for buffer, table in formula.tables}
 
@@ -72,13 +72,14 @@ def inlined(k: KernelBuilder, formula: Formula) -> Callable[..., Expr]:
 
     rules = [(tirx.Var, lambda x: known.get(x, x)), (tvm.ir.Call, linked), (tirx.Min, saturated)]
 
+    def rewritten(value: Expr) -> Expr:
+        return tvm_ffi.structural_map(with_literals_marked(value) if is_updatable else value, rules)
+
     def compute(*operands: Expr) -> Expr:
         known.update(zip(formula.operands, operands, strict=True))
         for variable, value in formula.steps:
-            known[variable] = k.let(
-                variable.name, tvm_ffi.structural_map(with_literals_marked(value), rules)
-            )
-        return tvm_ffi.structural_map(with_literals_marked(formula.result), rules)
+            known[variable] = k.let(variable.name, rewritten(value))
+        return rewritten(formula.result)
 
     return compute
 

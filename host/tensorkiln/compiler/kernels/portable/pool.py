@@ -94,7 +94,8 @@ def lane_pool(reduction: str, lanes: int, reduce: Helper) -> Generator:
                     pooled = k.let("mean", mean(wide(to[lane]), height * width))
                     k.put(output + first + lane, clamp(pooled, *layer.limits))
 
-        is_fit = layer.limits == (-128, 127) if reduction == "max" else window.taps <= 256
+        is_unlimited = layer.dtype == "int8" and tuple(map(int, layer.limits)) == (-128, 127)
+        is_fit = is_unlimited if reduction == "max" else window.taps <= 256
         if (
             is_fit
             and (layer.reduction, layer.dtype) == (reduction, "int8")

@@ -8,7 +8,6 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.matrix_layers import Product
-from tensorkiln.compiler.ir.trained import Trained
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder
 from tensorkiln.compiler.kernels.portable.elementwise import inlined
 from tensorkiln.compiler.kernels.program import Candidate, Kernel, schedule_key
@@ -29,7 +28,7 @@ def _kernel(layer: Product, height: int, width: int) -> Kernel:
     a, b = (k.tensor("input", each.dtype, each.count) for each in layer.operands)
     output, (a_zero, b_zero) = k.tensor("output", result.dtype, result.count), layer.zero_points
 
-    finish, dtype = inlined(k, layer.finish), layer.sum_dtype
+    finish, dtype = inlined(k, layer.finish, layer.is_updatable), layer.sum_dtype
 
     def first(name: str, block: Expr, size: int, count: int) -> Expr:
         """The last block steps back, to be whole."""
@@ -37,7 +36,7 @@ def _kernel(layer: Product, height: int, width: int) -> Kernel:
 
     def centred(value: Expr, zero: int) -> Expr:
         value = value.astype(dtype)
-        return k.let("x", value - zero if zero or isinstance(zero, Trained) else value)
+        return k.let("x", value if zero == 0 else value - zero)
 
     with k.loop("item", layer.batch) as item, k.loop("i", -(-layer.rows // height)) as i:
         row = item * layer.rows + first("row", i, height, layer.rows)

@@ -11,7 +11,6 @@ from tvm import tirx
 from tensorkiln.compiler.ir.fixed_point import BARE_SUMS, OutputRange
 from tensorkiln.compiler.ir.formula import clamp, to_code
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv, FloatConv, Weighted
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import (
@@ -34,10 +33,10 @@ def finisher(k: KernelBuilder, layer: Weighted, surplus: Array | int = 0) -> Fin
     assert isinstance(layer, Conv)
     bias = (layer.folded_bias - surplus).astype(layer.sum_dtype)
     if layer.output == BARE_SUMS:
-        table = FilterTable(k, "int32", bias=bias)
+        table = FilterTable(k, layer, "int32", bias=bias)
         return lambda index: partial(operator.add, *table[index])
     if columns := _as_one_shift(layer):
-        return _by_one_shift(k, layer.output, FilterTable(k, "int32", bias=bias, **columns))
+        return _by_one_shift(k, layer.output, FilterTable(k, layer, "int32", bias=bias, **columns))
     return _for_any_sums(k, layer, bias)
 
 
@@ -49,12 +48,12 @@ def limited(k: KernelBuilder, value: Expr, codes: OutputRange) -> Expr:
 class FilterTable:
     """Named constants for each filter: a row in flash, less those on which all filters agree."""
 
-    def __init__(self, k: KernelBuilder, dtype: str, **columns: Array) -> None:
+    def __init__(self, k: KernelBuilder, layer: Weighted, dtype: str, **columns: Array) -> None:
         self._k, self._dtype, self._columns = k, dtype, columns
         self._stored = [
             name
             for name, values in columns.items()
-            if np.any(values != values[0]) or is_updatable()
+            if np.any(values != values[0]) or layer.is_updatable
         ]
         if self._stored:
             rows = np.stack([columns[name] for name in self._stored], axis=1)
@@ -71,7 +70,7 @@ class FilterTable:
 
 def _for_floats(k: KernelBuilder, layer: FloatConv) -> Finisher:
     scales = {} if layer.scales is None else {"scale": layer.scales}
-    table = FilterTable(k, "float32", bias=layer.bias, **scales)
+    table = FilterTable(k, layer, "float32", bias=layer.bias, **scales)
 
     def for_filter(index: Expr) -> Finish:
         bias, *scale = table[index]
@@ -90,7 +89,7 @@ def _as_one_shift(layer: Conv) -> dict[str, Array] | None:
     That rounding adds 1 to it, and the second adds half a step, less one unit of its own where the
     value is negative.
     """
-    codes, none = layer.output, np.zeros_like(layer.shifts)
+    zero, none = int(layer.output.zero_point), np.zeros_like(layer.shifts)
     if layer.rounds_once:
         spare = 31 - int(layer.multipliers.max()).bit_length()
         gain, multiplier, shift, tie = (
@@ -104,13 +103,13 @@ def _as_one_shift(layer: Conv) -> dict[str, Array] | None:
         right = np.maximum(-layer.shifts, 0)
         gain, multiplier, shift = 4 << np.maximum(layer.shifts, 0), layer.multipliers, right + 1
         half = 1 + (right > 0) * 2**right
-        tie = (right > 0) * (codes.low < codes.zero_point)  # under ReLU no negative value survives
+        tie = (right > 0) * (layer.output.low < zero)  # under ReLU no negative value survives
     fits = np.all(np.abs(layer.accumulator_range()) < 2**31 // gain)
     if layer.sum_dtype != "int32" or not fits or shift.min() < 1:
         return None
-    if (abs(codes.zero_point) + 1) << int(shift.max()) > 2**30:
+    if (abs(zero) + 1) << int(shift.max()) > 2**30:
         return None
-    rounding = half + (codes.zero_point << shift)
+    rounding = half + (zero << shift)
     return {
         "gain": gain,
         "multiplier": multiplier,
@@ -137,7 +136,7 @@ def _by_one_shift(k: KernelBuilder, codes: OutputRange, table: FilterTable) -> F
 
 def _for_any_sums(k: KernelBuilder, layer: Conv, bias: Array) -> Finisher:
     table = FilterTable(
-        k, layer.sum_dtype, bias=bias, multiplier=layer.multipliers, shift=layer.shifts
+        k, layer, layer.sum_dtype, bias=bias, multiplier=layer.multipliers, shift=layer.shifts
     )
     rescale = RESCALE_WIDE if layer.rounds_once else RESCALE
 

@@ -8,7 +8,6 @@ from tvm import tirx
 from tensorkiln.compiler.ir.fixed_point import OutputRange, exp_q31, multiply_q31
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.matrix_layers import FloatSoftmax, Softmax
-from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import HEADROOM, RECIPROCAL
 from tensorkiln.compiler.kernels.portable.reductions import largest_of, unrolling
@@ -51,7 +50,7 @@ def softmax(layer: Softmax) -> Kernel:
     source = Place(k.tensor("input", "int8", layer.rows * layer.depth))
     result = Place(k.tensor("output", layer.output_dtype, layer.rows * layer.depth))
     table = _exponentials(layer)
-    if lanes > 1 or is_updatable():  # a whole table needs no test for its end
+    if lanes > 1 or layer.is_updatable:  # a whole table needs no test for its end
         table = np.pad(table, (0, 256 - len(table)))
     exponentials = k.constant("exponentials", table)
     with k.loop("row", layer.rows) as row:

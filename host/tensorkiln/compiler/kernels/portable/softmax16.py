@@ -7,7 +7,7 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.formula import clamp
 from tensorkiln.compiler.ir.matrix_layers import Softmax
-from tensorkiln.compiler.ir.trained import trained
+from tensorkiln.compiler.ir.trained import trained_if
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import HEADROOM, RESCALE
 from tensorkiln.compiler.kernels.program import Helper, Kernel, operations
@@ -41,7 +41,7 @@ def softmax16(layer: Softmax) -> Kernel:
         with k.loop("i", layer.depth) as i:
             k.store(largest, 0, tirx.max(largest[0], wide(source[start + i])))
         with k.loop("i", layer.depth) as i:
-            factor = map(trained, layer.factor)
+            factor = (trained_if(layer.is_updatable, each) for each in layer.factor)
             gap = k.value_of(RESCALE, wide(source[start + i]) - largest[0], 0, *factor)
             k.store(result, start + i, look_up(exp, gap + 32767))
             k.store(total, 0, total[0] + wide(result[start + i]))

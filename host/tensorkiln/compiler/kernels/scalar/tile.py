@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.loops.copiers import Copier
@@ -47,7 +46,7 @@ def tiles(products: type[Products], copier: Copier) -> Callable[[Conv, Machine],
         free = products.free - max(registers - machine.hardware.registers, 0)
         order = _Lanes(layer, 1, copier).order()
         cut = int(np.count_nonzero(_split(layer.matrix[:, order])[2])) / layer.weights.size
-        cut = _USUAL_CUT if is_updatable() else cut
+        cut = _USUAL_CUT if layer.is_updatable else cut
         for pixels in range(1, 10) if cut <= _MOST_CUT + _FREE_CUTS / layer.weights.size else ():
             for pairs in range(1, (layer.group_filters + 1) // 2 + 1):
                 if _operands(pixels, pairs) + 2 * pixels * pairs > free:
@@ -103,7 +102,7 @@ class _PairTile(SummingTile):
         blocks: Expr,
     ) -> None:
         k.call(self._routine(), patches.pointer(), weights.pointer(), sums.pointer(), blocks)
-        if self._halves[2].any() or is_updatable():
+        if self._halves[2].any() or self.layer.is_updatable:
             self._emit_cuts(k, patches, sums, first, blocks)
 
     @functools.cached_property
@@ -120,10 +119,10 @@ class _PairTile(SummingTile):
         entries = cut[cut != 0] * 2**24 + member * 2**16 + step
         cuts = k.constant("cuts", entries.astype(np.int32))
         starts = np.searchsorted(block, np.arange(len(cut) + 1))
-        most = cut.size if is_updatable() else starts[-1]
+        most = cut.size if self.layer.is_updatable else starts[-1]
         bounds = k.constant("bounds", starts.astype(np.min_scalar_type(most)))
         end = k.let("end", wide(bounds[first + blocks]))
-        usual = _USUAL_CUT * cut.size * 2 if is_updatable() else len(entries)
+        usual = _USUAL_CUT * cut.size * 2 if self.layer.is_updatable else len(entries)
         chunks = self.layer.parts * -(-self.blocks // self.chunk_blocks)
         with k.loop("i", end, k.let("start", wide(bounds[first])), usual / chunks) as i:
             entry = k.let("cut", cuts[i])

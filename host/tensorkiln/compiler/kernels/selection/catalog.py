@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 
 from tensorkiln.compiler.ir.layers import Layer
-from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.ir.windows import Axis
 from tensorkiln.compiler.kernels.portable.data_movement import DATA_MOVEMENT
@@ -95,7 +94,7 @@ class Catalog:
 
     def _generated(self, family: Family, layer: Layer) -> Iterator[Candidate]:
         for generate in family.generators.get(type(layer), ()):
-            if is_updatable() and isinstance(layer, Limited):
+            if layer.is_updatable and isinstance(layer, Limited):
                 candidates = generate(unlimited(layer), self.machine)
                 yield from (limited_afterwards(each, layer) for each in candidates)
             else:

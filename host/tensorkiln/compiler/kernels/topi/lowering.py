@@ -40,7 +40,7 @@ def general_kernel(layer: Fused, compact: Mapping[int, Tensor]) -> Kernel:
     except Exception as error:  # errors cross TVM's FFI as any built-in type
         raise UnsupportedError(reason_for(error)) from error
     helpers += tuple(WIDENERS.values())
-    function = revealed(module["main"])
+    function = revealed(module["main"], layer.is_updatable)
     kernel = Kernel(layer.name, "TOPI", function, scales, helpers, layer.multiply_adds)
     return with_settings(_with_scratch(kernel))
 

@@ -12,7 +12,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.trained import is_updatable, marked
+from tensorkiln.compiler.ir.trained import marked
 
 OPAQUE = "kiln.opaque"  # a value, and a number that keeps any two apart
 _WRAPPING = (tirx.Add, tirx.Sub, tirx.Mul)
@@ -50,12 +50,12 @@ def with_opaque_data(function: Any) -> Any:
     return function.with_body(tvm_ffi.structural_map(function.body, rules))
 
 
-def revealed(function: Any) -> Any:
+def revealed(function: Any, is_updatable: bool) -> Any:
     """A number that meets the data may be a trained one."""
 
     def unwrapped(call: Any) -> Expr:
         is_ours = call.args and getattr(call.args[0], "value", None) == OPAQUE
-        if is_ours and is_updatable() and isinstance(call.args[1], tirx.IntImm | tirx.FloatImm):
+        if is_ours and is_updatable and isinstance(call.args[1], tirx.IntImm | tirx.FloatImm):
             return marked(call.args[1])
         return call.args[1] if is_ours else call
 

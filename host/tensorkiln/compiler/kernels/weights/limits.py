@@ -11,7 +11,7 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.formula import clamp
 from tensorkiln.compiler.ir.layers import TabledAdd
-from tensorkiln.compiler.ir.trained import trained
+from tensorkiln.compiler.ir.trained import Trained
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.program import Candidate, Kernel
@@ -30,8 +30,8 @@ def limited_afterwards(candidate: Candidate, layer: Limited) -> Candidate:
 
 def _with_second_pass(kernel: Kernel, layer: Limited) -> Kernel:
     k, output, ends = KernelBuilder(), kernel.function.params[len(layer.operands)], unlimited(layer)
-    low = k.let("low", tirx.convert(trained(layer.output.low)))
-    high = k.let("high", tirx.convert(trained(layer.output.high)))
+    low = k.let("low", tirx.convert(Trained(int(layer.output.low))))
+    high = k.let("high", tirx.convert(Trained(int(layer.output.high))))
     runs, length, pitch = 1, layer.results[0].count, 0
     if isinstance(layer, Conv) and layer.pitch:
         runs, length, pitch = layer.window.positions, layer.filters, layer.pitch

@@ -11,7 +11,6 @@ from typing import Any
 from tensorkiln.compiler.ir import layers, operators
 from tensorkiln.compiler.ir.builder import Builder, rewritten
 from tensorkiln.compiler.ir.graph import Graph, Node, Tensor, reason_for, require
-from tensorkiln.compiler.ir.trained import trained
 from tensorkiln.compiler.passes.lowering import (
     floats,
     normalizing,
@@ -147,7 +146,7 @@ def lower_structure(graph: Graph, optimize_body: Callable[[Graph], Graph]) -> Gr
                 node.source.count and node.source.nbytes <= 4 * node.source.count
             ):
                 layer = layers.Pad(
-                    node.source.dtype, node.source.shape, operation.widths, trained(operation.fill)
+                    node.source.dtype, node.source.shape, operation.widths, operation.fill
                 )
             case layers.Loop():
                 try:

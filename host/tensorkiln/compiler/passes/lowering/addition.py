@@ -13,7 +13,6 @@ from tensorkiln.compiler.ir.fixed_point import Factor, rescale
 from tensorkiln.compiler.ir.formula import FormulaBuilder, clamp
 from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
 from tensorkiln.compiler.ir.layers import RescaledAdd, TabledAdd
-from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.passes.lowering.checks import is_exact, output_of, require_types
 from tensorkiln.compiler.passes.lowering.formulas import by_byte, on_common_scale
 from tensorkiln.tensors import Array
@@ -38,7 +37,7 @@ def add(builder: Builder, node: Node) -> Tensor:
             for codes, zero, factor in zip(_CODES[::order], zeros, factors, strict=True)
         )
         results = rescale(first + sign * second, *last) + output.zero_point
-        if is_updatable():
+        if result.is_updatable:
             if a.count == b.count and -30 < last.shift < 0:
                 table = np.append(np.roll(first, 128), sign * second).astype(np.int32)
                 rescaled = RescaledAdd(a.count, last.multiplier, table, -last.shift, output)

@@ -25,7 +25,8 @@ def require_types(allowed: str, *tensors: Tensor) -> None:
 def largest_step(tensor: Tensor) -> int:
     """How far a code can lie from the zero point."""
     codes = np.iinfo(tensor.dtype)
-    return max(codes.max - tensor.zero_point, tensor.zero_point - codes.min)
+    zero = int(tensor.zero_point)
+    return max(codes.max - zero, zero - codes.min)
 
 
 def safe_factor(node: Node, real: float, largest: int) -> Factor:

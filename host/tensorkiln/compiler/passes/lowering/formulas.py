@@ -8,7 +8,7 @@ from tvm import tirx
 from tensorkiln.compiler.ir.fixed_point import Factor, OutputRange
 from tensorkiln.compiler.ir.formula import FormulaBuilder, Recipe, clamp
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.trained import is_updatable
+from tensorkiln.compiler.ir.trained import Trained
 from tensorkiln.tensors import Array
 
 _HALF = Factor.nearest(0.5)
@@ -32,7 +32,7 @@ def on_common_scale(
         values = [
             (code - zero) * 2 ** (headroom - 1)
             # Always so for the operand with the larger scale.
-            if factor == _HALF and headroom and not is_updatable()
+            if factor == _HALF and headroom and not isinstance(zero, Trained)
             else m.rescale((code - zero) * 2**headroom, factor)
             for code, zero, factor in zip(codes, zero_points, factors, strict=True)
         ]
@@ -51,7 +51,8 @@ def nearest_even(m: FormulaBuilder, x: Expr) -> Expr:
 def quantize(scale: float, output: OutputRange, rounding: str) -> Recipe:
     """`rounding` is "away" or "even", for ties. The C library's functions for them are slow."""
     low, high = (
-        tirx.const(float(end - output.zero_point), "float32") for end in (output.low, output.high)
+        tirx.const(float(int(end - output.zero_point)), "float32")
+        for end in (output.low, output.high)
     )
 
     def formula(m: FormulaBuilder, x: Expr) -> Expr:

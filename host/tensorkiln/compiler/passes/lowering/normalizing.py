@@ -49,7 +49,7 @@ def _softmax(builder: Builder, node: Node) -> Tensor:
         require(real * 2**26 > 1, "beta times the input's scale is too small")
         zero, factor = np.iinfo(result.dtype).min, Factor.nearest(min(real * 2**26, 2.0**31 - 1))
     span = result.scale * (np.iinfo(result.dtype).max + 1 - zero)
-    require(result.zero_point == zero and abs(span - 1) < 1e-3, "the output must span [0, 1)")
+    require(int(result.zero_point) == zero and abs(span - 1) < 1e-3, "the output must span [0, 1)")
     layer = Softmax(source.count // depth, depth, source.dtype, factor, result.dtype)
     return builder.layer(layer, [source])
 
@@ -159,7 +159,9 @@ def _l2_normalization(builder: Builder, node: Node) -> Tensor:
 def _log_softmax(builder: Builder, node: Node) -> Tensor:
     source, result = node.source, node.result
     require_types("int8", source, result)
-    require((result.scale, result.zero_point) == (1 / 16, 127), "the output must span (-16, 0]")
+    require(
+        (result.scale, int(result.zero_point)) == (1 / 16, 127), "the output must span (-16, 0]"
+    )
     require(source.shape[-1] < 4096, "rows of 4,096 values or more are not supported")
     require(2**-26 < source.scale < 16, "the input's scale is out of range")
     factor = Factor.nearest(source.scale * 2**26)

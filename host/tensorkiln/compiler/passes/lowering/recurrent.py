@@ -95,7 +95,7 @@ def svdf(builder: Builder, node: Node) -> list[Tensor]:
     history = with_newest(builder, memory, features)
 
     def filtered(values: Expr, weights: Expr, *bias: Expr) -> Expr:
-        terms = (relax.op.astype(values, "int32") - relax.const(memory.zero_point)) * weights
+        terms = (relax.op.astype(values, "int32") - relax.const(int(memory.zero_point))) * weights
         by_unit = relax.op.reshape(terms, (*node.result.shape, node.operation.rank * length))
         return sum(bias, relax.op.sum(by_unit, 2))
 

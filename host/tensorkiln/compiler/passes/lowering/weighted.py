@@ -12,7 +12,6 @@ from tensorkiln.compiler.ir.formula import Formula, Recipe
 from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
 from tensorkiln.compiler.ir.matrix_layers import Product
 from tensorkiln.compiler.ir.relax_bridge import emit
-from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.ir.windows import Window
 from tensorkiln.compiler.passes.lowering import formulas
@@ -86,7 +85,7 @@ def weighted(
 
 
 def fits_nibbles(weights: Tensor, codes: Array) -> bool:
-    is_declared_so = weights.quantization and weights.quantization.bits == 4 and not is_updatable()
+    is_declared_so = weights.quantization and weights.quantization.bits == 4
     return bool(is_declared_so and codes.min() >= -8 and codes.max() <= 7)
 
 
@@ -141,7 +140,7 @@ def _products(builder: Builder, node: Node, b: Tensor, *bias: Tensor) -> Tensor:
 
     def sums(*sides: Expr) -> Expr:
         centred = (
-            relax.op.astype(side, "int16") - relax.const(tensor.zero_point, "int16")
+            relax.op.astype(side, "int16") - relax.const(int(tensor.zero_point), "int16")
             for side, tensor in zip(sides, (a, b), strict=False)
         )
         wide = "int32" if dtype == "int8" else "int64"
