@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import FloatConv
-from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder
 from tensorkiln.compiler.kernels.loops.copiers import BlockCopier
 from tensorkiln.compiler.kernels.loops.patches import Patches
 from tensorkiln.compiler.kernels.loops.tiling import split_loop
-from tensorkiln.compiler.kernels.portable.conv import SUMS_PARAMETERS, SummingTile
+from tensorkiln.compiler.kernels.portable.conv import SUMS_PARAMETERS, Chunk, SummingTile
 from tensorkiln.compiler.kernels.routines import Address, Register, Routine
 from tensorkiln.compiler.kernels.routines.instruction_sets import InstructionSet
 from tensorkiln.compiler.kernels.routines.instruction_sets.thumb import FPU
@@ -57,19 +56,9 @@ class FloatTile(SummingTile):
     def emit_stores(self, r: Routine, sums: list[Register]) -> None:
         """The pointer to the sums moves on to the next block's."""
 
-    def emit_sums(
-        self,
-        k: KernelBuilder,
-        patches: Place,
-        weights: Place,
-        sums: Place,
-        first: Expr,
-        blocks: Expr,
-    ) -> None:
-        length, r = (
-            self.patches.length,
-            Routine(self.instruction_set, self.machine, SUMS_PARAMETERS),
-        )
+    def emit_sums(self, k: KernelBuilder, chunk: Chunk) -> None:
+        length = self.patches.length
+        r = Routine(self.instruction_set, self.machine, SUMS_PARAMETERS)
         head, turns, unroll = split_loop(length, min(self.unroll // self.step_length, 32))
 
         def emit_steps(steps: range) -> None:
@@ -87,13 +76,7 @@ class FloatTile(SummingTile):
                         r.advance(each, 4 * unroll)
             self.emit_stores(r, totals)
         purpose = f"Blocks of {self.block} filters over {self.pixels} patch(es) of {length} floats."
-        k.call(
-            r.finish("sums", purpose, (self.key, self.pixels, self.block)),
-            patches.pointer(),
-            weights.pointer(),
-            sums.pointer(),
-            blocks,
-        )
+        k.call(r.finish("sums", purpose, (self.key, self.pixels, self.block)), *chunk.arguments)
 
 
 class _ScalarTile(FloatTile):

@@ -5,14 +5,13 @@ from itertools import product
 
 import numpy as np
 
-from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.dsp.lanes import lanes_of
 from tensorkiln.compiler.kernels.dsp.requantize import Requantizer
-from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder
 from tensorkiln.compiler.kernels.loops.patches import Widened
 from tensorkiln.compiler.kernels.loops.tiling import split_loop
-from tensorkiln.compiler.kernels.portable.conv import SUMS_PARAMETERS, SummingTile
+from tensorkiln.compiler.kernels.portable.conv import SUMS_PARAMETERS, Chunk, SummingTile
 from tensorkiln.compiler.kernels.program import Helper
 from tensorkiln.compiler.kernels.routines import Address, Cursor, Routine
 from tensorkiln.compiler.kernels.routines.instruction_sets.thumb import DSP
@@ -62,16 +61,8 @@ class _SumTile(SummingTile):
             weights = 256 * weights[:, 1::2] + (weights[:, 0::2] & 0xFF)
         return pack_halves(weights[..., 0::2], weights[..., 1::2]).swapaxes(1, 2).astype(np.uint32)
 
-    def emit_sums(
-        self,
-        k: KernelBuilder,
-        patches: Place,
-        weights: Place,
-        sums: Place,
-        first: Expr,
-        blocks: Expr,
-    ) -> None:
-        k.call(self._routine(), patches.pointer(), weights.pointer(), sums.pointer(), blocks)
+    def emit_sums(self, k: KernelBuilder, chunk: Chunk) -> None:
+        k.call(self._routine(), *chunk.arguments)
 
     def _routine(self) -> Helper:
         r = Routine(DSP, self.machine, SUMS_PARAMETERS)

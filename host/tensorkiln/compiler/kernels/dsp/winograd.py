@@ -20,7 +20,7 @@ from tensorkiln.compiler.kernels.dsp.requantize import Requantizer, requantizer_
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, unravel
 from tensorkiln.compiler.kernels.loops.copiers import BlockCopier
 from tensorkiln.compiler.kernels.loops.patches import Patches
-from tensorkiln.compiler.kernels.loops.windows import Position, image_tensors
+from tensorkiln.compiler.kernels.loops.windows import Position
 from tensorkiln.compiler.kernels.program import Candidate, Helper, Kernel, schedule_key
 from tensorkiln.compiler.kernels.routines import Address, Cursor, Register, Routine
 from tensorkiln.compiler.kernels.routines.instruction_sets.thumb import DSP
@@ -68,7 +68,7 @@ class _Winograd:
 
     def _kernel(self) -> Kernel:
         k, layer, size = KernelBuilder(), self._layer, 18 * self._channels
-        (source, result), requantizer = image_tensors(k, layer), requantizer_for(layer)
+        (source, result), requantizer = k.tensors(layer), requantizer_for(layer)
         taps = layer.weights.reshape(layer.filters, 3, 3, -1, 4).swapaxes(2, 3)
         stream = word_stream(bytes_as_words(taps), -6 * layer.folded_bias, requantizer.constants)
         weights = Place(k.constant("weights", stream))

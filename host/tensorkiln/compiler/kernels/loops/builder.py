@@ -10,6 +10,7 @@ import numpy as np
 from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
+from tensorkiln.compiler.ir.layers import Layer
 from tensorkiln.compiler.ir.trained import Trained
 from tensorkiln.compiler.kernels.program import Buffer, Helper, Kernel, Operand, Parameter
 from tensorkiln.compiler.kernels.weights.settings import with_settings
@@ -31,6 +32,12 @@ class KernelBuilder:
     def tensor(self, name: str, dtype: str, count: int) -> Expr:
         self._parameters.append(tirx.decl_buffer((count,), dtype, name, layout=None))
         return self._parameters[-1]
+
+    def tensors(self, layer: Layer, *names: str) -> list["Place"]:
+        """Declares the layer's operands and results, by default as "input" and "output"."""
+        names = names or ("input",) * len(layer.operands) + ("output",)
+        named = zip(names, layer.operands + layer.results, strict=True)
+        return [Place(self.tensor(name, each.dtype, each.count)) for name, each in named]
 
     def constant(self, name: str, data: Array) -> Expr:
         self._own.append(Parameter(name, data))
@@ -55,6 +62,10 @@ class KernelBuilder:
         self._statements.append(tirx.AllocBuffer(cell))
         self.store(cell, 0, initial)
         return cell
+
+    def clear(self, place: "Place", count: int) -> None:
+        with self.loop("i", count) as i:
+            self.put(place + i, 0)
 
     def put(self, place: "Place", value: Expr) -> None:
         self.store(place.buffer, place.index, value)
@@ -103,6 +114,15 @@ class KernelBuilder:
         with self.loop(name, count // by) as turn:
             yield [turn * by + offset for offset in range(by)]
         yield range(count - count % by, count)
+
+    def in_blocks(self, name: str, count: int, size: int) -> Iterator[tuple[Expr, int]]:
+        """The number and the size of each block: whole ones in a loop, and then the rest."""
+        blocks, rest = divmod(count, size)
+        if blocks:
+            with self.loop(name, blocks) as block:
+                yield block, size
+        if rest:
+            yield blocks, rest
 
     def either(
         self, conditions: Sequence[Expr], then: Callable[[], None], otherwise: Callable[[], None]

@@ -17,7 +17,6 @@ from tensorkiln.compiler.kernels.loops.copiers import Copier
 from tensorkiln.compiler.kernels.loops.patches import Patches
 from tensorkiln.compiler.kernels.loops.rows import suits_rows
 from tensorkiln.compiler.kernels.loops.tiling import Tile
-from tensorkiln.compiler.kernels.loops.windows import image_tensors
 from tensorkiln.compiler.kernels.portable.data_movement import emit_pad
 from tensorkiln.compiler.kernels.program import Candidate, Kernel, Prospect, schedule_key
 from tensorkiln.compiler.kernels.selection.estimates import Estimate, sketch
@@ -230,7 +229,7 @@ class _Nest:
         k, tile = KernelBuilder(), self.tile.in_passes(self.passes)
         tile.unroll = int(tile.unroll * self.share)
         layer, pixels, packed = tile.layer, tile.pixels, tile.packed()
-        (source, result), positions = image_tensors(k, given), layer.window.positions
+        (source, result), positions = k.tensors(given), layer.window.positions
         if pad:
             image = Place(k.scratch("padded", pad.dtype, pad.results[0].count))
             emit_pad(k, pad, tile.patches.copier, source, image)

@@ -11,7 +11,6 @@ from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.loops.copiers import Copier
 from tensorkiln.compiler.kernels.loops.windows import (
     Position,
-    image_tensors,
     is_inside,
     is_interior,
     origin,
@@ -89,7 +88,7 @@ class Patches:
             single = copy.copy(self)
             single.pixels = 1
             with k.loop("first", self._window.positions) as first:
-                single.gather(k, image_tensors(k, self.layer)[0], first, 0)
+                single.gather(k, k.tensors(self.layer)[0], first, 0)
 
         gathering = Estimate(sketch(write), machine.without_wait_states).cost
         # Its size is overrated on purpose: a loop that just overflows the cache is far slower.

@@ -45,8 +45,7 @@ def _as_dense(layer: Product) -> Weighted:
 
 def _kernel(layer: Product, tile: SummingTile) -> Kernel:
     k, rows, columns, depth = KernelBuilder(), layer.rows, layer.columns, layer.depth
-    a, b = (Place(k.tensor("input", each.dtype, each.count)) for each in layer.operands)
-    output = Place(k.tensor("output", layer.dtype, layer.results[0].count))
+    a, b, output = k.tensors(layer)
     finish, dtype = inlined(k, layer.finish, layer.is_updatable), tile.layer.weights.dtype
     weights = Place(k.scratch("weights", dtype.name, tile.packed().nbytes // dtype.itemsize))
     has_bias = layer.zero_points[0] != 0

@@ -10,7 +10,7 @@ from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Weighted
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.loops.copiers import Copier
-from tensorkiln.compiler.kernels.loops.windows import image_tensors, is_inside, origin, pixel_offset
+from tensorkiln.compiler.kernels.loops.windows import is_inside, origin, pixel_offset
 from tensorkiln.compiler.kernels.program import Candidate, Kernel
 from tensorkiln.compiler.kernels.selection.estimates import estimated
 from tensorkiln.machine import Machine
@@ -43,7 +43,7 @@ def by_rows(
 
     def build() -> Kernel:
         k = KernelBuilder()
-        source, result = image_tensors(k, layer)
+        source, result = k.tensors(layer)
         lines.declare(k)
         with k.loop("image", window.batch) as image, k.loop("band", bands) as index:
             y = index * band

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.window_layers import Windowed
 from tensorkiln.compiler.ir.windows import Axis, Window
-from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, unravel
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, unravel
 
 
 @dataclass(frozen=True)
@@ -16,14 +15,6 @@ class Position:
     image: Expr
     y: Expr
     x: Expr
-
-
-def image_tensors(k: KernelBuilder, layer: Windowed) -> tuple[Place, Place]:
-    (source,), (result,) = layer.operands, layer.results
-    return (
-        Place(k.tensor("input", source.dtype, source.count)),
-        Place(k.tensor("output", result.dtype, result.count)),
-    )
 
 
 def each_position(k: KernelBuilder, window: Window) -> Iterator[tuple[Position, Expr]]:

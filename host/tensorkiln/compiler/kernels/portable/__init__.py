@@ -2,17 +2,11 @@
 
 from tensorkiln.compiler.ir.classical import Coupling, Duels, Forest
 from tensorkiln.compiler.ir.detection import ClassSuppression, Detections, Suppression
-from tensorkiln.compiler.ir.layers import (
-    Elementwise,
-    Overwrite,
-    PixelSum,
-    RescaledAdd,
-    TabledAdd,
-)
+from tensorkiln.compiler.ir.layers import Elementwise, Overwrite, PixelSum, RescaledAdd, TabledAdd
 from tensorkiln.compiler.ir.matrix_layers import FloatSoftmax, Product, RowReduction, Softmax
 from tensorkiln.compiler.ir.scans import RunningSum, Top
+from tensorkiln.compiler.ir.signal_layers import Banded, Fft, OverlappedSum, Peak
 from tensorkiln.compiler.ir.window_layers import Conv, FloatConv, Pool
-from tensorkiln.compiler.kernels import signals
 from tensorkiln.compiler.kernels.loops.copiers import Copier
 from tensorkiln.compiler.kernels.loops.nests import tiled
 from tensorkiln.compiler.kernels.portable.add import add, rescaled_add
@@ -32,6 +26,8 @@ from tensorkiln.compiler.kernels.portable.suppression import class_suppression, 
 from tensorkiln.compiler.kernels.portable.svm import coupling, duels
 from tensorkiln.compiler.kernels.program import Kernel
 from tensorkiln.compiler.kernels.selection.family import Family, only
+from tensorkiln.compiler.kernels.signals.fft import fft
+from tensorkiln.compiler.kernels.signals.sums import banded, overlapped_sum, peak
 
 _CONVOLUTIONS = [depthwise(Copier()), tiled(plain_tiles(Copier(), taken=3))]
 
@@ -42,16 +38,20 @@ def _softmax(layer: Softmax) -> Kernel:
 
 PORTABLE = Family(
     {
+        Banded: [only("portable", banded)],
         ClassSuppression: [only("portable", class_suppression)],
         Conv: _CONVOLUTIONS,
         Coupling: [only("portable", coupling)],
         Detections: [only("portable", detections)],
         Duels: [only("portable", duels)],
+        Fft: [only("portable", fft)],
         FloatConv: _CONVOLUTIONS,
         FloatSoftmax: [only("portable", float_softmax)],
         Elementwise: [only("portable", elementwise)],
         Forest: [only("portable", forest)],
+        OverlappedSum: [only("portable", overlapped_sum)],
         Overwrite: [only("portable", overwrite)],
+        Peak: [only("portable", peak)],
         PixelSum: [only("portable", pixel_sum)],
         Pool: [only("portable", pool)],
         Product: [products],
@@ -62,6 +62,5 @@ PORTABLE = Family(
         Suppression: [only("portable", suppression)],
         TabledAdd: [only("portable", add)],
         Top: [only("portable", top)],
-        **signals.GENERATORS,
     }
 )

@@ -1,11 +1,9 @@
 """The sum of two int8 tensors, by one product and one entry of a table."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from tvm import tirx
 
-from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import RescaledAdd, TabledAdd
 from tensorkiln.compiler.ir.trained import Trained
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
@@ -16,23 +14,17 @@ from tensorkiln.compiler.kernels.program import Kernel
 
 def add_tensors(k: KernelBuilder, layer: TabledAdd) -> list[Place]:
     """The operands, the result and the table."""
-    tensors = [k.tensor(name, "int8", layer.count) for name in ("input", "other", "output")]
-    return list(map(Place, [*tensors, k.constant("table", layer.table)]))
+    return [*k.tensors(layer, "input", "other", "output"), Place(k.constant("table", layer.table))]
 
 
 def add(layer: TabledAdd) -> Kernel:
     k = KernelBuilder()
     a, b, result, table = add_tensors(k, layer)
-
-    def emit(indices: Sequence[Expr]) -> None:
-        """Loads come together, to overlap in the pipeline."""
+    for indices in k.in_groups("i", layer.count, 4):
         pairs = [(k.let("a", wide(a[i])), k.let("b", wide(b[i].astype("uint8")))) for i in indices]
         terms = [(x, k.let("term", table[y])) for x, y in pairs]
         for i, (x, term) in zip(indices, terms, strict=True):
             k.put(result + i, limited(k, x * layer.slope + term >> layer.shift, layer.output))
-
-    for group in k.in_groups("i", layer.count, 4):
-        emit(group)
     return k.finish("add", "a product and a table")
 
 
@@ -49,14 +41,9 @@ def rescaled_add(layer: RescaledAdd) -> Kernel:
     multiplier, rounding, shift, zero = (
         k.let(name, tirx.convert(Trained(int(number)))) for name, number in numbers.items()
     )
-
-    def emit(indices: Sequence[Expr]) -> None:
-        for i in indices:
-            x, y = (wide(codes[i].astype("uint8")) for codes in (a, b))
-            total = k.let("total", table[x] + table[y + 256])
-            rounded = k.value_of(MULTIPLY_HIGH, total, multiplier) + rounding + (total >> 31) * 2
-            k.put(result + i, limited(k, (rounded >> shift) + zero, layer.output))
-
-    for group in k.in_groups("i", layer.count, 4):
-        emit(group)
+    for i in k.unrolled("i", layer.count, 4):
+        x, y = (wide(codes[i].astype("uint8")) for codes in (a, b))
+        total = k.let("total", table[x] + table[y + 256])
+        rounded = k.value_of(MULTIPLY_HIGH, total, multiplier) + rounding + (total >> 31) * 2
+        k.put(result + i, limited(k, (rounded >> shift) + zero, layer.output))
     return k.finish("add", "two tables and a product")

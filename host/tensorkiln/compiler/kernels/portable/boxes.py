@@ -26,7 +26,7 @@ static float $self(const float *a, const float *b) {
 
 
 class KeptBoxes:
-    """A candidate is put behind the last of them, and stays there if it is kept."""
+    """The candidate is stored after the last kept box, so keeping it only raises the count."""
 
     def __init__(self, k: KernelBuilder, limit: int) -> None:
         self._k, self._corners = k, Place(k.scratch("kept_boxes", "float32", 4 * limit))
@@ -44,17 +44,15 @@ class KeptBoxes:
         self._k.store(self._count, 0, self.count + 1)
 
     def propose_corners(self, box: Place) -> None:
-        """Any two that are opposite."""
+        """The box is given by any two opposite corners."""
         for axis in range(2):
             self._k.put(self.candidate + axis, tirx.Min(box[axis], box[axis + 2]))
             self._k.put(self.candidate + axis + 2, tirx.Max(box[axis], box[axis + 2]))
 
     def propose_centre(self, centre: Sequence[Expr], size: Sequence[Expr]) -> None:
         for axis in range(2):
-            middle, half = (
-                self._k.let("centre", centre[axis]),
-                self._k.let("half", size[axis] * 0.5),
-            )
+            middle = self._k.let("centre", centre[axis])
+            half = self._k.let("half", size[axis] * 0.5)
             self._k.put(self.candidate + axis, middle - half)
             self._k.put(self.candidate + axis + 2, middle + half)
 
@@ -62,8 +60,8 @@ class KeptBoxes:
         boxes = self.candidate, self._corners + 4 * kept
         return self._k.value_of(_OVERLAP, *(box.pointer() for box in boxes), dtype="float32")
 
-    def leave_room(self, most_overlap: Expr) -> Expr:
-        """Whether none of them overlaps the candidate by more."""
+    def admit_candidate(self, most_overlap: Expr) -> Expr:
+        """Whether no kept box overlaps the candidate by more than `most_overlap`."""
         k, other = self._k, self._k.variable("other", 0)
         with k.as_long_as(
             tirx.all(other[0] < self.count, ~(self.overlap(other[0]) > most_overlap))
@@ -75,6 +73,5 @@ class KeptBoxes:
 def declare_zeroed(k: KernelBuilder, name: str, dtype: str, count: int) -> Expr:
     """An output whose rows past the count must be zero."""
     buffer = k.tensor(name, dtype, count)
-    with k.loop("i", count) as i:
-        k.store(buffer, i, 0)
+    k.clear(Place(buffer), count)
     return buffer

@@ -3,6 +3,7 @@
 import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from tvm import tirx
@@ -19,7 +20,22 @@ from tensorkiln.machine import Machine
 from tensorkiln.tensors import Array
 
 SUMS_PARAMETERS = ("const void *patches", "const void *weights", "void *sums", "int32_t blocks")
-_SUMS = 96  # held at a time
+_SUMS = 96  # the most that the buffer holds
+
+
+class Chunk(NamedTuple):
+    """The blocks of filters whose sums are in the buffer at one time."""
+
+    patches: Place
+    weights: Place
+    sums: Place
+    first: Expr  # its first block, counted over all groups
+    blocks: Expr
+
+    @property
+    def arguments(self) -> list[Expr]:
+        """For a routine that takes SUMS_PARAMETERS."""
+        return [self.patches.pointer(), self.weights.pointer(), self.sums.pointer(), self.blocks]
 
 
 class SummingTile(Tile):
@@ -49,16 +65,8 @@ class SummingTile(Tile):
         return "uint16" if self.layer.weights.dtype.name in WIDENERS else self.packed().dtype.name
 
     @abstractmethod
-    def emit_sums(
-        self,
-        k: KernelBuilder,
-        patches: Place,
-        weights: Place,
-        sums: Place,
-        first: Expr,
-        blocks: Expr,
-    ) -> None:
-        """For `blocks` blocks from the `first` of all groups' on, whose weights are given."""
+    def emit_sums(self, k: KernelBuilder, chunk: Chunk) -> None:
+        """Fills the buffer of sums."""
 
     def sum_index(self, member: Expr, pixel: Expr) -> Expr:
         return member * self.pixels + pixel
@@ -95,7 +103,7 @@ class SummingTile(Tile):
                 count = k.let("count", tirx.min(filters - start, self.chunk))
             first = group * self.blocks + chunk * self.chunk_blocks
             blocks = tirx.truncdiv(count + self.block - 1, self.block)
-            self.emit_sums(k, patches, weights + chunk * chunk_size, sums, first, blocks)
+            self.emit_sums(k, Chunk(patches, weights + chunk * chunk_size, sums, first, blocks))
             with k.loop("member", count) as member:
                 finish = for_filter(group * filters + start + member)
                 totals = [k.let("sum", sums[self.sum_index(member, p)]) for p in range(self.pixels)]
@@ -117,16 +125,8 @@ def operand(value: Expr) -> Expr:
 class _PlainTile(SummingTile):
     key = method = "portable"
 
-    def emit_sums(
-        self,
-        k: KernelBuilder,
-        patches: Place,
-        weights: Place,
-        sums: Place,
-        first: Expr,
-        blocks: Expr,
-    ) -> None:
-        layer, length, members = self.layer, self.patches.length, range(self.block)
+    def emit_sums(self, k: KernelBuilder, chunk: Chunk) -> None:
+        layer, length, (patches, weights, sums, _, blocks) = self.layer, self.patches.length, chunk
         with k.loop("block", blocks) as block:
             totals = {
                 (member, pixel): k.variable("sum", 0, layer.sum_dtype)
@@ -134,7 +134,7 @@ class _PlainTile(SummingTile):
             }
             with k.loop("i", length) as i:
                 xs = [k.let("x", operand(patches[p * length + i])) for p in range(self.pixels)]
-                for member in members:
+                for member in range(self.block):
                     index = (block * length + i) * self.block + member
                     weight = read_weight(k, layer, weights[index])
                     for pixel, x in enumerate(xs):
@@ -145,7 +145,7 @@ class _PlainTile(SummingTile):
 
 
 def plain_tiles(copier: Copier, taken: int) -> Callable[[Weighted, Machine], Iterator[Tile]]:
-    """`taken` is how many registers the C compiler will not have for sums and operands."""
+    """`taken` is how many registers the C compiler needs for pointers and counters."""
 
     def tiles(layer: Weighted, machine: Machine) -> Iterator[Tile]:
         in_fpu = layer.sum_dtype == "float32" and machine.hardware.fpu

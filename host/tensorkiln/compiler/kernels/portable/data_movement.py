@@ -1,4 +1,4 @@
-"""Kernels that compute nothing: they move data, or hold loops together."""
+"""Kernels that compute nothing: they move data, or count the turns of a loop."""
 
 import contextlib
 import math
@@ -36,7 +36,7 @@ class Copy(Layer):
 
 @dataclass(frozen=True)
 class Relocate(Layer):
-    """Copies bytes from the last block down, so the output may lie over the input, a block up."""
+    """Copies the last block first, so the output may overlap the input at a higher address."""
 
     BLOCK: ClassVar[int] = 32
     nbytes: int
@@ -86,9 +86,7 @@ def _copy(layer: Copy, copier: Copier) -> Kernel:
 
 def _excerpt(layer: Excerpt, copier: Copier) -> Kernel:
     k, length, size = KernelBuilder(), layer.length, layer.size
-    source = Place(k.tensor("input", layer.dtype, layer.signals * length))
-    turn = k.tensor("turn", "int32", 1)
-    result = Place(k.tensor("output", layer.dtype, layer.signals * size))
+    source, turn, result = k.tensors(layer, "input", "turn", "output")
     copier = _aligned(copier, layer.dtype, length, size, layer.step, layer.start)
     start = k.let("start", turn[0] * layer.step + layer.start)
     with k.loop("signal", layer.signals) as signal:
@@ -133,8 +131,8 @@ def _slide(layer: Slide, copier: Copier) -> Kernel:
 
 def _rearrange(layer: Rearrange, copier: Copier) -> Kernel:
     k, left = KernelBuilder(), layer.results[0].count
-    source = Place(k.tensor("input", layer.dtype, layer.count), layer.start)
-    result = Place(k.tensor("output", layer.dtype, left))
+    source, result = k.tensors(layer)
+    source += layer.start
     tables = {id(each): k.constant("offsets", each) for each in layer.parameters}
 
     def offset(loop: Array, i: Expr) -> Expr:
@@ -158,25 +156,21 @@ def _rearrange(layer: Rearrange, copier: Copier) -> Kernel:
 
 def _item(layer: Item, copier: Copier) -> Kernel:
     k, count = KernelBuilder(), layer.results[0].count
-    source, turn = k.tensor("input", layer.dtype, layer.turns * count), k.tensor("turn", "int32", 1)
-    result, start = Place(k.tensor("output", layer.dtype, count)), k.let("start", turn[0] * count)
-    _aligned(copier, layer.dtype, count).copy(k, result, Place(source, start), count)
+    source, turn, result = k.tensors(layer, "input", "turn", "output")
+    start = k.let("start", turn[0] * count)
+    _aligned(copier, layer.dtype, count).copy(k, result, source + start, count)
     return k.finish("item", "copies one turn's slice")
 
 
 def _pad(layer: Pad, copier: Copier) -> Kernel:
     k = KernelBuilder()
-    source = Place(k.tensor("input", layer.dtype, layer.operands[0].count))
-    emit_pad(
-        k, layer, copier, source, Place(k.tensor("output", layer.dtype, layer.results[0].count))
-    )
+    emit_pad(k, layer, copier, *k.tensors(layer))
     return k.finish("pad", "fills and copies")
 
 
 def emit_pad(k: KernelBuilder, layer: Pad, copier: Copier, source: Place, result: Place) -> None:
     """Writes in order, so that the output can grow over the input."""
-    shape = layer.shape
-    padded = [size + sum(widths) for size, widths in zip(shape, layer.widths, strict=True)]
+    shape, padded = layer.shape, layer.results[0].shape
     last = max(axis for axis, widths in enumerate(layer.widths) if any(widths))
     inner, fill = math.prod(shape[last + 1 :]), trained_if(layer.is_updatable, layer.fill)
     copier = _aligned(copier, layer.dtype, *(n * inner for n in (shape[last], *layer.widths[last])))

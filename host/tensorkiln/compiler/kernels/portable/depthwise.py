@@ -1,4 +1,4 @@
-"""Depthwise convolution in C: a few neighbours of one channel, with its weights in hand."""
+"""Depthwise convolution in C: a few adjacent pixels of one channel share each loaded weight."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -63,10 +63,6 @@ def _emit(
         for pixel, total in enumerate(totals):
             k.put(output + (first + pixel) * layer.output_step + c, finish(total[0]))
 
-    tiles, rest = divmod(row.pixels, pixels)
     with k.loop("c", layer.filters) as c:
-        if tiles:
-            with k.loop("tile", tiles) as tile:
-                emit_pixels(c, tile * pixels, pixels)
-        if rest:
-            emit_pixels(c, tiles * pixels, rest)
+        for tile, count in k.in_blocks("tile", row.pixels, pixels):
+            emit_pixels(c, tile * pixels, count)

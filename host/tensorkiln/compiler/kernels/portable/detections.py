@@ -8,6 +8,7 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.detection import Detections
 from tensorkiln.compiler.ir.graph import Expr, Tensor
+from tensorkiln.compiler.ir.trained import trained_if
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.boxes import KeptBoxes, declare_zeroed
 from tensorkiln.compiler.kernels.portable.heap import Heap, descending
@@ -21,12 +22,6 @@ def detections(layer: Detections) -> Kernel:
     else:
         writer.class_by_class(min(layer.class_limit, layer.limit))
     return writer.k.finish("detections", "decodes and suppresses, from a heap")
-
-
-def _real(value: Expr, tensor: Tensor) -> Expr:
-    if tensor.is_float:
-        return value
-    return (wide(value) - tensor.zero_point).astype("float32") * _number(tensor.scale)
 
 
 def _number(value: float) -> Expr:
@@ -54,10 +49,8 @@ class _Writer:
             k.store(best, box, self._score(box, self._best_class(box)))
 
         def report(kept: KeptBoxes, box: Expr) -> None:
-            first, count = (
-                kept.count * layer.classes_per_box,
-                min(layer.classes_per_box, layer.classes),
-            )
+            first = kept.count * layer.classes_per_box
+            count = min(layer.classes_per_box, layer.classes)
             if count == 1:
                 self._write(first, kept, box, self._best_class(box))
                 return
@@ -78,8 +71,8 @@ class _Writer:
         with k.loop("kind", self._layer.classes) as kind:
 
             def insert(kept: KeptBoxes, box: Expr) -> None:
-                """Behind all rows with as good a score. The last row may drop out."""
-                score = k.let("score", _real(self._score(box, kind), self._layer.inputs[1]))
+                """It goes after all rows that score at least as well. The last row may drop out."""
+                score = k.let("score", self._real(self._score(box, kind), self._layer.inputs[1]))
                 row = k.variable("row", total[0])
                 with k.as_long_as(tirx.all(row[0] > 0, self._best[row[0] - 1] < score)):
                     with k.when(row[0] < most):
@@ -103,7 +96,7 @@ class _Writer:
         with k.as_long_as(tirx.all(heap.size > 0, kept.count < limit)):
             box = heap.pop("box")
             self._decode(kept, box)
-            with k.when(kept.leave_room(_number(self._layer.most_overlap))):
+            with k.when(kept.admit_candidate(_number(self._layer.most_overlap))):
                 report(kept, box)
                 kept.keep()
         return kept.count
@@ -116,6 +109,12 @@ class _Writer:
         real = (codes - scores.zero_point).astype(np.float32) * np.float32(scores.scale)
         first = int(codes[0] + np.count_nonzero(real < np.float32(least)))
         return self.k.let("code", wide(score)) >= first
+
+    def _real(self, value: Expr, tensor: Tensor) -> Expr:
+        if tensor.is_float:
+            return value
+        zero = trained_if(self._layer.is_updatable, tensor.zero_point)
+        return (wide(value) - zero).astype("float32") * _number(tensor.scale)
 
     def _score(self, box: Expr, kind: Expr) -> Expr:
         return self._scores[box * self._columns + (kind + (self._columns - self._layer.classes))]
@@ -134,10 +133,10 @@ class _Writer:
         encodings, _, anchors = self._layer.inputs
         given = Place(self._encodings, box * encodings.shape[2])
         shift = [
-            _real(given[i], encodings) / _number(divisor)
+            self._real(given[i], encodings) / _number(divisor)
             for i, divisor in enumerate(self._layer.divisors)
         ]
-        anchor = [_real(self._anchors[box * 4 + i], anchors) for i in range(4)]
+        anchor = [self._real(self._anchors[box * 4 + i], anchors) for i in range(4)]
         kept.propose_centre(
             [shift[axis] * anchor[axis + 2] + anchor[axis] for axis in range(2)],
             [tirx.exp(shift[axis]) * anchor[axis] for axis in (2, 3)],
@@ -147,7 +146,7 @@ class _Writer:
         for i in range(4):
             self.k.store(self._boxes, row * 4 + i, kept.candidate[i])
         self.k.store(self._classes, row, kind)
-        self.k.store(self._best, row, _real(self._score(box, kind), self._layer.inputs[1]))
+        self.k.store(self._best, row, self._real(self._score(box, kind), self._layer.inputs[1]))
 
     def _move_down(self, row: Expr) -> None:
         for buffer, width in ((self._boxes, 4), (self._classes, 1), (self._best, 1)):

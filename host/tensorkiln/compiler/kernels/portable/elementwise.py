@@ -30,11 +30,10 @@ _MANY_ELEMENTS = 256  # for which unrolling is worth its flash
 
 
 def elementwise(layer: Elementwise) -> Kernel:
-    k, (result,) = KernelBuilder(), layer.results
-    places = [Place(k.tensor("input", each.dtype, each.count)) for each in layer.operands]
-    places.append(Place(k.tensor("output", result.dtype, result.count)))
+    k = KernelBuilder()
+    places = k.tensors(layer)
     compute = inlined(k, layer.formula, layer.is_updatable)
-    *outer, (length, steps) = _loops([each.shape for each in (*layer.operands, result)])
+    *outer, (length, steps) = _loops([each.shape for each in layer.operands + layer.results])
 
     def load(place: Place, index: Expr) -> Expr:
         return k.let("x", place[index].astype(promoted(str(place.buffer.dtype))))

@@ -1,6 +1,7 @@
 """Walks the trees that `forest_tables` packs."""
 
 import math
+from collections.abc import Iterator
 from statistics import fmean
 
 import numpy as np
@@ -12,6 +13,8 @@ from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
 from tensorkiln.compiler.kernels.portable.forest_tables import Layout, Leaves, Tables, packed
 from tensorkiln.compiler.kernels.program import Helper, Kernel, operations
 
+# Yields once, inside the loop over the trees: the tree, and the leaf that the row reaches.
+_Reached = Iterator[tuple[Expr, Expr]]
 _FLOATS = {
     "float32": ("float", 32, "0x7f800000u"),
     "float64": ("double", 64, "0x7ff0000000000000u"),
@@ -31,21 +34,21 @@ $inline int32_t $self(const uint32_t *tree, const uint32_t *keys) {
 
 def forest(layer: Forest) -> Kernel:
     k, tables = KernelBuilder(), packed(layer)
-    source = k.tensor("input", layer.dtype, layer.operands[0].count)
-    result = k.tensor("output", layer.dtype, layer.results[0].count)
+    source, result = k.tensors(layer)
     splits, roots = k.constant("splits", tables.splits), k.constant("roots", tables.roots)
     keys = Place(k.scratch("keys", "uint32", tables.columns.size))
     depth = fmean(math.log2(len(tree.leaves) + 1) for tree in layer.trees)
     walk = _walk(tables.layout, depth, max(map(_deepest, layer.trees)))
-    with k.loop("row", layer.rows) as row:
-        _find_keys(k, tables, layer.dtype, Place(source, row * layer.features), keys)
-        tally = _Votes if tables.leaves.are_votes else _Sums
-        sums = tally(k, layer, tables.leaves, Place(result, row * layer.targets))
+
+    def each_leaf() -> _Reached:
         with k.loop("tree", len(layer.trees)) as tree:
             root = Place(splits, wide(roots[tree]))
-            leaf = k.value_of(walk, root.pointer(), keys.pointer())
-            sums.add(tree, k.let("leaf", leaf))
-        sums.finish()
+            yield tree, k.let("leaf", k.value_of(walk, root.pointer(), keys.pointer()))
+
+    with k.loop("row", layer.rows) as row:
+        _find_keys(k, tables, layer.dtype, source + row * layer.features, keys)
+        tally = _count_votes if tables.leaves.are_votes else _add_leaves
+        tally(k, tables.leaves, each_leaf(), result + row * layer.targets, layer.targets)
     method = "ranks" if tables.layout.rank_bits else "thresholds"
     return k.finish("forest", f"{len(layer.trees)} trees, as tables of {method}")
 
@@ -66,14 +69,11 @@ def _find_keys(k: KernelBuilder, tables: Tables, dtype: str, features: Place, ke
         k.put(keys + i, key)
 
 
-class _Sums:
-    def __init__(self, k: KernelBuilder, layer: Forest, leaves: Leaves, result: Place) -> None:
-        self._k, self._leaves, self._result = k, leaves, result
-        with k.loop("i", layer.targets) as i:
-            k.put(result + i, 0)
-
-    def add(self, tree: Expr, leaf: Expr) -> None:
-        k, leaves, sums = self._k, self._leaves, self._result
+def _add_leaves(
+    k: KernelBuilder, leaves: Leaves, reached: _Reached, sums: Place, targets: int
+) -> None:
+    k.clear(sums, targets)
+    for tree, leaf in reached:
         if leaves.starts is not None:
             leaf += wide(k.constant("leaf_starts", leaves.starts)[tree])
         if leaves.first_targets is not None:
@@ -83,24 +83,16 @@ class _Sums:
         with k.loop("i", width) as i:
             k.put(sums + i, sums[i] + values[i])
 
-    def finish(self) -> None:
-        pass
 
-
-class _Votes:
-    def __init__(self, k: KernelBuilder, layer: Forest, leaves: Leaves, result: Place) -> None:
-        self._k, self._targets, self._result = k, layer.targets, result
-        self._sums = k.constant("sums", leaves.values)
-        self._votes = k.scratch("votes", "int32", layer.targets + 1)
-        with k.loop("i", layer.targets + 1) as i:
-            k.store(self._votes, i, 0)
-
-    def add(self, tree: Expr, leaf: Expr) -> None:
-        self._k.store(self._votes, leaf, self._votes[leaf] + 1)
-
-    def finish(self) -> None:
-        with self._k.loop("i", self._targets) as i:
-            self._k.put(self._result + i, self._sums[self._votes[i]])
+def _count_votes(
+    k: KernelBuilder, leaves: Leaves, reached: _Reached, result: Place, targets: int
+) -> None:
+    sums, votes = k.constant("sums", leaves.values), k.scratch("votes", "int32", targets + 1)
+    k.clear(Place(votes), targets + 1)
+    for _, leaf in reached:
+        k.store(votes, leaf, votes[leaf] + 1)
+    with k.loop("i", targets) as i:
+        k.put(result + i, sums[votes[i]])
 
 
 def _key(dtype: str) -> Helper:

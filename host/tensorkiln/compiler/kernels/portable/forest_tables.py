@@ -24,7 +24,7 @@ _RANKING_MUST_SAVE = 0.15  # of the splits' bytes, since it takes a search for e
 @dataclass(frozen=True)
 class Leaves:
     numbers: list[Array]  # for each tree, the number of each of its leaves
-    values: Array  # [leaf, target], or for votes the sum of each number of them
+    values: Array  # [leaf, target], or for votes the sum by the count of votes
     are_votes: bool = False  # a leaf's number is the target that it votes for, or one past them all
     starts: Array | None = None  # where each tree's leaves begin, unless all trees share them
     first_targets: Array | None = None
@@ -38,7 +38,7 @@ class Leaves:
 class Layout:
     """A split has the column and the limit in its lowest bits, and the links in its highest.
 
-    A limit that is no rank takes a first word of its own.
+    Without ranks, the limit is a whole key, which takes the first word.
     """
 
     words: int
@@ -93,14 +93,14 @@ def packed(forest: Forest) -> Tables:
 
 
 def _keys(values: Array) -> Array:
-    """Both zeros have the same."""
+    """0.0 and -0.0 have the same key."""
     magnitudes = np.abs(values).view(f"u{values.itemsize}")
     zero = magnitudes.dtype.type(1 << (8 * values.itemsize - 1))
     return np.asarray(np.where(values < 0, zero - magnitudes, zero + magnitudes))
 
 
 def _layouts(columns: int, ranks: int, links: int, dtype: str) -> Iterator[Layout]:
-    """For the most that there are of each."""
+    """Those that can hold so many columns, ranks and links."""
     column_bits, rank_bits = (columns - 1).bit_length(), ranks.bit_length()
     link_bits = links.bit_length() + 1
     if column_bits + rank_bits + 2 * link_bits <= 32:

@@ -47,7 +47,7 @@ class Heap:
         return first
 
     def keep_last(self, count: int, indices: int) -> None:
-        """Fills it with those of all indices that come last, as C++'s partial sort does."""
+        """Fills it with the `count` indices that come last, as std::partial_sort does."""
         k = self._k
         with k.loop("i", count) as i:
             k.store(self._items, i, i)

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 
 from tensorkiln.compiler.ir.layers import Overwrite
-from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.program import Helper, Kernel
 from tensorkiln.tensors import Array
 
@@ -19,10 +19,8 @@ $inline bool $self(const void *a, const void *b) {
 
 
 def overwrite(layer: Overwrite) -> Kernel:
-    k, (whole, parts) = KernelBuilder(), layer.operands
-    source = Place(k.tensor("input", whole.dtype, whole.count))
-    updates = Place(k.tensor("updates", whole.dtype, parts.count))
-    result = Place(k.tensor("output", whole.dtype, whole.count))
+    k, whole = KernelBuilder(), layer.operands[0]
+    source, updates, result = k.tensors(layer, "input", "updates", "output")
     with k.when(k.value_of(_APART, source.pointer(), result.pointer(0), dtype="bool")):
         for i in k.unrolled("i", whole.count, 4):
             k.put(result + i, source[i])

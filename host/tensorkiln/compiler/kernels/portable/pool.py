@@ -10,12 +10,7 @@ from tensorkiln.compiler.ir.layers import PixelSum
 from tensorkiln.compiler.ir.window_layers import Pool
 from tensorkiln.compiler.ir.windows import Axis
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
-from tensorkiln.compiler.kernels.loops.windows import (
-    each_position,
-    image_tensors,
-    origin,
-    pixel_offset,
-)
+from tensorkiln.compiler.kernels.loops.windows import each_position, origin, pixel_offset
 from tensorkiln.compiler.kernels.program import Candidate, Helper, Kernel, schedule_key
 from tensorkiln.compiler.kernels.selection.estimates import estimated
 from tensorkiln.compiler.kernels.selection.family import Generator
@@ -30,49 +25,33 @@ def pool(layer: Pool) -> Kernel:
     dtype = "float32" if layer.dtype == "float32" else "int32"
 
     def emit(k: KernelBuilder, source: Place, output: Place, height: Expr, width: Expr) -> None:
-        def reduce(first: Expr, count: int) -> None:
+        for block, count in k.in_blocks("block", window.channels, 4):
             name, initial = ("largest", layer.limits[0]) if is_max else ("sum", 0)
             values = [k.variable(name, initial, dtype) for _ in range(count)]
             with k.loop("ky", height) as ky, k.loop("kx", width) as kx:
                 for lane, value in enumerate(values):
-                    x = source[pixel_offset(window, 0, ky, kx) + first + lane].astype(dtype)
+                    x = source[pixel_offset(window, 0, ky, kx) + 4 * block + lane].astype(dtype)
                     k.store(value, 0, tirx.max(value[0], x) if is_max else value[0] + x)
             taps = window.taps if layer.counts_padding else height * width
             for lane, value in enumerate(values):
                 pooled = value[0] if is_max else k.let("mean", mean(value[0], taps))
-                k.put(output + first + lane, clamp(pooled, *layer.limits))
-
-        _by_fours(k, window.channels, reduce)
+                k.put(output + 4 * block + lane, clamp(pooled, *layer.limits))
 
     return _by_windows(layer, emit, "portable")
 
 
 def pixel_sum(layer: PixelSum) -> Kernel:
     k, dtype = KernelBuilder(), layer.results[0].dtype
-    source = k.tensor("input", layer.dtype, layer.pixels * layer.channels)
-    sums = k.tensor("output", dtype, layer.channels)
-
-    def reduce(first: Expr, count: int) -> None:
-        lanes = [first + lane for lane in range(count)]
+    source, sums = k.tensors(layer)
+    for block, count in k.in_blocks("block", layer.channels, 4):
+        lanes = [4 * block + lane for lane in range(count)]
         totals = [k.variable("sum", sums[c] if layer.accumulates else 0, dtype) for c in lanes]
         with k.loop("pixel", layer.pixels) as pixel:
             for c, total in zip(lanes, totals, strict=True):
                 k.store(total, 0, total[0] + source[pixel * layer.channels + c].astype(dtype))
         for c, total in zip(lanes, totals, strict=True):
-            k.store(sums, c, total[0])
-
-    _by_fours(k, layer.channels, reduce)
+            k.put(sums + c, total[0])
     return k.finish("sum", "portable")
-
-
-def _by_fours(k: KernelBuilder, channels: int, emit: Callable[[Expr, int], None]) -> None:
-    """`emit` takes the first of some channels, and their number."""
-    blocks, rest = divmod(channels, 4)
-    if blocks:
-        with k.loop("block", blocks) as block:
-            emit(4 * block, 4)
-    if rest:
-        emit(4 * blocks, rest)
 
 
 def lane_pool(reduction: str, lanes: int, reduce: Helper) -> Generator:
@@ -110,7 +89,7 @@ def lane_pool(reduction: str, lanes: int, reduce: Helper) -> Generator:
 
 def _by_windows(layer: Pool, emit: WindowEmitter, method: str) -> Kernel:
     k, window = KernelBuilder(), layer.window
-    source, result = image_tensors(k, layer)
+    source, result = k.tensors(layer)
     for at, index in each_position(k, window):
         top, height = _covered(k, window.rows, at.y, "top", "height")
         left, width = _covered(k, window.columns, at.x, "left", "width")

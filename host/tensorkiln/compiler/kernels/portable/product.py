@@ -24,14 +24,12 @@ def products(layer: Product, machine: Machine) -> Iterator[Candidate]:
 
 
 def _kernel(layer: Product, height: int, width: int) -> Kernel:
-    k, (result,), depth = KernelBuilder(), layer.results, layer.depth
-    a, b = (k.tensor("input", each.dtype, each.count) for each in layer.operands)
-    output, (a_zero, b_zero) = k.tensor("output", result.dtype, result.count), layer.zero_points
-
+    k, depth, (a_zero, b_zero) = KernelBuilder(), layer.depth, layer.zero_points
+    a, b, output = k.tensors(layer)
     finish, dtype = inlined(k, layer.finish, layer.is_updatable), layer.sum_dtype
 
     def first(name: str, block: Expr, size: int, count: int) -> Expr:
-        """The last block steps back, to be whole."""
+        """The last block overlaps the one before it, so that all are full."""
         return k.let(name, tirx.min(block * size, count - size) if count % size else block * size)
 
     def centred(value: Expr, zero: int) -> Expr:
@@ -50,7 +48,6 @@ def _kernel(layer: Product, height: int, width: int) -> Kernel:
                 for (y, x), total in sums.items():
                     k.store(total, 0, total[0] + xs[y] * ws[x])
             for (y, x), total in sums.items():
-                k.store(output, (row + y) * layer.columns + column + x, finish(total[0]))
-    return k.finish(
-        "product", f"portable, {height} row(s) by {width} column(s)", layer.multiply_adds
-    )
+                k.put(output + ((row + y) * layer.columns + column + x), finish(total[0]))
+    method = f"portable, {height} row(s) by {width} column(s)"
+    return k.finish("product", method, layer.multiply_adds)

@@ -1,4 +1,4 @@
-"""Takes a row to one value."""
+"""The sum, maximum or minimum of each row."""
 
 from tvm import tirx
 
@@ -17,20 +17,15 @@ def unrolling(layer: AlongRows) -> int:
 
 
 def row_reduction(layer: RowReduction) -> Kernel:
-    k, (result,) = KernelBuilder(), layer.results
-    source = Place(k.tensor("input", layer.dtype, layer.rows * layer.depth))
-    output = k.tensor("output", result.dtype, result.count)
+    k, reduce = KernelBuilder(), _sum if layer.function == "sum" else _float_extreme
+    source, output = k.tensors(layer)
     with k.loop("row", layer.rows) as row:
-        values = source + row * layer.depth
-        if layer.function == "sum":
-            k.store(output, row, _sum(k, layer, values))
-        else:
-            k.store(output, row, _float_extreme(k, layer, values))
+        k.put(output + row, reduce(k, layer, source + row * layer.depth))
     return k.finish(layer.function, "portable")
 
 
 def largest_of(k: KernelBuilder, layer: AlongRows, row: Place) -> Expr:
-    """It may or may not pass over a NaN."""
+    """If the row has a NaN, the result is either NaN or the largest other value."""
     dtype = promoted(layer.dtype)
     largest = k.variable("largest", row[0], dtype)
     for group in k.in_groups("i", layer.depth, unrolling(layer)):
@@ -39,7 +34,7 @@ def largest_of(k: KernelBuilder, layer: AlongRows, row: Place) -> Expr:
     return largest[0]
 
 
-def _sum(k: KernelBuilder, layer: AlongRows, row: Place) -> Expr:
+def _sum(k: KernelBuilder, layer: RowReduction, row: Place) -> Expr:
     dtype = promoted(layer.dtype)
 
     def add_up(values: Place, count: int) -> Expr:

@@ -27,7 +27,7 @@ Finisher = Callable[[Expr], Finish]
 
 
 def finisher(k: KernelBuilder, layer: Weighted, surplus: Array | int = 0) -> Finisher:
-    """`surplus` is what each filter's sum holds besides the products of its inputs."""
+    """`surplus` is a constant that the kernel adds to each filter's sum, which is taken off."""
     if isinstance(layer, FloatConv):
         return _for_floats(k, layer)
     assert isinstance(layer, Conv)
@@ -46,7 +46,7 @@ def limited(k: KernelBuilder, value: Expr, codes: OutputRange) -> Expr:
 
 
 class FilterTable:
-    """Named constants for each filter: a row in flash, less those on which all filters agree."""
+    """Named constants for each filter: a row in flash, or literals where all filters agree."""
 
     def __init__(self, k: KernelBuilder, layer: Weighted, dtype: str, **columns: Array) -> None:
         self._k, self._dtype, self._columns = k, dtype, columns
@@ -82,8 +82,8 @@ def _for_floats(k: KernelBuilder, layer: FloatConv) -> Finisher:
 
 
 def _as_one_shift(layer: Conv) -> dict[str, Array] | None:
-    """Each filter's constants for the upper word of one product, a sum, and one shift, which the
-    zero point joins. None if one of those might overflow.
+    """Each filter's constants for (high word of sum * gain * multiplier + rounding) >> shift.
+    `rounding` includes the zero point. None if any step might overflow.
 
     Where the reference rounds twice, the product keeps one bit more than its first rounding does.
     That rounding adds 1 to it, and the second adds half a step, less one unit of its own where the
@@ -92,13 +92,8 @@ def _as_one_shift(layer: Conv) -> dict[str, Array] | None:
     zero, none = int(layer.output.zero_point), np.zeros_like(layer.shifts)
     if layer.rounds_once:
         spare = 31 - int(layer.multipliers.max()).bit_length()
-        gain, multiplier, shift, tie = (
-            none + 1,
-            layer.multipliers << spare,
-            layer.shifts + spare - 32,
-            none,
-        )
-        half = 1 << shift.clip(1, 31) - 1
+        gain, multiplier, shift = none + 1, layer.multipliers << spare, layer.shifts + spare - 32
+        half, tie = 1 << shift.clip(1, 31) - 1, none
     else:
         right = np.maximum(-layer.shifts, 0)
         gain, multiplier, shift = 4 << np.maximum(layer.shifts, 0), layer.multipliers, right + 1

@@ -8,7 +8,7 @@ from tvm import tirx
 from tensorkiln.compiler.ir.fixed_point import OutputRange, exp_q31, multiply_q31
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.matrix_layers import FloatSoftmax, Softmax
-from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.portable.arithmetic import HEADROOM, RECIPROCAL
 from tensorkiln.compiler.kernels.portable.reductions import largest_of, unrolling
 from tensorkiln.compiler.kernels.portable.results import limited
@@ -29,8 +29,8 @@ $inline int32_t $self(uint32_t term, uint32_t doubled, int32_t shift) {
 
 
 def float_softmax(layer: FloatSoftmax) -> Kernel:
-    k, count = KernelBuilder(), layer.rows * layer.depth
-    source, result = (Place(k.tensor(name, "float32", count)) for name in ("input", "output"))
+    k = KernelBuilder()
+    source, result = k.tensors(layer)
     with k.loop("row", layer.rows) as row:
         source, result = source + row * layer.depth, result + row * layer.depth
         largest, total = largest_of(k, layer, source), k.variable("sum", 0, "float32")
@@ -47,8 +47,7 @@ def float_softmax(layer: FloatSoftmax) -> Kernel:
 
 def softmax(layer: Softmax) -> Kernel:
     k, limits, lanes = KernelBuilder(), np.iinfo(layer.output_dtype), unrolling(layer)
-    source = Place(k.tensor("input", "int8", layer.rows * layer.depth))
-    result = Place(k.tensor("output", layer.output_dtype, layer.rows * layer.depth))
+    source, result = k.tensors(layer)
     table = _exponentials(layer)
     if lanes > 1 or layer.is_updatable:  # a whole table needs no test for its end
         table = np.pad(table, (0, 256 - len(table)))
@@ -70,17 +69,13 @@ def softmax(layer: Softmax) -> Kernel:
         spare = k.let("spare_bits", k.value_of(HEADROOM, total[0]))
         shift = k.let("shift", _SUM_BITS + 30 - limits.bits - spare)
         inverse = tirx.Select(shift < 32, k.value_of(RECIPROCAL, total[0] << spare), 0)
-        doubled, shift = (
-            k.let("doubled", inverse.astype("uint32") * 2),
-            k.let("shift", tirx.min(shift, 31)),
-        )
+        doubled = k.let("doubled", inverse.astype("uint32") * 2)
+        shift = k.let("shift", tirx.min(shift, 31))
         codes = OutputRange(limits.min, limits.min, limits.max, layer.output_dtype)
         for group in k.in_groups("i", layer.depth, lanes):
             for i, term in zip(group, terms(group), strict=True):
-                k.put(
-                    result + i,
-                    limited(k, k.value_of(_SHARE, term, doubled, shift) + codes.low, codes),
-                )
+                share = k.value_of(_SHARE, term, doubled, shift)
+                k.put(result + i, limited(k, share + codes.low, codes))
     return k.finish("softmax", "table of exponentials")
 
 

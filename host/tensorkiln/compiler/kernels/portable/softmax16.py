@@ -27,8 +27,8 @@ static int32_t $self(const int16_t *table, int32_t x) {
 
 
 def softmax16(layer: Softmax) -> Kernel:
-    k, count = KernelBuilder(), layer.rows * layer.depth
-    source, result = k.tensor("input", "int16", count), k.tensor("output", "int16", count)
+    k = KernelBuilder()
+    source, result = k.tensors(layer)
     exp = k.constant("exponentials", _table(lambda x: np.exp(x, dtype=np.float64), -10, 0))
     inverse = k.constant("inverses", _table(lambda x: 1 / (1 + x), 0, 1))
 
@@ -36,25 +36,25 @@ def softmax16(layer: Softmax) -> Kernel:
         return k.value_of(_INTERPOLATE, Place(table).pointer(), clamp(x, -32768, 32767))
 
     with k.loop("row", layer.rows) as row:
-        start = row * layer.depth
+        source, result = source + row * layer.depth, result + row * layer.depth
         largest, total = k.variable("largest", -32768), k.variable("sum", 0)
         with k.loop("i", layer.depth) as i:
-            k.store(largest, 0, tirx.max(largest[0], wide(source[start + i])))
+            k.store(largest, 0, tirx.max(largest[0], wide(source[i])))
         with k.loop("i", layer.depth) as i:
             factor = (trained_if(layer.is_updatable, each) for each in layer.factor)
-            gap = k.value_of(RESCALE, wide(source[start + i]) - largest[0], 0, *factor)
-            k.store(result, start + i, look_up(exp, gap + 32767))
-            k.store(total, 0, total[0] + wide(result[start + i]))
+            gap = k.value_of(RESCALE, wide(source[i]) - largest[0], 0, *factor)
+            k.put(result + i, look_up(exp, gap + 32767))
+            k.store(total, 0, total[0] + wide(result[i]))
         spare = k.let("spare_bits", k.value_of(HEADROOM, total[0]))
         share = k.let("share", look_up(inverse, ((total[0] << spare >> 13) + 1 >> 1) - 3 * 2**15))
         with k.loop("i", layer.depth) as i:
-            doubled = wide(result[start + i]) * share >> 29 - spare
-            k.store(result, start + i, clamp(doubled + 1 >> 1, 0, 32767))
+            doubled = wide(result[i]) * share >> 29 - spare
+            k.put(result + i, clamp(doubled + 1 >> 1, 0, 32767))
     return k.finish("softmax", "interpolated tables")
 
 
 def _table(function: Callable[[Array], Array], low: float, high: float) -> Array:
-    """Q0.15, each entry moved by half of what a chord misses at its middle, all in float32."""
+    """Q0.15, in float32. Each entry is biased by half the interpolation error at its midpoint."""
     step = np.float32((high - low) / 512)
     places = np.float32(low) + np.arange(513, dtype=np.float32) * step
     ends, middles = (function(x).astype(np.float32) * 32768 for x in (places, places + step / 2))

@@ -21,10 +21,8 @@ def class_suppression(layer: ClassSuppression) -> Kernel:
     total = declare_zeroed(k, "count", "int32", 1)
     with k.loop("image", images) as image, k.loop("kind", classes) as kind:
         score = Place(scores, (image * classes + kind) * length)
-        heap, kept = (
-            Heap(k, length, length, descending(score.__getitem__)),
-            KeptBoxes(k, layer.limit),
-        )
+        heap = Heap(k, length, length, descending(score.__getitem__))
+        kept = KeptBoxes(k, layer.limit)
         with (
             k.loop("box", length) as box,
             k.when(score[box] > least_score[0][0]) if least_score else contextlib.nullcontext(),
@@ -37,7 +35,7 @@ def class_suppression(layer: ClassSuppression) -> Kernel:
                 kept.propose_centre([given[0], given[1]], [given[2], given[3]])
             else:
                 kept.propose_corners(given)
-            with k.when(kept.leave_room(most_overlap[0])):
+            with k.when(kept.admit_candidate(most_overlap[0])):
                 kept.keep()
                 for column, index in enumerate((image, kind, box)):
                     k.store(rows, total[0] * 3 + column, index)

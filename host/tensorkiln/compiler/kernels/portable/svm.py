@@ -17,49 +17,41 @@ _MOST_ROUNDS, _TOLERANCE = 100, 0.005
 
 def duels(layer: Duels) -> Kernel:
     k, classes, length = KernelBuilder(), len(layer.vectors), sum(layer.vectors)
-    values = k.tensor("input", "float32", layer.rows * length)
-    scores = k.tensor("scores", "float32", layer.results[0].count)
-    winners = k.tensor("winners", "int32", layer.rows)
+    values, scores, winners = k.tensors(layer, "input", "scores", "winners")
     coefficients = k.constant("coefficients", layer.coefficients)
     offsets = k.constant("offsets", layer.offsets)
     starts = k.constant("starts", np.cumsum([0, *layer.vectors], dtype=np.int32))
     wins = k.scratch("wins", "int32", classes)
     with k.loop("row", layer.rows) as row:
-        with k.loop("i", classes) as i:
-            k.store(wins, i, 0)
+        k.clear(Place(wins), classes)
         with _pairs(k, classes) as (pair, a, b):
-            # The two classes' terms nearly cancel, so what rounding loses is carried along.
-            total, lost = (
-                k.variable("sum", offsets[pair], "float32"),
-                k.variable("lost", 0, "float32"),
-            )
+            # The two classes' terms nearly cancel, so this is Kahan's compensated sum.
+            total = k.variable("sum", offsets[pair], "float32")
+            lost = k.variable("lost", 0, "float32")
             for own, other in ((a, b - 1), (b, a)):
                 with k.loop("i", starts[own + 1], starts[own]) as i:
                     product = coefficients[other * length + i] * values[row * length + i]
                     term, before = k.let("term", product - lost[0]), k.let("before", total[0])
                     k.store(total, 0, before + term)
                     k.store(lost, 0, (total[0] - before) - term)
-            k.store(scores, row * layer.offsets.size + pair, total[0])
+            k.put(scores + row * layer.offsets.size + pair, total[0])
             winner = k.let("winner", tirx.Select(total[0] > 0, a, b))
             k.store(wins, winner, wins[winner] + 1)
         best = k.variable("best", 0)
         with k.loop("i", classes) as i, k.when(wins[i] > wins[best[0]]):
             k.store(best, 0, i)
-        k.store(winners, row, best[0])
+        k.put(winners + row, best[0])
     return k.finish("duels", "each class against each other", layer.multiply_adds)
 
 
 def coupling(layer: Coupling) -> Kernel:
-    """Wu, Lin and Weng's second method: the least of p'Qp, one share of p at a time."""
+    """Wu, Lin and Weng's second method: minimizes p'Qp by coordinate descent."""
     k, n, (given,) = KernelBuilder(), layer.classes, layer.operands
-    chances, result = (
-        k.tensor("input", "float32", given.count),
-        k.tensor("output", "float32", layer.rows * n),
-    )
+    chances, result = k.tensors(layer)
     q, slopes = k.scratch("q", "float32", n * n), k.scratch("slopes", "float32", n)
     with k.loop("row", layer.rows) as row:
-        p = Place(result, row * n)
-        _fill_matrix(k, q, Place(chances, row * given.shape[1]), n)
+        p = result + row * n
+        _fill_matrix(k, q, chances + row * given.shape[1], n)
         with k.loop("i", n) as i:
             k.put(p + i, 1 / n)
         rounds = k.variable("rounds", _MOST_ROUNDS)

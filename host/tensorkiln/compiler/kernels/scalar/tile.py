@@ -13,11 +13,11 @@ import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.loops.copiers import Copier
 from tensorkiln.compiler.kernels.loops.patches import Widened
 from tensorkiln.compiler.kernels.loops.tiling import Tile, split_loop
-from tensorkiln.compiler.kernels.portable.conv import SUMS_PARAMETERS, SummingTile
+from tensorkiln.compiler.kernels.portable.conv import SUMS_PARAMETERS, Chunk, SummingTile
 from tensorkiln.compiler.kernels.program import Helper
 from tensorkiln.compiler.kernels.routines import Address, Cursor, Register, Routine
 from tensorkiln.compiler.kernels.scalar.products import Products
@@ -92,28 +92,18 @@ class _PairTile(SummingTile):
         lanes = np.stack([w1, w0], axis=2).reshape(-1, self._pairs, 2, 2, self._steps)
         return bytes_as_words(lanes.transpose(0, 4, 1, 3, 2) + 128)
 
-    def emit_sums(
-        self,
-        k: KernelBuilder,
-        patches: Place,
-        weights: Place,
-        sums: Place,
-        first: Expr,
-        blocks: Expr,
-    ) -> None:
-        k.call(self._routine(), patches.pointer(), weights.pointer(), sums.pointer(), blocks)
+    def emit_sums(self, k: KernelBuilder, chunk: Chunk) -> None:
+        k.call(self._routine(), *chunk.arguments)
         if self._halves[2].any() or self.layer.is_updatable:
-            self._emit_cuts(k, patches, sums, first, blocks)
+            self._emit_cuts(k, chunk)
 
     @functools.cached_property
     def _halves(self) -> tuple[Array, Array, Array]:
         return _split(self.weights())
 
-    def _emit_cuts(
-        self, k: KernelBuilder, patches: Place, sums: Place, first: Expr, blocks: Expr
-    ) -> None:
+    def _emit_cuts(self, k: KernelBuilder, chunk: Chunk) -> None:
         """Each is a word: the amount in its top byte, then its filter in the chunk and its step."""
-        cut = self._halves[2]
+        cut, (patches, _, sums, first, blocks) = self._halves[2], chunk
         block, member, step = np.nonzero(cut)
         member += block % self.blocks % self.chunk_blocks * self.block
         entries = cut[cut != 0] * 2**24 + member * 2**16 + step

@@ -20,8 +20,7 @@ from tensorkiln.compiler.kernels.signals.butterflies import LARGEST_BUTTERFLY, A
 
 def fft(layer: Fft) -> Kernel:
     k, (width_in, width_out) = KernelBuilder(), layer.widths
-    source = Place(k.tensor("input", layer.dtype, layer.rows * width_in))
-    result = Place(k.tensor("output", layer.dtype, layer.rows * width_out))
+    source, result = k.tensors(layer)
     writer = _Writer(k, layer)
     with k.loop("row", layer.rows) as row:
         source, result = source + row * width_in, result + row * width_out
@@ -143,11 +142,8 @@ class _Writer:
             low, high = (arithmetic.shrunk(each, 2) for each in (low, high))
             gap = arithmetic.named("gap", low.minus(high))
             odd = arithmetic.times(gap, arithmetic.load("twiddle", twiddles, bin - 1))
-            yield (
-                bin,
-                arithmetic.named("even", low.plus(high)),
-                Complex(*map(arithmetic.wrapped, odd)),
-            )
+            even = arithmetic.named("even", low.plus(high))
+            yield bin, even, Complex(*map(arithmetic.wrapped, odd))
 
     def split(self, values: Place) -> None:
         """From the spectrum of the pairs to that of the samples, in place."""
@@ -161,7 +157,7 @@ class _Writer:
             arithmetic.store(values, points - bin, Complex(*map(arithmetic.half, mirrored)))
 
     def merge(self, spectrum: Place) -> Place:
-        """The other way, into scratch."""
+        """The inverse of `split`, into scratch."""
         arithmetic, points = self._math, self._points
         pairs = Place(self._k.scratch("pairs", self._layer.dtype, 2 * points))
         low, high = (arithmetic.load("x", spectrum, bin).re for bin in (0, points))

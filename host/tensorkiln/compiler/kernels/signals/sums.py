@@ -8,7 +8,7 @@ from tvm import tirx
 from tensorkiln.compiler.ir.formula import clamp
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.signal_layers import Banded, OverlappedSum, Peak
-from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.program import Kernel
 from tensorkiln.tensors import Array
 
@@ -21,11 +21,8 @@ def _narrowest(values: Array) -> Array:
 
 
 def banded(layer: Banded) -> Kernel:
-    k, (given,), (made,) = KernelBuilder(), layer.operands, layer.results
-    source, result = (
-        k.tensor("input", given.dtype, given.count),
-        k.tensor("output", made.dtype, made.count),
-    )
+    k, dtype = KernelBuilder(), layer.results[0].dtype
+    source, result = k.tensors(layer)
     (filters, depth), bands = layer.weights.shape, layer.bands
     used = np.concatenate(
         [row[band.start : band.stop] for row, band in zip(layer.weights, bands, strict=True)]
@@ -38,33 +35,30 @@ def banded(layer: Banded) -> Kernel:
         with k.loop("filter", filters) as index:
             first = k.let("first", row * depth + wide(runs[2 * index]))
             width = k.let("width", wide(runs[2 * index + 1]))
-            total = k.variable("sum", 0 if bias is None else bias[index], made.dtype)
+            total = k.variable("sum", 0 if bias is None else bias[index], dtype)
             with k.loop("i", width) as i:
                 x, weight = source[first + i], weights[passed[0] + i]
-                k.store(total, 0, total[0] + x.astype(made.dtype) * weight.astype(made.dtype))
+                k.store(total, 0, total[0] + x.astype(dtype) * weight.astype(dtype))
             k.store(passed, 0, passed[0] + width)
             limited = clamp(total[0], *layer.limits) if layer.is_float else total[0]
-            k.store(result, row * filters + index, limited)
+            k.put(result + row * filters + index, limited)
     return k.finish("filter_bank", "bands of weights, without the zeros", layer.multiply_adds)
 
 
 def peak(layer: Peak) -> Kernel:
     k = KernelBuilder()
-    source, result = k.tensor("input", "int16", layer.count), k.tensor("output", "int16", 1)
+    source, result = k.tensors(layer)
     found = k.variable("peak", 0, "int16")
     with k.loop("i", layer.count) as i:
         x, so_far = k.let("x", wide(source[i])), wide(found[0])
         k.store(found, 0, tirx.Select(x > so_far, x, tirx.max(0 - x, so_far)))
-    k.store(result, 0, found[0])
+    k.put(result, found[0])
     return k.finish("peak", "portable")
 
 
 def overlapped_sum(layer: OverlappedSum) -> Kernel:
     k, size, step = KernelBuilder(), layer.size, layer.step
-    tensors = zip(
-        ("frames", "earlier", "output", "left"), layer.operands + layer.results, strict=True
-    )
-    frames, earlier, output, left = (Place(k.tensor(name, t.dtype, t.count)) for name, t in tensors)
+    frames, earlier, output, left = k.tensors(layer, "frames", "earlier", "output", "left")
     overlap = size - step
 
     def added(a: Expr, b: Expr) -> Expr:

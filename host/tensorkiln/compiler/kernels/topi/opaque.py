@@ -14,7 +14,7 @@ from tvm import s_tir, tirx
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.trained import marked
 
-OPAQUE = "kiln.opaque"  # a value, and a number that keeps any two apart
+OPAQUE = "kiln.opaque"  # takes a value and its side, so that `x - x` does not cancel
 _WRAPPING = (tirx.Add, tirx.Sub, tirx.Mul)
 _ARITHMETIC = (*_WRAPPING, tirx.Div, tirx.Min, tirx.Max)
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.Not)
@@ -51,7 +51,7 @@ def with_opaque_data(function: Any) -> Any:
 
 
 def revealed(function: Any, is_updatable: bool) -> Any:
-    """A number that meets the data may be a trained one."""
+    """Removes the wrappers. A literal that is combined with data may be a trained number."""
 
     def unwrapped(call: Any) -> Expr:
         is_ours = call.args and getattr(call.args[0], "value", None) == OPAQUE

@@ -1,7 +1,7 @@
 """An activation's limits, for a layer whose parameters can be replaced.
 
-Calibration nearly always makes them the ends of the type, to which every kernel saturates for free.
-So the kernel is made for those, and a second pass over its output runs only for any others.
+After calibration they are nearly always the range of the type, to which kernels saturate anyway.
+So the kernel is made for that range, and a second pass clamps its output if the limits are tighter.
 """
 
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Keeps 4-bit weights in four bits of flash, in any order, and even among wider constants."""
+"""Stores a kernel's packed 4-bit weights two to a byte. Wider words among them stay whole."""
 
 import itertools
 
