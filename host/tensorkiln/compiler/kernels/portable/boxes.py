@@ -60,7 +60,7 @@ class KeptBoxes:
         boxes = self.candidate, self._corners + 4 * kept
         return self._k.value_of(_OVERLAP, *(box.pointer() for box in boxes), dtype="float32")
 
-    def admit_candidate(self, most_overlap: Expr) -> Expr:
+    def can_keep_candidate(self, most_overlap: Expr) -> Expr:
         """Whether no kept box overlaps the candidate by more than `most_overlap`."""
         k, other = self._k, self._k.variable("other", 0)
         with k.as_long_as(

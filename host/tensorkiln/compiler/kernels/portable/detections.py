@@ -96,7 +96,7 @@ class _Writer:
         with k.as_long_as(tirx.all(heap.size > 0, kept.count < limit)):
             box = heap.pop("box")
             self._decode(kept, box)
-            with k.when(kept.admit_candidate(_number(self._layer.most_overlap))):
+            with k.when(kept.can_keep_candidate(_number(self._layer.most_overlap))):
                 report(kept, box)
                 kept.keep()
         return kept.count

@@ -26,7 +26,7 @@ from tensorkiln.tensors import Shape
 _FUNCTIONS = {
     helper.name: helper for helper in (HEADROOM, RECIPROCAL, RESCALE, RESCALE_WIDE, SQUARE_ROOT)
 }
-_MANY_ELEMENTS = 256  # for which unrolling is worth its flash
+_MANY_ELEMENTS = 256  # from which on unrolling is worth its flash
 
 
 def elementwise(layer: Elementwise) -> Kernel:

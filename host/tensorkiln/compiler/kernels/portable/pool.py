@@ -64,7 +64,7 @@ def lane_pool(reduction: str, lanes: int, reduce: Helper) -> Generator:
         def emit(k: KernelBuilder, source: Place, output: Place, height: Expr, width: Expr) -> None:
             with k.loop("block", -(-window.channels // lanes)) as block:
                 first = block * lanes
-                if window.channels % lanes:  # the last block steps back, to be whole
+                if window.channels % lanes:  # the last block overlaps the one before it
                     first = k.let("first", tirx.min(first, window.channels - lanes))
                 is_max = reduction == "max"
                 to = output + first if is_max else Place(k.scratch("sums", "int16", lanes))

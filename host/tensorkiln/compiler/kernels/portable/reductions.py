@@ -8,8 +8,8 @@ from tensorkiln.compiler.ir.matrix_layers import AlongRows, RowReduction
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.program import Kernel
 
-_MANY_ELEMENTS = 128  # for which unrolling is worth its flash
-_LONGEST_SUM, _RUN = 2048, 256  # of floats, whose rounding errors grow with the length
+_MANY_ELEMENTS = 128  # from which on unrolling is worth its flash
+_LONGEST_SUM, _RUN = 2048, 256  # longer float sums go by runs, to limit rounding errors
 
 
 def unrolling(layer: AlongRows) -> int:

@@ -35,7 +35,7 @@ def class_suppression(layer: ClassSuppression) -> Kernel:
                 kept.propose_centre([given[0], given[1]], [given[2], given[3]])
             else:
                 kept.propose_corners(given)
-            with k.when(kept.admit_candidate(most_overlap[0])):
+            with k.when(kept.can_keep_candidate(most_overlap[0])):
                 kept.keep()
                 for column, index in enumerate((image, kind, box)):
                     k.store(rows, total[0] * 3 + column, index)

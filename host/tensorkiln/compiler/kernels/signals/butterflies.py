@@ -97,8 +97,8 @@ class Arithmetic:
     def scaled(self, z: Complex, factor: float) -> Complex:
         return Complex(*(self.rounded(part * self.number(factor)) for part in z))
 
-    def shrunk(self, z: Complex, radix: int) -> Complex:
-        """In fixed point each stage divides by its radix, to make room for its sums."""
+    def divided(self, z: Complex, radix: int) -> Complex:
+        """In fixed point each stage divides by its radix, so that its sums cannot overflow."""
         if not self.fraction_bits:
             return z
         return self.named("share", self.scaled(z, (2**self.fraction_bits - 1) // radix))
@@ -116,22 +116,24 @@ class Arithmetic:
         roots = self.phasors([phase, 2 * phase]).tolist()
         return self._of_three(x, roots[0][1]) if len(x) == 3 else self._of_five(x, *roots)
 
-    def _folded(self, a: Complex, b: Complex) -> tuple[Complex, Complex]:
+    def _sum_and_difference(self, a: Complex, b: Complex) -> tuple[Complex, Complex]:
         return self.named("sum", a.plus(b)), self.named("gap", a.minus(b))
 
     def _of_three(self, x: Sequence[Complex], sine: float) -> list[Complex]:
-        total, gap = self._folded(x[1], x[2])
+        total, gap = self._sum_and_difference(x[1], x[2])
         middle = self.named("middle", x[0].minus(Complex(*map(self.half, total))))
         side = self.named("side", self.scaled(gap, sine))
         return [x[0].plus(total), middle.plus_i(side), middle.minus_i(side)]
 
     def _of_four(self, x: Sequence[Complex]) -> list[Complex]:
-        (even, even_gap), (odd, odd_gap) = self._folded(x[0], x[2]), self._folded(x[1], x[3])
+        even, even_gap = self._sum_and_difference(x[0], x[2])
+        odd, odd_gap = self._sum_and_difference(x[1], x[3])
         sides = [even_gap.minus_i(odd_gap), even_gap.plus_i(odd_gap)]
         return [even.plus(odd), sides[self.is_inverse], even.minus(odd), sides[not self.is_inverse]]
 
     def _of_five(self, x: Sequence[Complex], near: list[float], far: list[float]) -> list[Complex]:
-        (outer, outer_gap), (inner, inner_gap) = self._folded(x[1], x[4]), self._folded(x[2], x[3])
+        outer, outer_gap = self._sum_and_difference(x[1], x[4])
+        inner, inner_gap = self._sum_and_difference(x[2], x[3])
         results = [x[0].plus(outer.plus(inner))] * 5
         for index, a, b, join in ((1, near, far, Complex.plus), (2, far, near, Complex.minus)):
             middle = x[0].plus(self.scaled(outer, a[0])).plus(self.scaled(inner, b[0]))

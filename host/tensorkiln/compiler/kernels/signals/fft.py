@@ -70,7 +70,7 @@ class _Writer:
 
             def term(index: Expr) -> Complex:
                 x = self._math.load("x", source, start + index * groups)
-                return self._math.shrunk(x, radix)
+                return self._math.divided(x, radix)
 
             self._small_transform(radix, term, result + 2 * radix * group, 1)
 
@@ -87,7 +87,7 @@ class _Writer:
                 first = values + k.let("at", 2 * bin + 2 * radix * size * group)
 
                 def term(index: Expr) -> Complex:
-                    x = arithmetic.shrunk(arithmetic.load("x", first, index * size), radix)
+                    x = arithmetic.divided(arithmetic.load("x", first, index * size), radix)
                     if isinstance(index, int):
                         return arithmetic.times(x, twiddles[index - 1]) if index else x
                     return arithmetic.times(x, arithmetic.load("twiddle", row, index - 1))
@@ -139,7 +139,7 @@ class _Writer:
         with self._k.loop("bin", points // 2 + 1, 1) as bin:
             low, high = (arithmetic.load("x", spectrum, at) for at in (bin, points - bin))
             high = Complex(high.re, arithmetic.negated(high.im))
-            low, high = (arithmetic.shrunk(each, 2) for each in (low, high))
+            low, high = (arithmetic.divided(each, 2) for each in (low, high))
             gap = arithmetic.named("gap", low.minus(high))
             odd = arithmetic.times(gap, arithmetic.load("twiddle", twiddles, bin - 1))
             even = arithmetic.named("even", low.plus(high))
@@ -148,7 +148,7 @@ class _Writer:
     def split(self, values: Place) -> None:
         """From the spectrum of the pairs to that of the samples, in place."""
         arithmetic, points = self._math, self._points
-        even_sum, odd_sum = arithmetic.shrunk(arithmetic.load("x", values, 0), 2)
+        even_sum, odd_sum = arithmetic.divided(arithmetic.load("x", values, 0), 2)
         for bin, value in ((0, even_sum + odd_sum), (points, even_sum - odd_sum)):
             arithmetic.store(values, bin, Complex(value, arithmetic.number(0)))
         for bin, even, odd in self._mirrored_bins(values):
@@ -162,7 +162,7 @@ class _Writer:
         pairs = Place(self._k.scratch("pairs", self._layer.dtype, 2 * points))
         low, high = (arithmetic.load("x", spectrum, bin).re for bin in (0, points))
         ends = Complex(*map(arithmetic.wrapped, (low + high, low - high)))
-        arithmetic.store(pairs, 0, arithmetic.shrunk(ends, 2))
+        arithmetic.store(pairs, 0, arithmetic.divided(ends, 2))
         for bin, even, odd in self._mirrored_bins(spectrum):
             arithmetic.store(pairs, bin, even.plus(odd))
             arithmetic.store(pairs, points - bin, Complex(even.re - odd.re, odd.im - even.im))
