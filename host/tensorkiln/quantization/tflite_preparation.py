@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from tensorkiln.edits import tflite_schema as tfl
+from tensorkiln.batch_norm import Filters
+from tensorkiln.model_editing import tflite_schema as tfl
 from tensorkiln.support import seals
 from tensorkiln.tensors import Array
 
@@ -18,10 +19,10 @@ def prepare(model: Any) -> None:
     for graph in model.subgraphs:
         _widen_constants(model, graph)
         _fold_affine_steps(model, graph)
-        _spell_as_reshapes(model, graph)
+        _replace_with_reshapes(model, graph)
         drop_unused_tensors(graph)
     _name_uniquely(model)
-    _sign(model)
+    _add_signature(model)
     model.description = seals.BLANK.encode()
     model.metadata = [m for m in model.metadata or [] if m.name != b"OfflineMemoryAllocation"]
 
@@ -71,18 +72,15 @@ def _fold_affine_steps(model: Any, graph: Any) -> None:
         bias = (
             floats(model, graph.tensors[layer.inputs[2]]) if has_bias else np.zeros(filters, "f4")
         )
-        values = values.ravel()
-        if kind == "MUL":
-            weights, bias = (weights.swapaxes(axis, -1) * values).swapaxes(axis, -1), bias * values
-        else:
-            bias = bias + (values if kind == "ADD" else -values)
+        own, values = Filters(weights, bias, axis), (-values if kind == "SUB" else values).ravel()
+        folded = own.times(values) if kind == "MUL" else own.plus(values)
         name = graph.tensors[layer.inputs[1]].name or b"weights"
         layer.inputs[1:] = [
             tfl.add_tensor(
                 graph,
                 schema.TensorT(each.shape, tfl.Type.FLOAT32, tfl.add_buffer(model, each), title),
             )
-            for each, title in ((weights, name), (bias, name + b"/bias"))
+            for each, title in ((folded.weights, name), (folded.bias, name + b"/bias"))
         ]
         activation = getattr(step.builtinOptions, "fusedActivationFunction", 0)
         layer.builtinOptions.fusedActivationFunction, layer.outputs = activation, step.outputs
@@ -98,8 +96,8 @@ def _is_linear(model: Any, graph: Any, layer: Any) -> bool:
     return is_fixed and not layer.builtinOptions.fusedActivationFunction
 
 
-def _spell_as_reshapes(model: Any, graph: Any) -> None:
-    """Keras wraps each Conv1D in these two, which the quantizer would leave in float."""
+def _replace_with_reshapes(model: Any, graph: Any) -> None:
+    """Keras wraps each Conv1D in EXPAND_DIMS and SQUEEZE, which the quantizer leaves in float."""
     for place, operator in enumerate(graph.operators):
         if tfl.kind(model, operator) in ("EXPAND_DIMS", "SQUEEZE"):
             result = graph.tensors[operator.outputs[0]]
@@ -114,7 +112,7 @@ def _spell_as_reshapes(model: Any, graph: Any) -> None:
 
 
 def drop_unused_tensors(graph: Any) -> None:
-    """They keep their places, since everything refers to tensors by number."""
+    """Leaves an empty tensor in the place of each, since tensors are referred to by index."""
     used = {i for each in (graph, *graph.operators) for i in (*each.inputs, *each.outputs)}
     used |= {i for each in graph.operators for i in tfl.integers(each.intermediates)}
     for index in set(range(len(graph.tensors))) - used:
@@ -122,7 +120,7 @@ def drop_unused_tensors(graph: Any) -> None:
 
 
 def _name_uniquely(model: Any) -> None:
-    """The quantizer knows tensors by name."""
+    """The quantizer identifies tensors by name."""
     taken: set[str] = set()
     for tensor in (tensor for graph in model.subgraphs for tensor in graph.tensors):
         name = (tensor.name or b"tensor").decode(errors="replace")[:1000]
@@ -135,7 +133,7 @@ def _name_uniquely(model: Any) -> None:
         model.buffers[index] = schema.BufferT()
 
 
-def _sign(model: Any) -> None:
+def _add_signature(model: Any) -> None:
     """The quantizer runs a model through its signature, which older files lack."""
     graph = model.subgraphs[0]
     if not any(each.subgraphIndex == 0 for each in model.signatureDefs or []):

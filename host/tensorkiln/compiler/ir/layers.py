@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.compiler.ir.fixed_point import OutputRange
 from tensorkiln.compiler.ir.formula import Formula, Recipe
-from tensorkiln.compiler.ir.graph import Graph, Operation, Tensor
+from tensorkiln.compiler.ir.graph import Graph, Operation, Tensor, broadcast
 from tensorkiln.compiler.ir.rows import Reading, RowForm
 from tensorkiln.compiler.ir.windows import Axis
 from tensorkiln.tensors import Array, Shape
@@ -30,7 +30,7 @@ class Layer(Operation):
 
     @property
     def results(self) -> Tensors:
-        """Those of what it writes."""
+        """The types and sizes of what it writes."""
         raise NotImplementedError
 
     @property
@@ -43,7 +43,7 @@ class Layer(Operation):
         return ()
 
     def by_rows(self, rows: int | None) -> RowForm | None:
-        """How it can be cut, if at all. `rows` are its inputs', if an earlier layer made any."""
+        """Its form for one row, if it has one. `rows` is its inputs' height, if that is known."""
         return None
 
     def reading_rows_of(self, length: int) -> "Layer":
@@ -78,7 +78,7 @@ class Elementwise(Layer):
 
     @property
     def results(self) -> Tensors:
-        return (Tensor(self.dtype, np.broadcast_shapes(*(each.shape for each in self.inputs))),)
+        return (Tensor(self.dtype, broadcast(*(each.shape for each in self.inputs))),)
 
     @property
     def parameters(self) -> tuple[Array, ...]:

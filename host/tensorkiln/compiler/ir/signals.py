@@ -1,10 +1,9 @@
 """The operators of sound and vibration. A complex number is a last axis of two elements."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from tvm import relax, te, tirx
+from tvm import tirx
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.operators import Move, Operator
@@ -25,23 +24,12 @@ class Frames(Move):
     def places(self) -> Array:
         return self.start + self.step * np.arange(self.count)[:, None] + np.arange(self.size)
 
-    def in_relax(self, *inputs: Expr) -> Expr:
-        def compute(x: Any) -> Any:
-            def element(*at: Any) -> Any:
-                frame, offset, *after = at[self.axis :]
-                return x(*at[: self.axis], self.start + frame * self.step + offset, *after)
-
-            shape = [*x.shape[: self.axis], self.count, self.size, *x.shape[self.axis + 1 :]]
-            return te.compute(shape, element, "frames")
-
-        return relax.BlockBuilder.current().emit_te(compute, *inputs)
-
     def in_numpy(self, *inputs: Array) -> Array:
         return inputs[0].take(self.places, self.axis)
 
 
 def reflected(index: Expr, length: int) -> Expr:
-    """Where a signal's mirror images, which do not repeat its ends, have that sample from."""
+    """Maps an index in the padding into the signal, as NumPy's mode "reflect" does."""
     return tirx.min(tirx.max(index, 0 - index), 2 * (length - 1) - index)
 
 
@@ -51,17 +39,6 @@ class Mirror(Move):
 
     before: int
     after: int
-
-    def in_relax(self, *inputs: Expr) -> Expr:
-        def compute(x: Any) -> Any:
-            *rows, length = map(int, x.shape)
-
-            def element(*at: Any) -> Any:
-                return x(*at[:-1], reflected(at[-1] - self.before, length))
-
-            return te.compute([*rows, self.before + length + self.after], element, "mirrored")
-
-        return relax.BlockBuilder.current().emit_te(compute, *inputs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +55,7 @@ class Fourier(Operator):
 
 
 @dataclass(frozen=True, eq=False)
-class Taper(Operator):
+class ApplyWindow(Operator):
     """Takes int16 rows and a window. Their product is shifted down, and saturates."""
 
     shift: int

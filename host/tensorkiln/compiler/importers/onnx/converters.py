@@ -8,16 +8,16 @@ from typing import Any, Literal
 
 import numpy as np
 import onnx
-from tvm import relax
 
 from tensorkiln.compiler.importers import scans, spectra
 from tensorkiln.compiler.ir import operators
 from tensorkiln.compiler.ir.builder import Builder
-from tensorkiln.compiler.ir.graph import Quantization, Tensor, require
+from tensorkiln.compiler.ir.graph import Quantization, Tensor, axis_of, require
 from tensorkiln.compiler.ir.layers import Overwrite
-from tensorkiln.compiler.ir.relax_bridge import emit
 from tensorkiln.compiler.ir.signals import Mirror
 from tensorkiln.compiler.ir.windows import Axis, Window
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit
 
 _CODE_TYPES = ("int8", "uint8", "int16", "uint16")
 
@@ -48,8 +48,11 @@ def _quantization(call: Call) -> Quantization | None:
         return None
     shape = [1] * len(source.shape) if scale.count > 1 else []
     if shape:
-        shape[call.attributes.get("axis", 1)] = source.shape[call.attributes.get("axis", 1)]
+        axis = axis_of(source.shape, call.attributes.get("axis", 1))
+        shape[axis] = source.shape[axis]
     zeros = zero.known if zero else 0 * scale.known
+    fits = scale.count == zeros.size == math.prod(shape)
+    require(fits, "it needs one scale and zero point, or one of each for every channel")
     return Quantization.of(scale.known.reshape(shape), zeros.reshape(shape))
 
 
@@ -85,12 +88,11 @@ def _dynamic_quantize(call: Call) -> list[Tensor]:
     follows_relu = isinstance(maker, operators.Operator) and maker.limits[0] >= 0
 
     def compute(x: Any) -> list[Any]:
-        op, (zero, one, top) = relax.op, (relax.const(n, "float32") for n in (0, 1, 255))
-        emitted = relax.BlockBuilder.current().emit
-        low = zero if follows_relu else emitted(op.minimum(op.min(x), zero))
-        high = emitted(op.maximum(op.max(x), zero))
-        scale = emitted(op.where(op.equal(low, high), one, (high - low) / top))
-        return [scale, op.astype(op.round(op.clip(op.negative(low / scale), 0, 255)), "uint8")]
+        zero, one, top = (ops.const(n, "float32") for n in (0, 1, 255))
+        low = zero if follows_relu else ops.bound(ops.minimum(ops.min(x), zero))
+        high = ops.bound(ops.maximum(ops.max(x), zero))
+        scale = ops.bound(ops.where(ops.equal(low, high), one, (high - low) / top))
+        return [scale, ops.astype(ops.round(ops.clip(ops.negative(low / scale), 0, 255)), "uint8")]
 
     settings = emit(call.builder, compute, source)
     quantize, codes = operators.Pointwise("dynamic_quantize"), Tensor("uint8", source.shape)
@@ -172,6 +174,7 @@ def _filters(call: Call, weights: Tensor) -> list[Tensor]:
 
 def _conv(call: Call) -> Tensor | None:
     source, weights = call.inputs[:2]
+    require(len(source.shape) == len(weights.shape) > 2, "the weights do not match the input")
     fits = source.shape[1] == weights.shape[1] * call.attributes.get("group", 1)
     require(fits, "the weights do not match the input's channels")
     axes = [_slid(call, *each) for each in _axes(call, weights.shape[2:])]
@@ -261,7 +264,7 @@ def _gather(call: Call) -> Tensor | None:
     (source, places), builder = call.inputs, call.builder
     if places.data is None or not places.count:
         return None
-    axis = range(len(source.shape))[call.attributes.get("axis", 0)]
+    axis = axis_of(source.shape, call.attributes.get("axis", 0))
     size, wanted = source.shape[axis], places.data.ravel()
     require(-size <= wanted.min() <= wanted.max() < size, f"its indices must lie within {size}")
     if frames := spectra.gathered_frames(builder, source, places, axis):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from tensorkiln.batch_norm import gain_and_offset
 from tensorkiln.compiler.ir.graph import Tensor, require
 from tensorkiln.tensors import Shape
 
@@ -129,7 +130,10 @@ def _linear_regressor(s: Expansion) -> str:
     require(
         s.attributes.get("post_transform", b"NONE") == b"NONE", "post_transform is not supported"
     )
-    weights = np.reshape(s.attributes["coefficients"], (s.attributes.get("targets", 1), -1))
+    coefficients, targets = s.attributes.get("coefficients", []), s.attributes.get("targets", 1)
+    fits = coefficients and targets > 0 and len(coefficients) % targets == 0
+    require(fits, "its coefficients do not match its targets")
+    weights = np.reshape(coefficients, (targets, -1))
     rows = s("Reshape", _floats(s), s.constant([-1, weights.shape[1]], np.int64))
     product = s("MatMul", rows, s.constant(weights.T))
     return s("Add", product, s.constant(s.attributes.get("intercepts", 0)))
@@ -183,9 +187,9 @@ def _batch_norm(s: Expansion) -> str:
     x, gain, offset, mean, variance = s.inputs[:5]
     require(s.attributes.get("spatial", 1), "statistics for each pixel are not supported")
     epsilon = s("CastLike", s.constant(s.attributes.get("epsilon", 1e-5)), variance)
-    scale = s("Div", gain, s("Sqrt", s("Add", variance, epsilon)))
+    scale, shift = gain_and_offset(gain, offset, mean, variance, epsilon, s)
     shape = s.constant([-1, *[1] * (s.rank_of(x) - 2)], np.int64)
-    shift = s("Reshape", s("Sub", offset, s("Mul", mean, scale)), shape)
+    shift = s("Reshape", shift, shape)
     return s("Add", s("Mul", x, s("Reshape", scale, shape)), shift)
 
 

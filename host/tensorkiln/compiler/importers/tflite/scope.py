@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import tflite
+from ai_edge_litert import schema_py_generated as tflite
 
 from tensorkiln.compiler.importers.tflite.reader import FileOperator, FileTensor, Subgraph
 from tensorkiln.compiler.ir.builder import Builder
@@ -14,6 +14,7 @@ from tensorkiln.compiler.ir.graph import UNLIMITED, Limits, Tensor, require
 from tensorkiln.compiler.ir.operators import Operator
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.tensors import Array, Shape
+from tensorkiln.tflite_micro_gaps import INT8_ONLY
 
 _ACTIVATION_LIMITS = {
     tflite.ActivationFunctionType.NONE: UNLIMITED,
@@ -22,8 +23,6 @@ _ACTIVATION_LIMITS = {
     tflite.ActivationFunctionType.RELU_N1_TO_1: (-1.0, 1.0),
 }
 _CONVERSIONS = ("DEQUANTIZE", "QUANTIZE")
-_INT8_ONLY = """DIV ELU EQUAL EXP GELU GREATER GREATER_EQUAL HARD_SWISH L2_NORMALIZATION LESS
-    LESS_EQUAL LOG LOG_SOFTMAX NOT_EQUAL RESIZE_BILINEAR""".split()
 
 
 class Scope:
@@ -43,6 +42,10 @@ class Scope:
         require(tensor.data is not None, f"tensor {tensor.name!r} is read, but nothing computes it")
         return Tensor.constant(tensor.data, tensor.quantization)
 
+    def subgraph_at(self, index: int) -> Subgraph:
+        require(0 <= index < len(self.subgraphs), f"there is no subgraph {index}")
+        return self.subgraphs[index]
+
     def real(self, tensor: FileTensor) -> Tensor:
         """As floats, for an operator whose weights alone are quantized."""
         return self[tensor].widened() if tensor.is_quantized else self[tensor]
@@ -55,7 +58,7 @@ class Scope:
     ) -> Tensor:
         """With TensorFlow Lite Micro's bits, where it defines any."""
         dtype = inputs[0].dtype if op.is_quantized and op.kind not in _CONVERSIONS else None
-        if dtype == "uint8" or (dtype == "int16" and op.kind in _INT8_ONLY):
+        if dtype == "uint8" or (dtype == "int16" and op.kind in INT8_ONLY):
             return self.compute_real(op, operator, inputs, shape)
         result = Tensor(op.result.dtype, shape, op.result.quantization)
         return self.builder.add(replace(operator, arithmetic="tflite"), inputs, result)
@@ -74,7 +77,9 @@ class Scope:
             require(not self.builder.depth, "state inside a loop is not supported")
             self.first[state] = self.latest[state] = value = like.like()
             blank = np.full(like.shape, value.zero_point, like.dtype)
-            self.initial[state] = self.initial.get(state, blank).reshape(like.shape)
+            initial = self.initial.get(state, blank)
+            require(initial.size == like.count, "its variable's initial value has another size")
+            self.initial[state] = initial.reshape(like.shape)
         return self.latest[state]
 
     def write(self, state: Any, like: FileTensor, value: Tensor) -> None:
@@ -89,6 +94,11 @@ def known(tensor: FileTensor) -> Array:
     if tensor.data is None:
         raise UnsupportedError(f"its input {tensor.name!r} must be a constant")
     return tensor.data
+
+
+def known_number(tensor: FileTensor) -> Any:
+    require(known(tensor).size == 1, f"its input {tensor.name!r} must be a single number")
+    return known(tensor).item()
 
 
 def required_options(op: FileOperator, kind: str) -> Any:

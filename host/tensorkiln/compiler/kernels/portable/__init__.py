@@ -1,6 +1,6 @@
 """Kernels in plain C99, for any core. Every layer has one."""
 
-from tensorkiln.compiler.ir.classical import Coupling, Duels, Forest
+from tensorkiln.compiler.ir.classical import Coupling, Forest, OneVsOne
 from tensorkiln.compiler.ir.detection import ClassSuppression, Detections, Suppression
 from tensorkiln.compiler.ir.layers import Elementwise, Overwrite, PixelSum, RescaledAdd, TabledAdd
 from tensorkiln.compiler.ir.matrix_layers import FloatSoftmax, Product, RowReduction, Softmax
@@ -23,7 +23,7 @@ from tensorkiln.compiler.kernels.portable.scans import running_sum, top
 from tensorkiln.compiler.kernels.portable.softmax import float_softmax, softmax
 from tensorkiln.compiler.kernels.portable.softmax16 import softmax16
 from tensorkiln.compiler.kernels.portable.suppression import class_suppression, suppression
-from tensorkiln.compiler.kernels.portable.svm import coupling, duels
+from tensorkiln.compiler.kernels.portable.svm import coupling, one_vs_one
 from tensorkiln.compiler.kernels.program import Kernel
 from tensorkiln.compiler.kernels.selection.family import Family, only
 from tensorkiln.compiler.kernels.signals.fft import fft
@@ -43,12 +43,12 @@ PORTABLE = Family(
         Conv: _CONVOLUTIONS,
         Coupling: [only("portable", coupling)],
         Detections: [only("portable", detections)],
-        Duels: [only("portable", duels)],
         Fft: [only("portable", fft)],
         FloatConv: _CONVOLUTIONS,
         FloatSoftmax: [only("portable", float_softmax)],
         Elementwise: [only("portable", elementwise)],
         Forest: [only("portable", forest)],
+        OneVsOne: [only("portable", one_vs_one)],
         OverlappedSum: [only("portable", overlapped_sum)],
         Overwrite: [only("portable", overwrite)],
         Peak: [only("portable", peak)],

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.ir.layers import Item, Layer, Pad, Rearrange, Tensors, flat
-from tensorkiln.compiler.ir.signal_layers import Excerpt
+from tensorkiln.compiler.ir.signal_layers import FrameCopy
 from tensorkiln.compiler.ir.signals import reflected
 from tensorkiln.compiler.ir.trained import trained_if
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
@@ -84,7 +84,7 @@ def _copy(layer: Copy, copier: Copier) -> Kernel:
     return k.finish("copy", "copies its input")
 
 
-def _excerpt(layer: Excerpt, copier: Copier) -> Kernel:
+def _frame_copy(layer: FrameCopy, copier: Copier) -> Kernel:
     k, length, size = KernelBuilder(), layer.length, layer.size
     source, turn, result = k.tensors(layer, "input", "turn", "output")
     copier = _aligned(copier, layer.dtype, length, size, layer.step, layer.start)
@@ -193,7 +193,7 @@ def emit_pad(k: KernelBuilder, layer: Pad, copier: Copier, source: Place, result
 
 DATA_MOVEMENT: dict[type[Layer], Callable[[Any, Copier], Kernel]] = {
     Copy: _copy,
-    Excerpt: _excerpt,
+    FrameCopy: _frame_copy,
     Fill: _fill,
     Item: _item,
     Rearrange: _rearrange,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from tvm import tirx
 
-from tensorkiln.compiler.ir.classical import Coupling, Duels
+from tensorkiln.compiler.ir.classical import Coupling, OneVsOne
 from tensorkiln.compiler.ir.graph import Expr
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place
 from tensorkiln.compiler.kernels.program import Kernel
@@ -15,7 +15,7 @@ from tensorkiln.compiler.kernels.program import Kernel
 _MOST_ROUNDS, _TOLERANCE = 100, 0.005
 
 
-def duels(layer: Duels) -> Kernel:
+def one_vs_one(layer: OneVsOne) -> Kernel:
     k, classes, length = KernelBuilder(), len(layer.vectors), sum(layer.vectors)
     values, scores, winners = k.tensors(layer, "input", "scores", "winners")
     coefficients = k.constant("coefficients", layer.coefficients)
@@ -41,7 +41,7 @@ def duels(layer: Duels) -> Kernel:
         with k.loop("i", classes) as i, k.when(wins[i] > wins[best[0]]):
             k.store(best, 0, i)
         k.put(winners + row, best[0])
-    return k.finish("duels", "each class against each other", layer.multiply_adds)
+    return k.finish("one_vs_one", "each class against each other", layer.multiply_adds)
 
 
 def coupling(layer: Coupling) -> Kernel:

@@ -5,26 +5,27 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from tvm import relax
 
 from tensorkiln.compiler.ir.builder import Builder
 from tensorkiln.compiler.ir.fixed_point import ALL_OF_INT16, Factor, OutputRange, factors
 from tensorkiln.compiler.ir.formula import FormulaBuilder, clamp, to_code
 from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
+from tensorkiln.compiler.ir.operators import Lstm, Svdf
 from tensorkiln.compiler.ir.recurrence import over_time, with_newest
-from tensorkiln.compiler.ir.relax_bridge import emit
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.ir.windows import Window
 from tensorkiln.compiler.passes.lowering import formulas
 from tensorkiln.compiler.passes.lowering.checks import require_types
 from tensorkiln.compiler.passes.lowering.formulas import logistic16, tanh16
 from tensorkiln.compiler.passes.lowering.weighted import int8_weights
+from tensorkiln.compiler.tvm_adapter import ops
+from tensorkiln.compiler.tvm_adapter.bridge import emit
 from tensorkiln.tensors import Array
 
 _GATE_SCALE = 2.0**-12
 
 
-def lstm(builder: Builder, node: Node) -> list[Tensor]:
+def lstm(builder: Builder, node: Node[Lstm]) -> list[Tensor]:
     (source, hidden, cell, *weights), clip = node.inputs, node.operation.cell_limit
     require_types("int8", source, hidden)
     require_types("int16", cell)
@@ -40,16 +41,20 @@ def lstm(builder: Builder, node: Node) -> list[Tensor]:
     ) -> Expr:
         return m.requantized(a * b, Factor.nearest(scale), to)
 
-    def next_cell(m: FormulaBuilder, admit: Expr, keep: Expr, news: Expr, old: Expr) -> Expr:
-        kept = m.let("kept", product(m, logistic16(m, 3 * keep), old, 2.0**-15))
-        added = product(m, logistic16(m, 3 * admit), tanh16(m, 3 * news), 2.0**-30 / cell.scale)
+    def next_cell(
+        m: FormulaBuilder, input_gate: Expr, forget_gate: Expr, candidate: Expr, old: Expr
+    ) -> Expr:
+        kept = m.let("kept", product(m, logistic16(m, 3 * forget_gate), old, 2.0**-15))
+        added = product(
+            m, logistic16(m, 3 * input_gate), tanh16(m, 3 * candidate), 2.0**-30 / cell.scale
+        )
         return clamp(kept + added, -limit, limit) if clip else to_code(kept + added, ALL_OF_INT16)
 
-    def next_hidden(m: FormulaBuilder, show: Expr, new: Expr) -> Expr:
+    def next_hidden(m: FormulaBuilder, output_gate: Expr, new: Expr) -> Expr:
         left, right = max(power + 12, 0), max(-power - 12, 0)
         squashed = tanh16(m, new * (3 << left) + (1 << right >> 1) >> right)
         scale, output = 2.0**-30 / hidden.scale, OutputRange.of(hidden)
-        return product(m, squashed, logistic16(m, 3 * show), scale, output)
+        return product(m, squashed, logistic16(m, 3 * output_gate), scale, output)
 
     def project(inner: Builder, x: Tensor) -> Tensor:
         return inner.layer(replace(forward, window=Window.dense(*x.shape)), [x])
@@ -59,9 +64,11 @@ def lstm(builder: Builder, node: Node) -> list[Tensor]:
         sums = inner.elementwise(
             "add", lambda _, a, b: to_code(a + b, ALL_OF_INT16), parts, "int16"
         )
-        *gates, show = (inner.along(sums, 1, range(i * units, (i + 1) * units)) for i in range(4))
+        *gates, output_gate = (
+            inner.along(sums, 1, range(i * units, (i + 1) * units)) for i in range(4)
+        )
         c = inner.elementwise("lstm_cell", next_cell, [*gates, c], "int16")
-        return [inner.elementwise("lstm_output", next_hidden, [show, c], "int8"), c]
+        return [inner.elementwise("lstm_output", next_hidden, [output_gate, c], "int8"), c]
 
     return over_time(builder, source, node.operation.time_axis, [hidden, cell], project, step)
 
@@ -82,7 +89,7 @@ def _dense(
     return Conv(window, matrix[:, None, None], sums, *rescaling, source.zero_point, output)
 
 
-def svdf(builder: Builder, node: Node) -> list[Tensor]:
+def svdf(builder: Builder, node: Node[Svdf]) -> list[Tensor]:
     source, memory, over_features, over_steps, *bias = node.inputs
     require_types("int8", source)
     require_types("int8 int16", memory)
@@ -91,13 +98,13 @@ def svdf(builder: Builder, node: Node) -> list[Tensor]:
     layer = _dense(source, batch, [over_features], np.zeros(filters), memory.scale, centred)
     # It adds the zero point after it has clamped, and lets the sum wrap.
     zero = Tensor.constant(np.array(memory.zero_point, memory.dtype))
-    features = emit(builder, relax.op.add, builder.layer(layer, [source]), zero)
+    features = emit(builder, ops.add, builder.layer(layer, [source]), zero)
     history = with_newest(builder, memory, features)
 
     def filtered(values: Expr, weights: Expr, *bias: Expr) -> Expr:
-        terms = (relax.op.astype(values, "int32") - relax.const(int(memory.zero_point))) * weights
-        by_unit = relax.op.reshape(terms, (*node.result.shape, node.operation.rank * length))
-        return sum(bias, relax.op.sum(by_unit, 2))
+        terms = (ops.astype(values, "int32") - ops.const(int(memory.zero_point))) * weights
+        by_unit = ops.reshape(terms, (*node.result.shape, node.operation.rank * length))
+        return sum(bias, ops.sum(by_unit, 2))
 
     sums = emit(
         builder, filtered, history, Tensor.constant(over_steps.known.astype(np.int32)), *bias
