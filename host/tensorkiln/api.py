@@ -24,8 +24,8 @@ from tensorkiln.options import Options
 from tensorkiln.rpc.device import DEFAULT_TIMEOUT, Device
 from tensorkiln.rpc.ports import DEFAULT_BAUD
 from tensorkiln.support.cache import cached, digest
-from tensorkiln.support.folders import freshen, write_folder
-from tensorkiln.support.keywords import checked, keyword_types, only, takes
+from tensorkiln.support.folders import touch_if_older, write_folder
+from tensorkiln.support.keywords import checked, only, takes
 
 if TYPE_CHECKING:
     from tensorkiln.boards import Board
@@ -37,7 +37,6 @@ _Built = TypeVar("_Built")
 
 BUILDING = (Options, BuildOptions)
 DEPLOYING = (*BUILDING, ConnectionOptions)
-BuildKeywords = keyword_types("BuildKeywords", *BUILDING)
 
 
 @takes(Options)
@@ -79,7 +78,9 @@ def compile(
         save_archive(bundle, Path(output))
     elif output is not None:
         bundle = bundle.save(output, force)
-        freshen(bundle.saved_files(), map(Path, filter(None, (model, keywords.get("tuning")))))
+        touch_if_older(
+            bundle.saved_files(), map(Path, filter(None, (model, keywords.get("tuning"))))
+        )
     return bundle
 
 
@@ -119,15 +120,13 @@ def deploy(
     An emulated board, or a real one with `emulate`, runs until the device is closed.
     """
     from tensorkiln.boards import find_board, shipped_boards
-    from tensorkiln.flash.deployment import Attachment, deploy_project
+    from tensorkiln.flash.deployment import deploy_project
     from tensorkiln.flash.emulator import check_can_emulate
 
-    connection = checked(keywords, ConnectionOptions)
-    force = connection.pop("force", False)
-    attachment = Attachment(**connection)
-    if attachment.emulate and str(board) in shipped_boards():  # before a long build
+    connection = ConnectionOptions(**checked(keywords, ConnectionOptions))
+    if connection.emulate and str(board) in shipped_boards():  # before a long build
         check_can_emulate(find_board(str(board)))
-    return deploy_project(as_project(model, board, only(keywords, *BUILDING)), attachment, force)
+    return deploy_project(as_project(model, board, only(keywords, *BUILDING)), connection)
 
 
 def connect(

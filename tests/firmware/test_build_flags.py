@@ -8,7 +8,7 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.meter.rig import RIGS
 from tests.support import DIGITS, STRICT
-from tests.support.harness import clang, codes, run_bundle
+from tests.support.harness import clang, codes, run_bundle, without_gnu
 from tests.support.tflite_models import reference
 
 CORES = ("cortex-m0plus", "cortex-m4", "cortex-m55", "rv32imc")
@@ -43,6 +43,12 @@ def test_no_flag_gives_a_routine_a_prologue(tmp_path, monkeypatch, cpu, compiler
     assert leading_code(bundle, done.stdout) == []
 
 
+def test_a_compiler_without_gnu_extensions_is_told_what_it_gets():
+    bundle, command = tk.compile(DIGITS, "cortex-m4"), without_gnu(clang("cortex-m4"))
+    assert "lacks GNU assembly" in compiled(bundle, *command).stderr
+    assert compiled(bundle, *command, "-DDIGITS_NO_ASSEMBLY").stderr == ""
+
+
 def test_inference_with_a_canary_in_every_function():
     bundle = tk.compile(DIGITS, "cortex-m4")
     inputs = codes(bundle.inputs)
@@ -51,9 +57,14 @@ def test_inference_with_a_canary_in_every_function():
 
 
 @pytest.mark.parametrize("cpu", CORES)
-def test_a_compiler_without_gnu_extensions_is_sent_to_generic(cpu):
-    done = compiled(tk.compile(DIGITS, cpu), *RIGS[cpu].compiler, "-U__GNUC__", "-Wfatal-errors")
-    assert re.search("#error .* --cpu generic", done.stderr)
+def test_without_assembly_no_compiler_sees_any(cpu):
+    bundle = tk.compile(DIGITS, cpu, name="m", slice=100_000)
+    command = [*clang(cpu), *STRICT, "-fno-gnu-inline-asm", "-fsyntax-only"]
+    assert "inline assembly is disabled" in compiled(bundle, *command).stderr
+    done = compiled(bundle, *command, "-DM_NO_ASSEMBLY", "-Wno-unused-command-line-argument")
+    assert done.returncode == 0, done.stderr
+    assert "steps may take longer" in done.stderr
+    assert "falls back" not in done.stderr
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
