@@ -22,6 +22,7 @@ from tensorkiln.compiler.passes.phases import split_into_phases
 from tensorkiln.compiler.passes.quantization import absorb_conversions
 from tensorkiln.compiler.passes.rearrangements import join_moves
 from tensorkiln.compiler.passes.tables import tabulate
+from tensorkiln.compiler.passes.updates import mark_layers, mark_quantizations
 from tensorkiln.compiler.passes.weights import store_weights
 from tensorkiln.compiler.tvm_adapter.fusion import fuse_with_tvm
 from tensorkiln.options import Options
@@ -59,6 +60,9 @@ def passes_for(options: Options) -> list[Callable[[Graph], Graph]]:
         fuse_with_tvm,
         partial(store_weights, dtype=options.weights),
     ]
+    if options.updatable:
+        passes.insert(passes.index(lower_arithmetic), mark_quantizations)
+        passes.append(mark_layers)
     if options.keep_dead_channels or options.updatable:
         passes.remove(remove_dead_channels)
     return passes

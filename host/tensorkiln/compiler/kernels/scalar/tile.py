@@ -12,13 +12,12 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from tensorkiln.compiler.ir.graph import Expr
-from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv
-from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, Place, wide
+from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.loops.copiers import Copier
 from tensorkiln.compiler.kernels.loops.patches import Widened
 from tensorkiln.compiler.kernels.loops.tiling import Tile, split_loop
-from tensorkiln.compiler.kernels.portable.conv import SUMS_PARAMETERS, SummingTile
+from tensorkiln.compiler.kernels.portable.conv import SUMS_PARAMETERS, Chunk, SummingTile
 from tensorkiln.compiler.kernels.program import Helper
 from tensorkiln.compiler.kernels.routines import Address, Cursor, Register, Routine
 from tensorkiln.compiler.kernels.scalar.products import Products
@@ -47,7 +46,7 @@ def tiles(products: type[Products], copier: Copier) -> Callable[[Conv, Machine],
         free = products.free - max(registers - machine.hardware.registers, 0)
         order = _Lanes(layer, 1, copier).order()
         cut = int(np.count_nonzero(_split(layer.matrix[:, order])[2])) / layer.weights.size
-        cut = _USUAL_CUT if is_updatable() else cut
+        cut = _USUAL_CUT if layer.is_updatable else cut
         for pixels in range(1, 10) if cut <= _MOST_CUT + _FREE_CUTS / layer.weights.size else ():
             for pairs in range(1, (layer.group_filters + 1) // 2 + 1):
                 if _operands(pixels, pairs) + 2 * pixels * pairs > free:
@@ -93,37 +92,27 @@ class _PairTile(SummingTile):
         lanes = np.stack([w1, w0], axis=2).reshape(-1, self._pairs, 2, 2, self._steps)
         return bytes_as_words(lanes.transpose(0, 4, 1, 3, 2) + 128)
 
-    def emit_sums(
-        self,
-        k: KernelBuilder,
-        patches: Place,
-        weights: Place,
-        sums: Place,
-        first: Expr,
-        blocks: Expr,
-    ) -> None:
-        k.call(self._routine(), patches.pointer(), weights.pointer(), sums.pointer(), blocks)
-        if self._halves[2].any() or is_updatable():
-            self._emit_cuts(k, patches, sums, first, blocks)
+    def emit_sums(self, k: KernelBuilder, chunk: Chunk) -> None:
+        k.call(self._routine(), *chunk.arguments)
+        if self._halves[2].any() or self.layer.is_updatable:
+            self._emit_cuts(k, chunk)
 
     @functools.cached_property
     def _halves(self) -> tuple[Array, Array, Array]:
         return _split(self.weights())
 
-    def _emit_cuts(
-        self, k: KernelBuilder, patches: Place, sums: Place, first: Expr, blocks: Expr
-    ) -> None:
+    def _emit_cuts(self, k: KernelBuilder, chunk: Chunk) -> None:
         """Each is a word: the amount in its top byte, then its filter in the chunk and its step."""
-        cut = self._halves[2]
+        cut, (patches, _, sums, first, blocks) = self._halves[2], chunk
         block, member, step = np.nonzero(cut)
         member += block % self.blocks % self.chunk_blocks * self.block
         entries = cut[cut != 0] * 2**24 + member * 2**16 + step
         cuts = k.constant("cuts", entries.astype(np.int32))
         starts = np.searchsorted(block, np.arange(len(cut) + 1))
-        most = cut.size if is_updatable() else starts[-1]
+        most = cut.size if self.layer.is_updatable else starts[-1]
         bounds = k.constant("bounds", starts.astype(np.min_scalar_type(most)))
         end = k.let("end", wide(bounds[first + blocks]))
-        usual = _USUAL_CUT * cut.size * 2 if is_updatable() else len(entries)
+        usual = _USUAL_CUT * cut.size * 2 if self.layer.is_updatable else len(entries)
         chunks = self.layer.parts * -(-self.blocks // self.chunk_blocks)
         with k.loop("i", end, k.let("start", wide(bounds[first])), usual / chunks) as i:
             entry = k.let("cut", cuts[i])

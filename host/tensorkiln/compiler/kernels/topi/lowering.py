@@ -39,7 +39,7 @@ def general_kernel(layer: Fused, compact: Mapping[int, Tensor]) -> Kernel:
             tirx.transform.LowerIntrin(),
         )
     helpers += tuple(WIDENERS.values())
-    function = revealed(module["main"])
+    function = revealed(module["main"], layer.is_updatable)
     kernel = Kernel(layer.name, "TOPI", function, scales, helpers, layer.multiply_adds)
     return with_settings(_with_scratch(kernel))
 

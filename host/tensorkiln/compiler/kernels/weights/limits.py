@@ -1,7 +1,7 @@
 """An activation's limits, for a layer whose parameters can be replaced.
 
-Calibration nearly always makes them the ends of the type, to which every kernel saturates for free.
-So the kernel is made for those, and a second pass over its output runs only for any others.
+After calibration they are nearly always the range of the type, to which kernels saturate anyway.
+So the kernel is made for that range, and a second pass clamps its output if the limits are tighter.
 """
 
 from dataclasses import replace
@@ -11,7 +11,7 @@ from tvm import tirx
 
 from tensorkiln.compiler.ir.formula import clamp
 from tensorkiln.compiler.ir.layers import TabledAdd
-from tensorkiln.compiler.ir.trained import trained
+from tensorkiln.compiler.ir.trained import Trained
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.kernels.loops.builder import KernelBuilder, wide
 from tensorkiln.compiler.kernels.program import Candidate, Kernel
@@ -30,8 +30,8 @@ def limited_afterwards(candidate: Candidate, layer: Limited) -> Candidate:
 
 def _with_second_pass(kernel: Kernel, layer: Limited) -> Kernel:
     k, output, ends = KernelBuilder(), kernel.function.params[len(layer.operands)], unlimited(layer)
-    low = k.let("low", tirx.convert(trained(layer.output.low)))
-    high = k.let("high", tirx.convert(trained(layer.output.high)))
+    low = k.let("low", tirx.convert(Trained(int(layer.output.low))))
+    high = k.let("high", tirx.convert(Trained(int(layer.output.high))))
     runs, length, pitch = 1, layer.results[0].count, 0
     if isinstance(layer, Conv) and layer.pitch:
         runs, length, pitch = layer.window.positions, layer.filters, layer.pitch

@@ -102,7 +102,7 @@ def svdf(builder: Builder, node: Node[Svdf]) -> list[Tensor]:
     history = with_newest(builder, memory, features)
 
     def filtered(values: Expr, weights: Expr, *bias: Expr) -> Expr:
-        terms = (ops.astype(values, "int32") - ops.const(memory.zero_point)) * weights
+        terms = (ops.astype(values, "int32") - ops.const(int(memory.zero_point))) * weights
         by_unit = ops.reshape(terms, (*node.result.shape, node.operation.rank * length))
         return sum(bias, ops.sum(by_unit, 2))
 

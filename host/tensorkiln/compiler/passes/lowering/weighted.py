@@ -11,7 +11,6 @@ from tensorkiln.compiler.ir.formula import Formula, Recipe
 from tensorkiln.compiler.ir.graph import Expr, Node, Tensor, require
 from tensorkiln.compiler.ir.matrix_layers import Product
 from tensorkiln.compiler.ir.operators import Convolution, Dense, MatMul, Operator
-from tensorkiln.compiler.ir.trained import is_updatable
 from tensorkiln.compiler.ir.window_layers import Conv
 from tensorkiln.compiler.ir.windows import Window
 from tensorkiln.compiler.passes.lowering import formulas
@@ -87,7 +86,7 @@ def weighted(
 
 
 def fits_nibbles(weights: Tensor, codes: Array) -> bool:
-    is_declared_so = weights.quantization and weights.quantization.bits == 4 and not is_updatable()
+    is_declared_so = weights.quantization and weights.quantization.bits == 4
     return bool(is_declared_so and codes.min() >= -8 and codes.max() <= 7)
 
 
@@ -142,7 +141,7 @@ def _products(builder: Builder, node: Node[Operator], b: Tensor, *bias: Tensor) 
 
     def sums(*sides: Expr) -> Expr:
         centred = (
-            ops.astype(side, "int16") - ops.const(tensor.zero_point, "int16")
+            ops.astype(side, "int16") - ops.const(int(tensor.zero_point), "int16")
             for side, tensor in zip(sides, (a, b), strict=False)
         )
         wide = "int32" if dtype == "int8" else "int64"
