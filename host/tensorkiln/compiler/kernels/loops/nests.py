@@ -98,6 +98,8 @@ class _Parts:
         shares = sorted(each for each in tile.shares if each <= most) or [1]
         if not (tile.unroll and hardware.flash_wait_states):
             return shares[-1:] if tile.unroll else [1]
+        if is_promising and tile.layer.window.positions == 1:  # its code runs too briefly to pay
+            return shares
         fitting = [
             each for each in shares if _MOST_BYTES * tile.unroll * each <= hardware.cache_bytes
         ]

@@ -34,9 +34,9 @@ def depthwise(copier: Copier) -> Generator:
                 f"portable, {count} pixel(s) of a channel",
                 machine,
             )
-            # Sums that find no register gain nothing for their flash.
-            is_held = count + _OTHER_REGISTERS <= machine.registers_for_c
-            yield candidate if is_held else replace(candidate, prospect=Prospect.TUNING)
+            # Sums that find no register gain nothing for their flash, unless they save a loop.
+            pays = count + _OTHER_REGISTERS <= machine.registers_for_c or count == width
+            yield candidate if pays else replace(candidate, prospect=Prospect.TUNING)
 
     return generate
 
