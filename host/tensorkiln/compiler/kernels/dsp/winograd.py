@@ -185,10 +185,8 @@ class _Winograd:
         parameters = (
             "const uint32_t *inputs, const void *filter, int8_t *output, const void *weights"
         )
-        r, turns = (
-            Routine(DSP, self._machine, parameters.split(", ")),
-            self._channels // 2 // self._unroll,
-        )
+        r = Routine(DSP, self._machine, parameters.split(", "))
+        turns = self._channels // 2 // self._unroll
         inputs, filters = (Cursor(r, each) for each in r.arguments[:2])
         values = r.array(6 * 4)  # the four rows' sums for each
         to = r.plus(values.base, values.offset)

@@ -67,11 +67,9 @@ class _VectorTile(Tile):
     def _routine(self, others: int) -> Helper:
         parameters = ["const int8_t *patches", "const uint32_t *weights", "int8_t *output"]
         parameters += [f"const int8_t *patch{n + 1}" for n in range(others)]
-        r, filters, requantizer = (
-            Routine(HELIUM, self.machine, parameters),
-            self.layer.group_filters,
-            self._requantizer,
-        )
+        r = Routine(HELIUM, self.machine, parameters)
+        filters = self.layer.group_filters
+        requantizer = self._requantizer
         patches, limits = self._pointers(r), requantizer.limits(r, 32)
         is_alone = self.pixels == 1  # which leaves registers free, for what all filters share
         zero = requantizer.zero(r) if is_alone else None

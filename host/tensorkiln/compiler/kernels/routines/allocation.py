@@ -3,10 +3,7 @@
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
-from tensorkiln.compiler.kernels.routines.code import (
-    Instruction,
-    Register,
-)
+from tensorkiln.compiler.kernels.routines.code import Instruction, Register
 from tensorkiln.compiler.kernels.routines.instruction_sets import STACK, InstructionSet
 
 
@@ -70,10 +67,8 @@ class Allocation:
                     del self.holders[self.homes[each]]
 
     def _assign(self, register: Register, instruction: Instruction) -> None:
-        ranks, holders = (
-            _ranks(self._instruction_set, register.allowed, register.prefers_low),
-            self.holders,
-        )
+        ranks = _ranks(self._instruction_set, register.allowed, register.prefers_low)
+        holders = self.holders
         if register.group:
             homes = self._run(register, [each for each in ranks if each not in holders])
         else:

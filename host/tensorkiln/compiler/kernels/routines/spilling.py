@@ -91,10 +91,8 @@ def _through_slot(r: Writer, victim: Register, slot: Address) -> None:
     ]
     starts = [i for i, at in enumerate(places) if not i or at - places[i - 1] > _GAP]
     for start, stop in reversed(list(itertools.pairwise([*starts, len(places)]))):
-        run, local = (
-            places[start:stop],
-            Register(victim.allowed, victim.c_type, victim.argument, True),
-        )
+        run = places[start:stop]
+        local = Register(victim.allowed, victim.c_type, victim.argument, True)
         is_read = victim in block[run[0]].reads
         written = [index for index in run if victim in block[index].writes]
         for index in run:

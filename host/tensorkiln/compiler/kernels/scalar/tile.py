@@ -148,10 +148,8 @@ class _PairTile(SummingTile):
     def _step_length(self) -> int:
         """In instructions."""
         r = Routine(self._products.instruction_set, self.machine, SUMS_PARAMETERS)
-        products, totals = (
-            self._products(r),
-            [r.register() for _ in range(self.pixels * self.block)],
-        )
+        products = self._products(r)
+        totals = [r.register() for _ in range(self.pixels * self.block)]
         start = len(r.block)
         self._emit_steps(products, totals, Cursor(r, r.arguments[0]), range(1, 2))
         return len(r.block) - start
