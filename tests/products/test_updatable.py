@@ -167,3 +167,15 @@ def test_a_reset_over_rpc_keeps_the_binding(tmp_path):
         device.reset()
         got = device.run(*inputs)
     np.testing.assert_array_equal(got, reference(path, inputs)[0])
+
+
+def test_a_blob_of_an_earlier_release_is_read_and_refused_only_for_its_layout(assert_driven):
+    stored = (DIGITS.parents[2] / "tests/released/stored/digits_params.bin").read_bytes()
+    bundle = updatable(DIGITS, "cortex-m4")
+    inputs = codes(bundle.inputs)
+    driver = """
+int drive(m_arena_t *arena) {
+    CHECK(m_bind(arena, blob, sizeof blob) == M_ERROR_BLOB_LAYOUT);
+    return m_run(arena);
+}"""
+    assert_driven(bundle, in_c("blob", stored) + driver, inputs, reference(DIGITS, inputs))

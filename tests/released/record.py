@@ -1,6 +1,8 @@
 """Writes stored/. Run it with the `host` folder of commit 2b4c153 as PYTHONPATH, never a later one.
 
-The TOML files, budgets.py and network.tflite there are its inputs.
+The TOML files, budgets.py and network.tflite there are its inputs. Two files are from commit
+08873fe: `record_tuning` wrote tuning-2-qemu-m4.json and its picks, and digits_params.bin is from
+`kiln compile digits.tflite --cpu generic --updatable`.
 """
 
 import json

@@ -76,7 +76,7 @@ def test_a_baseline(stored):
     assert b"3 passed" in said
 
 
-@pytest.mark.parametrize("board", ["qemu-m0", "qemu-m4", "qemu-m55", "qemu-rv32"])
+@pytest.mark.parametrize("board", ["qemu-m0", "qemu-m4", "qemu-m55", "qemu-rv32", "2-qemu-m4"])
 def test_a_tuning_file_picks_the_same_kernels(stored, board):
     """The first pick is the file as it was written; the others make slower trials the best."""
     path = stored / f"tuning-{board}.json"

@@ -126,6 +126,7 @@ class Prospect(IntEnum):
     FASTEST = 0
     LIGHTER = 1  # in RAM, or in the length of its calls
     TUNING = 2
+    REMOTE = 3  # only if a tuning file names it. A generator offers these last.
 
 
 @dataclass(frozen=True, eq=False)

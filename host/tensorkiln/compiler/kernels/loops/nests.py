@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -40,40 +40,26 @@ def tiled(tiles: Callable[[L, Machine], Iterator[Tile]]) -> Generator:
 
     def generate(layer: L, machine: Machine) -> Iterator[Candidate]:
         passes, layer, parts = layer.passes, replace(layer, passes=1), _Parts(machine)
-        for form in _forms(layer):
-            usable = [t for t in tiles(form, machine) if t.pixels <= layer.window.positions]
-            # A tile with half the sums of another loads too much to be the fastest.
-            sums = {tile: tile.pixels * form.group_filters / tile.blocks for tile in usable}
-            large = [tile for tile in usable if 2 * sums[tile] > max(sums.values())]
-            large = [tile for tile in large if tile.pixels > 1] or large  # they share each weight
-            work = {tile: _Nest(tile, min(tile.shares)).cost(parts).work for tile in large}
-            large.sort(key=work.__getitem__)
-            promising = [tile for tile in large[:2] if work[tile] < _CLOSE * work[large[0]]]
-            for tile in dict.fromkeys([*large, *usable]):
-                is_promising = tile in promising
-                if not is_promising and form.window != layer.window:
-                    break
-                ways: list[tuple[Any, ...]] = [(1, False)]
-                ways += _ways_past_flash(tile, machine) if is_promising else ()
-                if layer.is_packed:  # they are expanded as they are staged
-                    ways = [
-                        (n, True) for n in _divisors(form, (256, 128, 64, 32, *_PASSES[::-1], 1))
-                    ]
-                if passes > 1:  # the layer asks for short calls
-                    ways = [(passes, True)]
-                    ways += [] if layer.is_packed else [(passes, False), (passes, False, True)]
-                shares = parts.likely_shares(tile, is_promising)
-                for way, share in itertools.product(ways, tile.shares if tile.unroll else (1,)):
-                    prospect = Prospect.FASTEST if is_promising else Prospect.LIGHTER
-                    nest = _Nest(tile, share, *way)
-                    candidate = nest.candidate(
-                        layer, parts, prospect if share in shares else Prospect.TUNING
-                    )
-                    is_least = tile.pixels == 1 and form is layer and way == ways[0]
-                    if is_least or candidate.scratch_bytes <= (
-                        machine.hardware.ram_bytes or math.inf
-                    ):
-                        yield candidate
+        rated = [
+            (form, *each) for form in _forms(layer) for each in parts.rated(tiles(form, machine))
+        ]
+        for is_remote, (form, tile, is_promising) in itertools.product((False, True), rated):
+            ways = _ways(tile, passes)
+            shares = parts.likely_shares(tile, is_promising)
+            for way, share in itertools.product(ways, tile.shares if tile.unroll else (1,)):
+                is_plain = form.window == layer.window and (
+                    way == ways[0] or layer.is_packed or passes > 1
+                )
+                if is_remote == (is_promising or is_plain):
+                    continue
+                prospect = Prospect.FASTEST if is_promising else Prospect.LIGHTER
+                prospect = prospect if share in shares else Prospect.TUNING
+                candidate = _Nest(tile, share, *way).candidate(
+                    layer, parts, Prospect.REMOTE if is_remote else prospect
+                )
+                is_least = tile.pixels == 1 and form is layer and way == ways[0]
+                if is_least or candidate.scratch_bytes <= (machine.hardware.ram_bytes or math.inf):
+                    yield candidate
 
     return generate
 
@@ -87,6 +73,18 @@ class _Parts:
         self.padding = functools.cache(self._padding)
         self._sketch = functools.cache(Tile.sketch)
         self._gatherings: dict[Any, Cost] = {}
+
+    def rated(self, tiles: Iterable[Tile]) -> list[tuple[Tile, bool]]:
+        """The best first, each with whether it may be the fastest."""
+        usable = [tile for tile in tiles if tile.pixels <= tile.layer.window.positions]
+        # A tile with half the sums of another loads too much to be the fastest.
+        sums = {tile: tile.pixels * tile.layer.group_filters / tile.blocks for tile in usable}
+        large = [tile for tile in usable if 2 * sums[tile] > max(sums.values())]
+        large = [tile for tile in large if tile.pixels > 1] or large  # they share each weight
+        work = {tile: _Nest(tile, min(tile.shares)).cost(self).work for tile in large}
+        large.sort(key=work.__getitem__)
+        promising = [tile for tile in large[:2] if work[tile] < _CLOSE * work[large[0]]]
+        return [(tile, tile in promising) for tile in dict.fromkeys([*large, *usable])]
 
     def likely_shares(self, tile: Tile, is_promising: bool) -> list[float]:
         """Of the usual unrolling: those near the longest loop that the cache is sure to hold.
@@ -147,16 +145,20 @@ def _divisors(layer: Weighted, passes: Sequence[int]) -> list[int]:
     return [n for n in passes if n == 1 or (layer.groups == 1 and layer.filters % (2 * n) == 0)]
 
 
-def _ways_past_flash(tile: Tile, machine: Machine) -> Iterator[tuple[int, bool]]:
-    """Passes, and whether each is staged. Either way, a weight is read from flash only once."""
-    layer = tile.layer
-    if machine.hardware.flash_wait_states and layer.window.positions > tile.pixels:
-        divisors = _divisors(layer, _PASSES)
-        cached = [
-            n for n in divisors if layer.weights.nbytes / n <= cached_constants(machine.hardware)
-        ]
-        yield from ((n, False) for n in cached[:2])
-        yield from ((n, True) for n in (1, *divisors) if n == 1 or layer.filters >= 8 * n)
+def _ways(tile: Tile, passes: int) -> list[tuple[Any, ...]]:
+    """The passes of each `_Nest`, and its flags. More than one pass is asked for by --slice."""
+    layer, hardware = tile.layer, tile.machine.hardware
+    if passes > 1:
+        return [(passes, True)] + [(passes, False), (passes, False, True)] * (not layer.is_packed)
+    if layer.is_packed:  # they are expanded as they are staged
+        return [(n, True) for n in _divisors(layer, (256, 128, 64, 32, *_PASSES[::-1], 1))]
+    if not hardware.flash_wait_states or layer.window.positions <= tile.pixels:
+        return [(1, False)]
+    # Whether a pass is cached or staged, a weight is read from flash only once.
+    divisors = _divisors(layer, _PASSES)
+    cached = [n for n in divisors if layer.weights.nbytes / n <= cached_constants(hardware)]
+    staged = [n for n in (1, *divisors) if n == 1 or layer.filters >= 8 * n]
+    return [(n, False) for n in (1, *cached[:2])] + [(n, True) for n in staged]
 
 
 @dataclass(frozen=True)

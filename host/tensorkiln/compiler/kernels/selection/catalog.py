@@ -1,7 +1,7 @@
 """The kernels that there are for a layer on some hardware, and which of them is used."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 
@@ -63,7 +63,8 @@ class Catalog:
             if ranked and self._is_beyond_reach(layer, ranked[0]):
                 break
         if isinstance(layer, Weighted) and (key := self.tuned.get(task_name(layer))):
-            every = itertools.chain(*self._by_family(layer))
+            offers = (self._generated(each, layer, Prospect.REMOTE) for each in self._families())
+            every = itertools.chain(*self._by_family(layer), *offers)
             if tuned := next((each for each in every if each.key == key), None):
                 fastest = ranked[0].cost * 0.999  # it was measured to be no slower than the first
                 ranked = _distinct([replace(tuned, estimate=lambda: fastest), *ranked])
@@ -83,22 +84,27 @@ class Catalog:
         return next(itertools.filterfalse(penalty, asked), None) or min(asked, key=penalty)
 
     def _by_family(self, layer: Layer) -> Iterator[list[Candidate]]:
-        """The nearest first."""
+        for family in self._families():
+            if (family, layer) not in self._offers:
+                self._offers[family, layer] = list(self._generated(family, layer, Prospect.TUNING))
+            yield self._offers[family, layer]
+
+    def _families(self) -> Iterator[Family]:
+        """Those that the chip can run, the nearest first."""
         family: Family | None = self.family
         while family:
             if family.simd_bytes <= self.machine.hardware.simd_bytes:
-                if (family, layer) not in self._offers:
-                    self._offers[family, layer] = list(self._generated(family, layer))
-                yield self._offers[family, layer]
+                yield family
             family = family.fallback
 
-    def _generated(self, family: Family, layer: Layer) -> Iterator[Candidate]:
+    def _generated(self, family: Family, layer: Layer, last: Prospect) -> Iterator[Candidate]:
         for generate in family.generators.get(type(layer), ()):
             if layer.is_updatable and isinstance(layer, Limited):
-                candidates = generate(unlimited(layer), self.machine)
-                yield from (limited_afterwards(each, layer) for each in candidates)
+                plain = generate(unlimited(layer), self.machine)
+                candidates: Iterable[Candidate] = (limited_afterwards(c, layer) for c in plain)
             else:
-                yield from generate(layer, self.machine)
+                candidates = generate(layer, self.machine)
+            yield from itertools.takewhile(lambda each: each.prospect <= last, candidates)
 
 
 def _distinct(candidates: Sequence[Candidate]) -> list[Candidate]:
