@@ -13,7 +13,7 @@ from tensorkiln.compiler import passes
 from tensorkiln.compiler.importers.onnx import converters
 from tensorkiln.compiler.importers.tflite import importer
 from tensorkiln.compiler.ir import operators
-from tensorkiln.compiler.kernels import general
+from tensorkiln.compiler.kernels.topi import lowering as topi
 from tensorkiln.compiler.passes import lowering
 from tensorkiln.compiler.tvm_adapter import definitions, ops
 from tensorkiln.errors import InternalError, UnsupportedError
@@ -53,7 +53,7 @@ def test_a_fault_in_an_onnx_converter(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("module", "name"), [(ops, "bound"), (definitions, "_number"), (general, "read_compactly")]
+    ("module", "name"), [(ops, "bound"), (definitions, "_number"), (topi, "read_compactly")]
 )
 def test_a_fault_between_calls_of_tvm(tmp_path, monkeypatch, module, name):
     monkeypatch.setattr(module, name, faulty)

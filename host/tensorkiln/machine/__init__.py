@@ -36,9 +36,8 @@ class Machine:
         return replace(self, hardware=self.hardware.without_wait_states())
 
     @property
-    def registers_for_c(self) -> int:
-        """Those in which compiled code computes."""
-        return min(self.hardware.registers, 8 if self.instruction_set == "thumb1" else 32)
+    def has_multiply_add(self) -> bool:
+        return self.instruction_set == "thumb2"
 
     def cost(self, listing: Listing, arguments: Sequence[Argument]) -> Cost:
         """Of a routine in assembly."""

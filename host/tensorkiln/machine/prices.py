@@ -21,6 +21,7 @@ _THUMB2: dict[str, tuple[float, str]] = {
     "select": (1, "cmp r0, r1; it gt; movgt r0, r1"),
     "load": (2, "ldr r0, [r8]; ldrb r1, [r8]; movs r2, r1"),
     "store": (1, "str r0, [r8]"),
+    "spill": (1, "str r0, [sp]; ldr r1, [sp]"),
     "branch": (2, "cmp r0, r1; beq on; cmp r0, r2; bne away"),
     "turn": (1, "cmp r0, r8; bne away"),
     "call": (1, "mov r0, r4; mov r1, r5; mov r2, r6; bl away"),
@@ -41,6 +42,13 @@ _THUMB1 = {
     "select": (2, "cmp r0, r1; ble away; cmp r0, r2; bgt on; b away; movs r0, r2"),
     "load": (3, "ldr r0, [r1]; ldr r3, [sp]; ldrsb r3, [r3, r4]; movs r2, #1; ldrsb r2, [r1, r2]"),
     "store": (2, "str r0, [r1]; ldr r3, [sp]; strb r0, [r3, r4]"),
+}
+# Where instructions are counted, no load waits, and a branch compares by itself as in RISC-V.
+_OTHER = {
+    **_THUMB2,
+    "select": (2, "bgt on; blt on; movs r0, r1"),
+    "load": (1, "ldr r0, [r8]"),
+    "turn": (1, "bne away"),
 }
 # Those that some cores do without, as so many of the others. The C library's are from the meter.
 _SOFTWARE: dict[str, Mapping[str, float]] = {
@@ -70,7 +78,7 @@ _TURNS = 4
 
 def prices(pipeline: Pipeline, instruction_set: str, has_fpu: bool) -> dict[str, Cost]:
     """`instruction_set` is "thumb1", "thumb2" or "other"."""
-    code = _THUMB1 if instruction_set == "thumb1" else _THUMB2
+    code = {"thumb1": _THUMB1, "thumb2": _THUMB2, "other": _OTHER}[instruction_set]
     found = {
         name: _steady(pipeline, lines.split("; ")) * (1 / count)
         for name, (count, lines) in code.items()

@@ -41,7 +41,9 @@ def product_digest() -> str:
         resources.ROOT / "CMakeLists.txt",
         resources.CMAKE_MODULE,
     ]
-    versions = [metadata.version(name) for name in ("apache-tvm", "numpy", "onnx", "tflite")]
+    versions = [
+        metadata.version(name) for name in ("apache-tvm", "numpy", "onnx", "ai-edge-litert")
+    ]
     return digest(versions, *(path.read_bytes() for path in files))
 
 

@@ -6,6 +6,7 @@ Pydantic is slow to import, so that waits until there is a value to check.
 import functools
 import re
 from collections.abc import Callable
+from numbers import Integral
 from typing import Annotated, Any
 
 from tensorkiln.errors import InputError
@@ -18,9 +19,11 @@ class Must:
         self._wording, self._constraints = wording, constraints
 
     def __get_pydantic_core_schema__(self, kind: Any, schema_of: Callable[[Any], Any]) -> Any:
-        from pydantic_core.core_schema import custom_error_schema
+        from pydantic_core.core_schema import chain_schema, custom_error_schema, is_instance_schema
 
         schema = schema_of(kind) | self._constraints
+        if kind is int:  # pydantic would take text too, or with `strict` no integer of NumPy's
+            schema = chain_schema([is_instance_schema(Integral), schema])
         return custom_error_schema(schema, "must", custom_error_message=f"must {self._wording}")
 
 

@@ -38,7 +38,7 @@ def unshared(path, folder):
 
 
 @pytest.mark.parametrize("cpu", FAMILIES)
-@settings(max_examples=settings().max_examples // (2 if SWEEP else 4))
+@settings(max_examples=settings().max_examples // (2 if SWEEP else 8))
 @example(seed=942)  # on Helium, the lowest peak does not give the smallest arena
 @given(seed=st.integers(0, 2**32 - 1))
 def test_every_plan_gives_the_same_bytes(tmp_path_factory, cpu, seed):

@@ -16,7 +16,6 @@ from tensorkiln.compiler.kernels.selection.family import Generator
 from tensorkiln.machine import Machine
 
 _UNROLLED_TAPS, _MOST_PIXELS = 12, 5
-_OTHER_REGISTERS = 6  # for pointers, a weight and a value
 
 
 def depthwise(copier: Copier) -> Generator:
@@ -34,8 +33,8 @@ def depthwise(copier: Copier) -> Generator:
                 f"portable, {count} pixel(s) of a channel",
                 machine,
             )
-            # Sums that find no register gain nothing for their flash, unless they save a loop.
-            pays = count + _OTHER_REGISTERS <= machine.registers_for_c or count == width
+            # Where each product needs a register, more pixels only pay if they save a loop.
+            pays = count <= 2 or count == width or machine.has_multiply_add
             yield candidate if pays else replace(candidate, prospect=Prospect.TUNING)
 
     return generate

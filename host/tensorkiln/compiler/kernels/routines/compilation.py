@@ -57,10 +57,11 @@ class Compilation:
     def cost(self, machine: Machine, arguments: Sequence[Argument]) -> Cost:
         """Scheduling takes long, so estimates schedule one routine of each kind and rough size."""
         cost = machine.cost(self._as_written, arguments)
-        gains = _GAINS.setdefault(self._machine, {})
+        gains = _GAINS.setdefault(machine, {})
         key = self._draft.kind, int(cost.code_bytes).bit_length()
-        if self._machine.pipeline.gains_from_order and key not in gains:
-            gains[key] = machine.cost(self._best, arguments).work / cost.work
+        if machine.pipeline.gains_from_order and key not in gains:
+            there = self if machine is self._machine else Compilation(self._draft, machine)
+            gains[key] = machine.cost(there._best, arguments).work / cost.work
         return machine.prices["call"] + replace(cost, work=cost.work * gains.get(key, 1))
 
     @cached_property

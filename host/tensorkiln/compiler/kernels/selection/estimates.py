@@ -171,15 +171,15 @@ class Estimate:
         self._loops[-1] += turn.repeated(turns, self._machine.hardware) + self._prices["entry"]
 
     def _spill(self, held: list[Any]) -> None:
-        """Loads that are hoisted out of a loop take the registers that its own would need."""
+        """Loads that are hoisted out of a loop take the registers that its own would need. With no
+        multiply-add, so do the products."""
         here = len(self._loops) - 1
-        if all(self._depths[each] == here for each in held):
+        if self._machine.has_multiply_add and all(self._depths[each] == here for each in held):
             return
         floats = sum(str(each.ty) == "float32" for each in held) * self._machine.hardware.fpu
-        excess = max(len(held) - floats + _POINTERS - self._machine.registers_for_c, 0)
+        excess = max(len(held) - floats + _POINTERS - self._machine.hardware.registers, 0)
         excess += max(floats - _FLOAT_REGISTERS, 0)
-        for operation in "store", "load":
-            self._charge(operation, here, _SPILLED * excess)
+        self._charge("spill", here, _SPILLED * excess)
 
     def _branch(self, node: Any) -> None:
         self._value(node.condition)
