@@ -7,10 +7,13 @@ import pytest
 import tensorkiln as tk
 from tensorkiln import api
 from tensorkiln.batches import Batch
+from tensorkiln.errors import InputError
 from tensorkiln.model_file import ModelFile
 from tensorkiln.samples import seeded_inputs
 from tensorkiln.verify import Comparison, verify
 from tensorkiln.verify.comparison import Tolerance
+from tensorkiln.verify.reference import ask_reference
+from tests.support import DIGITS
 from tests.support.onnx_models import onnx_model
 from tests.support.tflite_models import TfliteModel, reference, schema
 
@@ -179,3 +182,10 @@ def test_a_fault_that_the_device_shares_with_the_host_build_is_found_and_placed(
     )
     assert not verdict.agrees
     assert verdict.first_differing_layer.endswith(f"QuantizeLinear 'q{DEPTH}'")
+
+
+def test_samples_that_would_fill_the_disk_are_refused():
+    count = 10**13
+    samples = np.broadcast_to(np.load(DIGITS.with_name("seven.npy")), (count, 1, 8, 8, 1))
+    with pytest.raises(InputError, match=r"GB in .* give fewer"):
+        ask_reference(ModelFile.read(DIGITS), [samples], count)

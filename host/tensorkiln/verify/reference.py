@@ -1,5 +1,6 @@
 """Gets a reference runtime's answers. It runs in its own process, as it may abort."""
 
+import shutil
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.errors import ModelError
+from tensorkiln.errors import InputError, ModelError
 from tensorkiln.model_file import ModelFile
 from tensorkiln.support import extras
 from tensorkiln.support.tools import run_tool
@@ -80,6 +81,7 @@ def _ask(
 ) -> Answers:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
+        _require_room(folder, inputs, samples)
         data = model.load_onnx().SerializeToString() if model.format == "onnx" else model.data
         (folder / "model").write_bytes(data)
         for place, column in enumerate(inputs):  # a sample at a time, as all may not fit in RAM
@@ -96,6 +98,15 @@ def _ask(
             raise failure from None
         with np.load(folder / "outputs.npz") as outputs, np.load(folder / "shapes.npz") as shapes:
             return Answers(runtime, list(outputs.values()), list(shapes.values()))
+
+
+def _require_room(folder: Path, inputs: Sequence[Samples], samples: int) -> None:
+    needed = samples * sum(column[0].nbytes for column in inputs)
+    if needed > (room := shutil.disk_usage(folder).free / 2):
+        raise InputError(
+            f"{samples:,} samples need {needed / 1e9:,.1f} GB in {folder.parent}, over half of the "
+            f"{2 * room / 1e9:,.1f} GB that are free; give fewer, or a longer --hop"
+        )
 
 
 def _gist(runtime: str, log: str) -> str:
